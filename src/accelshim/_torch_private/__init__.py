@@ -1,0 +1,22 @@
+"""Every private torch name that accelshim uses, a module for each area. A test fails if one of them moves.
+
+A module lists its names in `NAMES`. They are imported on first use, so that a warm start pays for none of Dynamo.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def lazy(namespace: dict[str, Any], names: Mapping[str, str]) -> Callable[[str], Any]:
+    """A module's `__getattr__`, for `names` that map to `package.module:attribute`."""
+
+    def resolve(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+        value = namespace[name] = pkgutil.resolve_name(names[name])
+        return value
+
+    return resolve

@@ -1,0 +1,133 @@
+"""A program is a straight line of ops on immutable values; `ops.py` lists the ops.
+
+Values have no strides and never alias. Only a program's inputs and outputs have a layout, so a target is free to
+choose every other one. Sizes may be symbolic; `specialize` makes them numbers, and targets see only numbers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from accelshim.compiler.expression import evaluate
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Sym:
+    """A number known only at run time: a Python expression over the program's symbols, such as `2*s0 + 1`."""
+
+    expr: str
+
+    def __repr__(self) -> str:
+        return self.expr
+
+
+Size = int | Sym
+
+
+class Value(NamedTuple):
+    """One tensor. `id` is unique within its program."""
+
+    id: int
+    dtype: torch.dtype
+    shape: tuple[Any, ...]  # of `Size`
+
+    def __repr__(self) -> str:
+        return f"%{self.id}"
+
+    @property
+    def declaration(self) -> str:
+        return f"%{self.id}: {str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+class Origin(NamedTuple):
+    """Where an op came from. It is for messages, and is no part of a program's text."""
+
+    module: str = ""
+    line: str = ""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Op:
+    """Attributes hold None, bool, int, float, str, `Sym`, dtype, device, layout, memory format, and tuples of them."""
+
+    kind: str
+    operands: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    results: tuple[Value, ...]
+    origin: Origin = dataclasses.field(default=Origin(), compare=False)
+
+    def __str__(self) -> str:
+        parts = [*map(repr, self.operands), *(f"{name}={value!r}" for name, value in sorted(self.attrs.items()))]
+        return f"{', '.join(result.declaration for result in self.results)} = {self.kind}({', '.join(parts)})"
+
+
+class Input(NamedTuple):
+    """A tensor argument, with its strides in elements. It may start at any element-aligned address.
+
+    `host` marks a CPU tensor in a program for another device, such as a run-time scalar.
+    """
+
+    value: Value
+    strides: tuple[Any, ...]
+    host: bool = False
+
+
+class Output(NamedTuple):
+    """A result, in fresh memory that it shares with nothing, laid out with these dense strides."""
+
+    value: Value
+    strides: tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """`updates` pairs an input with the value that it holds after the call; ops read what it held before."""
+
+    inputs: tuple[Input, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[Output, ...]
+    updates: tuple[tuple[Value, Value], ...] = ()
+    symbols: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The readable form. Programs with equal text compute the same thing."""
+        lines = [f"symbol {name}" for name in self.symbols]
+        lines += [f"input {i.value.declaration} strides {list(i.strides)}{' host' * i.host}" for i in self.inputs]
+        lines += map(str, self.ops)
+        lines += [f"update {target!r} <- {value!r}" for target, value in self.updates]
+        lines += [f"output {output.value!r} strides {list(output.strides)}" for output in self.outputs]
+        return "\n".join(lines) + "\n"
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+    def __str__(self) -> str:
+        return self.text
+
+    def specialize(self, sizes: Iterable[int]) -> Program:
+        """This program with its symbols, in order, replaced by `sizes`."""
+        scope = dict(zip(self.symbols, sizes, strict=True))
+        if not scope:
+            return self
+        number = functools.cache(lambda expr: evaluate(expr, scope))
+
+        def fill(item: Any) -> Any:
+            if isinstance(item, Sym):
+                return number(item.expr)
+            if isinstance(item, Value | Input | Output):
+                return type(item)(*map(fill, item))
+            return tuple(map(fill, item)) if isinstance(item, tuple) else item
+
+        ops = tuple(
+            Op(op.kind, fill(op.operands), {k: fill(v) for k, v in op.attrs.items()}, fill(op.results), op.origin)
+            for op in self.ops
+        )
+        return Program(fill(self.inputs), ops, fill(self.outputs), fill(self.updates))

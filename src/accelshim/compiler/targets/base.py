@@ -1,0 +1,76 @@
+"""The two kinds of target: one builds our programs, the other hands an FX graph to somebody else's compiler."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from accelshim.compiler.cache import Cache
+from accelshim.compiler.program import Origin, Program
+from accelshim.devices.record import Device
+from accelshim.options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a target is told. `cache` is for parts that programs share; `dump(name, text)` saves a debugging file."""
+
+    device: Device
+    place: torch.device
+    options: Options
+    cache: Cache
+    dump: Callable[[str, str], None] = lambda name, text: None
+
+
+@dataclasses.dataclass(frozen=True)
+class Executable:
+    """`run` takes the program's inputs in order, applies its updates, and returns its outputs. Threads may share it.
+
+    `library_kernels` counts the torch kernels that the target chose to call. `fallbacks` lists the ops, other than
+    `call`, that it could not build and runs on ATen.
+    """
+
+    run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+    library_kernels: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    fallbacks: Sequence[tuple[Origin, str]] = ()
+
+
+class TargetBase(abc.ABC):  # noqa: B024
+    name: ClassVar[str]
+    switches: ClassVar[tuple[str, ...]] = ()  # names of its own that `disable=` accepts
+
+    def unavailable(self, context: Context) -> str | None:
+        """Why this target cannot be used, and what to install; None if it can."""
+        return None
+
+    def prepare(self, context: Context) -> None:  # noqa: B027
+        """Start, in the background, work that any build will need. Called before the first trace."""
+
+
+class Target(TargetBase):
+    """Builds programs, whose sizes are all numbers. What it builds is cached and can be exported."""
+
+    @abc.abstractmethod
+    def fingerprint(self, context: Context) -> str:
+        """Everything outside the program, the options and accelshim's own source that decides what `build` gives."""
+
+    @abc.abstractmethod
+    def build(self, program: Program, context: Context) -> bytes:
+        """Raises CompileError. The bytes hold no pickle and no path."""
+
+    @abc.abstractmethod
+    def load(self, binary: bytes, program: Program, context: Context) -> Executable: ...
+
+
+class Delegate(TargetBase):
+    """Compiles the ATen graph, after our passes, and keeps its own cache."""
+
+    fuses: ClassVar[bool] = True  # False for a compiler whose own patterns our fusions would hide
+
+    @abc.abstractmethod
+    def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any], context: Context) -> Callable[..., Any]:
+        """A function of the graph's arguments that returns its outputs. `inputs` are one real call's."""

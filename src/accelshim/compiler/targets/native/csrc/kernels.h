@@ -1,0 +1,136 @@
+/* What plans and generated loops know of the kernel library.
+
+   A plan is a list of steps that one team of threads runs in order, with a barrier after each. Every field of a step's
+   arguments is 8 bytes wide, so that Python can lay them out as an array of words. Strides count elements. Pointers
+   need only their element's alignment, and a kernel touches nothing outside the tensors it is given. Any size may be 0.
+   All arithmetic is float32, and a result does not depend on which thread computed it. */
+#ifndef AS_KERNELS_H
+#define AS_KERNELS_H
+
+#include <stdint.h>
+
+enum as_dtype { AS_F32, AS_BF16, AS_F16, AS_BOOL };
+enum as_status { AS_OK, AS_NO_MEMORY, AS_OUT_OF_BOUNDS, AS_DIVISION_BY_ZERO };
+
+/* One thread's view of its team. */
+typedef struct {
+    int64_t id, size;
+    int64_t *status;        /* a step stores an as_status here to end the plan at the next barrier */
+    char *workspace;        /* 64-byte aligned, common to the team, as large as the step asked for */
+    struct as_sync *sync;
+} as_team;
+
+typedef void as_step(const as_team *team, const void *args);
+typedef int64_t as_workspace_bytes(const void *args, int64_t threads);
+
+/* Element (m, n) is at data[m / group_rows * group_stride + m % group_rows * row_stride + n * col_stride].
+   A group is one item of a batch: with it, a bias, a per-item gate and an NCHW image are all matrices. */
+typedef struct {
+    void *data;
+    int64_t dtype, group_rows, group_stride, row_stride, col_stride;
+} as_matrix;
+
+enum as_post_kind { AS_ADD, AS_MUL, AS_SCALE, AS_RELU, AS_SILU, AS_GELU, AS_GELU_TANH };
+
+typedef struct {
+    int64_t kind;
+    double scalar;     /* AS_SCALE */
+    as_matrix operand; /* AS_ADD, AS_MUL */
+} as_post;
+
+#define AS_MAX_POSTS 6
+
+/* What becomes of a product while it is still in cache: `count` steps in order, then the store. */
+typedef struct {
+    as_matrix out;
+    int64_t count;
+    as_post posts[AS_MAX_POSTS];
+} as_epilogue;
+
+/* b is [k, n], read in place: b_k_stride is 1 for a Linear's weight. With b_group_stride not 0, each group of a's rows
+   has a b of its own. */
+typedef struct {
+    const void *b;
+    int64_t n, b_dtype, b_k_stride, b_n_stride, b_group_stride;
+    as_epilogue epilogue;
+} as_product;
+
+#define AS_MAX_PRODUCTS 3
+
+/* `count` products of one [m, k] matrix, which is packed once. No product reads another's output. */
+typedef struct {
+    int64_t m, k, variant;
+    as_matrix a;
+    int64_t count;
+    as_product products[AS_MAX_PRODUCTS];
+} as_matmul_args;
+
+typedef struct {
+    void *data;
+    int64_t dtype, strides[4];
+} as_tensor4;
+
+/* query [batch, heads, queries, depth], key and value [batch, kv_heads, keys, depth or value_depth], out like query;
+   their last strides are 1. mask.data may be null; a mask is [batch, heads, queries, keys] with any strides, AS_BOOL
+   (true attends) or additive. Keys after the last one that a block of queries may see are not read. */
+typedef struct {
+    int64_t batch, heads, kv_heads, queries, keys, depth, value_depth, causal;
+    double scale;
+    as_tensor4 query, key, value, mask, out;
+} as_attention_args;
+
+/* GroupNorm's statistics of x [batch, channels, height, width] (any strides), folded with weight and bias (dense, of
+   `affine_dtype`) so that the norm is x * scale + shift. `scale` and `shift` are dense [batch, channels]. */
+typedef struct {
+    int64_t batch, channels, height, width, groups, affine_dtype;
+    double eps;
+    as_tensor4 x;
+    const void *weight, *bias;
+    float *scale, *shift;
+} as_group_stats_args;
+
+/* A 2-d convolution with one group. x is [batch, channels, height, width] and the weight [filters, channels, kernel_h,
+   kernel_w], both with any strides. Before padding, x goes through x * scale + shift (unless scale is null), SiLU (if
+   `silu`) and nearest upsampling by `upsample`. Padding below and to the right is whatever out_h and out_w imply.
+   The epilogue's rows are output pixels, a group to an image, and its columns are filters. */
+typedef struct {
+    int64_t batch, channels, height, width, filters, kernel_h, kernel_w, out_h, out_w;
+    int64_t stride_h, stride_w, pad_top, pad_left, dilation_h, dilation_w, variant;
+    const float *scale, *shift;
+    int64_t silu, upsample;
+    as_tensor4 x, weight;
+    as_epilogue epilogue;
+} as_conv_args;
+
+/* Variant 0 lets the kernel choose by shape. as_*_variants gives how many others, from 1, suit these arguments. */
+as_step as_matmul, as_attention, as_group_stats, as_conv;
+as_workspace_bytes as_matmul_workspace, as_attention_workspace, as_group_stats_workspace, as_conv_workspace;
+int64_t as_matmul_variants(const void *args), as_conv_variants(const void *args);
+
+typedef struct {
+    as_step *run;
+    as_workspace_bytes *workspace; /* may be null */
+    int64_t first_word;            /* where its arguments start */
+} as_plan_step;
+
+/* Before the run, words[word] is increased by the address of buffers[buffer]. Buffer -1 is the arena. */
+typedef struct {
+    int64_t word, buffer;
+} as_relocation;
+
+typedef struct {
+    const as_plan_step *steps;
+    const int64_t *words;
+    const as_relocation *relocations;
+    int64_t step_count, word_count, relocation_count, arena_bytes;
+} as_plan;
+
+/* Runs a plan on up to `threads` OpenMP threads and returns an as_status. The plan is not written to, so threads may
+   share it. The arena (64-byte aligned) and the workspace belong to the calling thread and serve its later calls.
+   `seconds`, unless null, gets each step's time. */
+int64_t as_run(const as_plan *plan, void *const *buffers, int64_t threads, double *seconds);
+
+/* Frees the calling thread's arena and workspace. */
+void as_release(void);
+
+#endif

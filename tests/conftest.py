@@ -1,0 +1,15 @@
+import os
+import tempfile
+
+import hypothesis
+
+# One cache for the whole run, so that the kernel library is built once. A test that counts builds passes its own.
+if not os.environ.get("ACCELSHIM_TEST_CACHE_DIR"):
+    _cache = tempfile.TemporaryDirectory(prefix="accelshim-tests-")
+    os.environ["ACCELSHIM_TEST_CACHE_DIR"] = _cache.name
+for name in [name for name in os.environ if name.startswith("ACCELSHIM_") and name != "ACCELSHIM_TEST_CACHE_DIR"]:
+    del os.environ[name]
+os.environ["ACCELSHIM_CACHE_DIR"] = os.environ["ACCELSHIM_TEST_CACHE_DIR"]
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
