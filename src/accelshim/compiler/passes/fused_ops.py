@@ -1,0 +1,88 @@
+"""The ops that fusions leave in a graph, as `torch.ops.accelshim`.
+
+Each is functional and is defined by the plain ATen function here, which serves every device and fake tensors alike, so
+a fused graph can still be run. Half-precision operands are computed on in float32 and rounded once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_LIBRARY = torch.library.Library("accelshim", "FRAGMENT")
+
+# From each op to the function that defines it.
+DEFINITIONS: dict[Any, Callable[..., Tensor]] = {}
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+
+
+def _op(signature: str) -> Callable[[Callable[..., Tensor]], Any]:
+    # Not `torch.library.custom_op`, whose first call imports Dynamo: a warm start would pay for that.
+    def define(function: Callable[..., Tensor]) -> Any:
+        name = function.__name__
+        _LIBRARY.define(f"{name}({signature}) -> Tensor")
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"accelshim::{name}", function, lib=_LIBRARY)
+        op = getattr(torch.ops.accelshim, name).default
+        DEFINITIONS[op] = function
+        return op
+
+    return define
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@_op("Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool causal")
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool) -> Any:
+    """What `scaled_dot_product_attention` means. Keys and values may have fewer heads than the query."""
+    grouped = min(query.dim(), key.dim(), value.dim()) > 2 and any(
+        bool(query.shape[-3] > shared.shape[-3]) for shared in (key, value)
+    )
+    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+
+@_op("Tensor x, Tensor? weight, float eps")
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Over the last dimension. `weight` has the dtype of `x` and broadcasts to it."""
+    wide = _wide(x)
+    normed = wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)
+    return (normed if weight is None else normed * weight).to(x.dtype)
+
+
+@_op("Tensor x, Tensor cos, Tensor sin, bool interleaved")
+def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`x * cos + rotated(x) * sin` in the dtype of `x`. `cos` and `sin` share a dtype, and broadcast to `x`."""
+    wide = _wide(x)
+    pair = -1 if interleaved else -2
+    first, second = wide.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair)
+    return (wide * cos + torch.stack((-second, first), pair).flatten(-2) * sin).to(x.dtype)
+
+
+@_op("Tensor x, Tensor scale, Tensor shift, float eps")
+def ada_layer_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    """`layer_norm(x) * (1 + scale) + shift` over the last dimension; both have the dtype of `x` and broadcast to it."""
+    return (F.layer_norm(_wide(x), x.shape[-1:], eps=eps) * (1 + _wide(scale)) + shift).to(x.dtype)
+
+
+@_op("Tensor gate, Tensor value, str activation")
+def gated_activation(gate: Tensor, value: Tensor, activation: str) -> Tensor:
+    """`activation(gate) * value`, of one shape and dtype. `activation` is a key of ACTIVATIONS."""
+    return (ACTIVATIONS[activation](_wide(gate)) * value).to(gate.dtype)
+
+
+@_op("Tensor a, Tensor b, Tensor c")
+def mul_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """`a * b + c`, of one dtype, broadcast together."""
+    return torch.addcmul(c, a, b)
