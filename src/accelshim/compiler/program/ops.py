@@ -87,5 +87,8 @@ SIGNATURES: dict[str, Signature] = {
     "upsample_nearest": Signature("x", "factors"),
     # A torch operator such as "aten.sort.default", with any number of operands and results. `args` and `kwargs` (pairs)
     # hold ("%", i) where the i-th operand goes. `role` is "fallback", "library" or "boundary"; `reason` says why.
-    "call": Signature("*operands?", "op args kwargs role reason"),
+    # Three attributes list operands by number: those that must be passed `contiguous`; those that are pairs of reals
+    # standing for a `complex` tensor (a complex result is such pairs too); and those that the operator `mutates`, whose
+    # new values follow its own results. Calls run in order, and none is dropped.
+    "call": Signature("*operands?", "op args kwargs role reason contiguous complex mutates"),
 }
