@@ -3,11 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+
+import torch
+
+from accelshim.errors import OptionError
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """The defaults are every restriction, which is what an unknown device gets."""
+    """The defaults are every restriction, which is what an unknown device gets.
+
+    Attributes:
+        name: The torch device type, as in `torch.device(name)`.
+        float64: It can hold and compute float64.
+        complex: Its kernels take complex numbers.
+        int64: It can do arithmetic in int64. Every device is expected to store int64 and index with it.
+        rng: Noise is drawn on the device. If not, it is drawn on the CPU and copied.
+        host_timesteps: Reading a number back stalls it, so a scheduler's tables stay on the host.
+        static_shapes: Every new shape costs a build.
+        chunk_as_slices: Its compiler wants `chunk` and `split` written as slices.
+        training: It can run a backward pass.
+        process_group: The `torch.distributed` backend for it.
+        default_target: The compiler target to try first.
+        priority: `device="auto"` takes the usable device with the highest.
+        package: The module whose import makes the device known to torch, if one is needed.
+        probe_with_op: Run a one-element op before calling it usable. Off where that must not start the runtime.
+        cache_variable: The environment variable that tells its runtime where to keep binaries.
+    """
 
     name: str
     float64: bool = False
@@ -20,3 +43,23 @@ class Device:
     training: bool = False
     process_group: str = "gloo"
     default_target: str = "torch"
+    priority: int = 10
+    package: str = ""
+    probe_with_op: bool = True
+    cache_variable: str = ""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if type(value).__name__ != field.type:
+                raise OptionError(f"Device({field.name}={value!r}) is not valid: pass a {field.type}.")
+        if self.name == "auto" or not re.fullmatch(r"[A-Za-z_]+", self.name):
+            raise OptionError(f"{self.name!r} cannot name a device: pass a torch device type such as 'mychip'.")
+
+    def narrowed(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which this device computes what was asked for in `dtype`."""
+        if dtype is torch.int64 and not self.int64:
+            return torch.int32
+        if not self.float64:
+            return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(dtype, dtype)
+        return dtype

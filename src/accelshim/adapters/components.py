@@ -1,0 +1,101 @@
+"""What kind of thing an object is, which modules it holds, and where it computes."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from typing import Any
+
+import torch
+
+from accelshim.errors import UnsupportedObjectError
+
+
+class Kind(enum.Enum):
+    DIFFUSERS_PIPELINE = "a diffusers pipeline"
+    DIFFUSERS_MODEL = "a diffusers model"
+    TRANSFORMERS_MODEL = "a transformers model"
+    TRANSFORMERS_PIPELINE = "a transformers pipeline"
+
+
+# By name, so that someone who uses one of the libraries does not wait for the other to be imported.
+_BASES = {
+    ("diffusers", "DiffusionPipeline"): Kind.DIFFUSERS_PIPELINE,
+    ("diffusers", "ModularPipeline"): Kind.DIFFUSERS_PIPELINE,
+    ("diffusers", "ModelMixin"): Kind.DIFFUSERS_MODEL,
+    ("transformers", "PreTrainedModel"): Kind.TRANSFORMERS_MODEL,
+    ("transformers", "Pipeline"): Kind.TRANSFORMERS_PIPELINE,
+}
+
+
+def find_kind(obj: Any) -> Kind | None:
+    names = ((base.__module__.partition(".")[0], base.__name__) for base in type(obj).__mro__)
+    return next((_BASES[name] for name in names if name in _BASES), None)
+
+
+def kind_of(obj: Any) -> Kind:
+    """Raises UnsupportedObjectError, naming what is accepted."""
+    if (kind := find_kind(obj)) is not None:
+        return kind
+    given = f"the class {obj.__name__}" if isinstance(obj, type) else f"an object of type {type(obj).__name__}"
+    hint = " For any other module, use torch.compile(module, backend='accelshim')."
+    raise UnsupportedObjectError(
+        f"Cannot accelerate {given}. Valid choices: {', '.join(kind.value for kind in Kind)}."
+        + (hint if isinstance(obj, torch.nn.Module) else "")
+    )
+
+
+def components(obj: Any) -> dict[str, torch.nn.Module]:
+    """The modules of a pipeline, by attribute name, as they are now. A bare model is its own, named ""."""
+    if isinstance(obj, torch.nn.Module):
+        return {"": obj}
+    return {name: value for name, value in vars(obj).items() if isinstance(value, torch.nn.Module)}
+
+
+def schedulers(obj: Any) -> list[Any]:
+    if isinstance(obj, torch.nn.Module):
+        return []
+    return [value for value in vars(obj).values() if hasattr(type(value), "set_timesteps")]
+
+
+def module_device(module: torch.nn.Module) -> torch.device:
+    """Where a module computes: with offloading, that is not where its weights wait."""
+    tensor = next(itertools.chain(module.parameters(), module.buffers()), None)
+    place = torch.device("cpu") if tensor is None else tensor.device
+    if place.type in ("cpu", "meta"):
+        # Offloading hooks the root, or each child that has weights. Looking no further keeps this cheap for each call.
+        for part in _first_branch(module):
+            if (onload := _onload_device(vars(part))) is not None:
+                return torch.device(onload)
+    return place
+
+
+def execution_device(obj: Any) -> torch.device:
+    """Where a pipeline or model computes. A pipeline split between the host and a device computes on the device."""
+    places = (module_device(module) for module in components(obj).values())
+    return next((place for place in places if place.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def move(obj: Any, place: torch.device) -> None:
+    """Move a pipeline or model. Do it after the adapters are applied: they narrow what the device cannot hold."""
+    if find_kind(obj) is Kind.TRANSFORMERS_PIPELINE:
+        obj.model.to(place)
+        obj.device = obj.model.device
+    else:
+        obj.to(place)
+
+
+def _first_branch(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The modules from the root down to the one that holds the first parameter."""
+    path, _ = next(module.named_parameters(), ("", None))
+    return list(itertools.accumulate(path.split(".")[:-1], getattr, initial=module))
+
+
+def _onload_device(attributes: dict[str, Any]) -> Any:
+    if (hook := attributes.get("_hf_hook")) is not None:
+        places = (getattr(part, "execution_device", None) for part in getattr(hook, "hooks", [hook]))
+        return next((place for place in places if place is not None), None)
+    if (registry := attributes.get("_diffusers_hook")) is not None:
+        group = registry.get_hook("group_offloading")
+        return group and group.config.onload_device
+    return None
