@@ -1,0 +1,87 @@
+"""The insides of `nn.Module`: how it is called, its hooks and its children."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules import module as _module
+
+from accelshim._torch_private import lazy
+
+NAMES = {
+    "OptimizedModule": "torch._dynamo.eval_frame:OptimizedModule",
+}
+__getattr__ = lazy(globals(), NAMES)
+
+# Hook tables that cannot change what a call without gradients gives, unless one of the two forward tables changes too.
+IDLE_HOOK_TABLES = (
+    "._backward_hooks",
+    "._backward_pre_hooks",
+    "._forward_hooks_with_kwargs",
+    "._forward_pre_hooks_with_kwargs",
+)
+CALL_PATH = ("__call__", "_call_impl")
+
+
+def call_override(module: torch.nn.Module) -> Any:
+    return module._compiled_call_impl
+
+
+def set_call_override(module: torch.nn.Module, override: Any) -> None:
+    if override is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = override
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def is_compile_wrapper(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules and isinstance(module, __getattr__("OptimizedModule"))
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_global_hooks() -> bool:
+    return bool(_module._global_forward_hooks or _module._global_forward_pre_hooks)
+
+
+def call_with_hooks(
+    module: torch.nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Run the module's own forward hooks, as a call would, around `forward(module, args, kwargs)`."""
+    if not module._forward_pre_hooks and not module._forward_hooks:
+        return forward(module, args, kwargs)
+    result, called = None, set()
+
+    def after(key: int, hook: Callable[..., Any]) -> Any:
+        called.add(key)
+        seen = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+        return hook(module, *seen, result)
+
+    try:
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if key in module._forward_pre_hooks_with_kwargs:
+                args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+            elif (changed := hook(module, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        result = forward(module, args, kwargs)
+        for key, hook in list(module._forward_hooks.items()):
+            if (changed := after(key, hook)) is not None:
+                result = changed
+    except Exception:
+        for key, hook in list(module._forward_hooks.items()):
+            if key in module._forward_hooks_always_called and key not in called:
+                after(key, hook)
+        raise
+    return result
