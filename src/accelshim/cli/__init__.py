@@ -1,0 +1,44 @@
+"""The `accelshim` command.
+
+Each sub-command is a module with `add_arguments(parser)` and `run(args) -> exit status`. They import torch only
+inside `run`, so that `--help` and a mistyped option answer at once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+from accelshim.errors import AccelError
+
+COMMANDS = {
+    "run": "make a picture or a video with an accelerated pipeline",
+    "bench": "time a pipeline's denoiser: eager, Inductor and accelshim",
+    "check": "show what would break or stall on a device, with or without the hardware",
+    "doctor": "show the devices, the toolchain, the cache and what is missing",
+    "cache": "show, verify or clear the compile cache",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="accelshim", description="Run diffusers pipelines right and fast.")
+    parser.add_argument("--version", action="version", version=f"accelshim {importlib.metadata.version('accelshim')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if words[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(words)
+    try:
+        return int(module.run(args))
+    except AccelError as error:
+        print(f"accelshim {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"accelshim {args.command}: interrupted", file=sys.stderr)
+        return 130

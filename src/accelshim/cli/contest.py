@@ -1,0 +1,75 @@
+"""Timing several ways of running one model against each other, fairly."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+_SETTLE_SECONDS = 0.02  # a thread pool spins for a while after its work, and would slow the next contender's
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """Seconds of each round."""
+
+    rounds: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rounds)
+
+    def speed_ups(self, baseline: Timing) -> list[float]:
+        """Round by round, so that a machine whose speed drifts moves both sides of a ratio together."""
+        return [theirs / ours for theirs, ours in zip(baseline.rounds, self.rounds, strict=False)]
+
+    def speed_up(self, baseline: Timing) -> float:
+        return statistics.median(self.speed_ups(baseline))
+
+
+def timed(step: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return step(), time.perf_counter() - start
+
+
+def interleave(steps: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, Timing]:
+    """Run each step once a round, the order rotating. The first is the baseline.
+
+    A contender that took four times as long as the baseline in each of two rounds has lost, and sits out the rest.
+    """
+    names = list(steps)
+    timings = {name: Timing([]) for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            if turn < 2 or max(timings[name].speed_ups(timings[names[0]])) > 0.25:
+                time.sleep(_SETTLE_SECONDS)
+                timings[name].rounds.append(timed(steps[name])[1])
+    return timings
+
+
+def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
+    result, reference = result.cpu().double(), reference.cpu().double()
+    return float((result - reference).norm() / reference.norm())
+
+
+def twin(model: torch.nn.Module) -> torch.nn.Module:
+    """Another module over the same weights, which can be compiled without touching `model` or doubling memory."""
+    shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
+    return copy.deepcopy(model, shared)
+
+
+def compile_with_inductor(model: torch.nn.Module) -> None:
+    """Stock `torch.compile`, as diffusers advises it: by repeated block where there is one, else the whole model."""
+    declared = getattr(model, "_repeated_blocks", None) or ()
+    blocks = [module for module in model.modules() if type(module).__name__ in declared]
+    lists = [child for child in model.children() if isinstance(child, torch.nn.ModuleList)]
+    if not blocks and all(len({type(block) for block in members}) == 1 for members in lists):
+        blocks = [block for members in lists for block in members]
+    for block in blocks or [getattr(model, "decoder", model)]:
+        block.compile(dynamic=False, recompile_limit=64, isolate_recompiles=True)

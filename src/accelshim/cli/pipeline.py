@@ -1,0 +1,189 @@
+"""From the command line to a loaded pipeline and the keywords of its call."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import contextlib
+import inspect
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from accelshim.errors import OptionError, unknown_choice
+
+_TINY = "tiny:"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_KEYWORDS = {
+    "prompt": "prompt",
+    "negative_prompt": "negative_prompt",
+    "image": "image",
+    "steps": "num_inference_steps",
+    "height": "height",
+    "width": "width",
+}
+
+
+def add_pipeline_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id, a folder, or tiny:NAME for random weights (such as tiny:flux)")
+    add("--prompt", help="leave it out for an unconditional pipeline")
+    add("--negative-prompt")
+    add("--image", type=Path, metavar="FILE", help="the starting picture, for a pipeline that takes one")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="default: %(default)s")
+    add("--steps", type=positive, metavar="N", help="denoising steps (default: the pipeline's)")
+    add("--size", type=_size, metavar="WxH", help="in pixels, such as 768x512, or 512 for a square")
+    add("--height", type=positive, metavar="N", help="one side of --size")
+    add("--width", type=positive, metavar="N", help="the other side")
+    add("--seed", type=_seed, default=0, metavar="N", help="default: %(default)s")
+    add(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any other keyword of the pipeline's call, such as guidance_scale=3.5; may be repeated",
+    )
+
+
+def add_accel_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", default="auto", help="such as cpu, cuda:1 or npu (default: the best one present)")
+    add("--target", default="auto", help="the compiler, such as native or torch (default: the device's)")
+    add("--attention", default="auto", help="the attention kernel, such as sdpa or math (default: the device's)")
+    add("--strict", action="store_true", help="stop if anything would fall back to eager")
+
+
+def accel_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keywords for `enable_accel`, checked now: a typing error should not wait for a model to load."""
+    from accelshim.compiler.targets import check_target_name
+    from accelshim.devices import attention, resolve_device
+    from accelshim.options import Options
+
+    options = {"target": args.target, "attention": args.attention, "strict": args.strict}
+    check_target_name(Options.parse(options).target)
+    attention.select(args.attention, resolve_device(args.device))
+    return options
+
+
+def load_pipeline(args: argparse.Namespace) -> Any:
+    """The stock pipeline, on the CPU."""
+    model = args.model
+    if not model.startswith(_TINY):
+        model = _folder_or_hub_id(model)
+
+    import diffusers
+    import torch
+
+    dtype = getattr(torch, args.dtype)
+    if args.model.startswith(_TINY):
+        from accelshim.testing.pipelines import tiny_pipeline
+
+        pipe = tiny_pipeline(model.removeprefix(_TINY))
+        return pipe if dtype is torch.float32 else pipe.to(dtype=dtype)
+    try:
+        return diffusers.DiffusionPipeline.from_pretrained(model, dtype=dtype)
+    except Exception as error:  # the hub's client, the config readers and safetensors each have their own classes
+        if Path(model).is_dir():
+            raise OptionError(f"The pipeline in {model} cannot be loaded: {error}") from error
+        raise OptionError(f"{model!r} is not a folder, and loading it from the hub failed: {error}") from error
+
+
+def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str | None = None) -> dict[str, Any]:
+    """Keywords for `pipe(...)`, without a generator. What the user left out keeps the pipeline's default."""
+    accepted = [name for name in inspect.signature(pipe.__call__).parameters if name not in ("generator", "kwargs")]
+    keywords: dict[str, Any] = {}
+    if args.model.startswith(_TINY):
+        from accelshim.testing.pipelines import tiny_inputs
+
+        keywords = tiny_inputs(args.model.removeprefix(_TINY))
+    given = {option: getattr(args, option) for option in _KEYWORDS}
+    if args.size:
+        if args.width or args.height:
+            raise OptionError("Give --size, or --width and --height, not both.")
+        given["width"], given["height"] = args.size
+    for option, value in given.items():
+        if value is None:
+            continue
+        if _KEYWORDS[option] not in accepted:
+            flag = "--size" if args.size and option in ("height", "width") else f"--{option.replace('_', '-')}"
+            raise OptionError(f"{type(pipe).__name__} takes no {option.replace('_', ' ')}: leave out {flag}.")
+        keywords[_KEYWORDS[option]] = _open_picture(value) if option == "image" else value
+    for name, value in args.set:
+        if name not in accepted:
+            raise unknown_choice(f"{type(pipe).__name__} keyword", name, accepted)
+        keywords[name] = value
+    if "prompt" in accepted and "prompt" not in keywords:
+        if default_prompt is None:
+            raise OptionError(f"{type(pipe).__name__} needs a prompt: add --prompt TEXT.")
+        keywords["prompt"] = default_prompt
+    return keywords
+
+
+@contextlib.contextmanager
+def refusals_explained(pipe: Any) -> Iterator[None]:
+    """A pipeline's complaint about its arguments becomes one line. Any other error keeps its traceback."""
+    try:
+        yield
+    except ValueError as error:
+        raised_in = traceback.extract_tb(error.__traceback__)[-1].name
+        if raised_in not in ("check_inputs", "set_timesteps"):
+            raise
+        raise OptionError(f"{type(pipe).__name__} refused the arguments: {error}") from error
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**64 - 1")
+    return int(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size: write 768x512, or 512 for a square")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    if value.lower() in ("true", "false"):  # as a string, "false" would switch the keyword on
+        return name, value.lower() == "true"
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def _folder_or_hub_id(model: str) -> str:
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        if not (path / "model_index.json").is_file():
+            raise OptionError(f"{path} has no model_index.json. Name the folder that `pipe.save_pretrained` wrote.")
+        return str(path)
+    if path.is_file() or not _HUB_ID.fullmatch(model):
+        problem = "is a file" if path.is_file() else "does not exist"
+        raise OptionError(
+            f"The model folder {model!r} {problem}. Valid choices: a folder that `pipe.save_pretrained` wrote, "
+            "a hub id such as google/ddpm-cifar10-32, or tiny:NAME."
+        )
+    return model
+
+
+def _open_picture(path: Path) -> Any:
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as picture:
+            return ImageOps.exif_transpose(picture).convert("RGB")
+    except OSError as error:
+        raise OptionError(f"--image {path} cannot be read as a picture: {error}") from error

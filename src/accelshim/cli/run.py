@@ -1,0 +1,92 @@
+"""`accelshim run`: one prompt, or a file of them shared among processes."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import json
+import time
+from pathlib import Path
+
+from accelshim.cli import outputs, pipeline
+from accelshim.cli.prompts import read_prompts
+from accelshim.errors import OptionError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pipeline.add_pipeline_arguments(parser)
+    pipeline.add_accel_arguments(parser)
+    add = parser.add_argument
+    add("--prompts", type=Path, metavar="FILE", help="one prompt a line; `accelerate launch` shares them out")
+    add("--out", type=Path, help="the file (default: out.png or out.gif); with --prompts, the folder (default: out)")
+    add("--fps", type=pipeline.positive, default=16, metavar="N", help="of a video (default: %(default)s)")
+    add("--no-compile", action="store_true", help="apply the device adapters alone")
+    add("--quiet", action="store_true", help="print the saved files only")
+
+
+def run(args: argparse.Namespace) -> int:
+    prompts = _check_files(args)
+
+    import torch
+
+    from accelshim import accel_report, enable_accel
+    from accelshim.cli.processes import joined
+
+    with joined(args.device) as process:
+        if process.count > 1 and not args.prompts:
+            raise OptionError(f"{process.count} processes would all make the same picture. Give them --prompts FILE.")
+        options = pipeline.accel_options(args)
+        pipe = pipeline.load_pipeline(args)
+        parameters = inspect.signature(pipe.__call__).parameters
+        if args.prompts and "prompt" not in parameters:
+            raise OptionError(f"{type(pipe).__name__} takes no prompt: leave out --prompts.")
+        if "output_type" not in parameters or not {"prompt", "image", "batch_size"} & set(parameters):
+            raise OptionError(f"{type(pipe).__name__} cannot be run from here. Call it from Python, with enable_accel.")
+        keywords = pipeline.call_arguments(pipe, argparse.Namespace(**{**vars(args), "prompt": prompts[0]}))
+        paths = _paths(args, len(prompts), video="num_frames" in parameters)
+
+        talks = process.rank == 0 and not args.quiet
+        pipe.set_progress_bar_config(disable=not talks)
+        enable_accel(pipe, device=process.device, compile=not args.no_compile, **options)
+        for prompt, path in list(zip(prompts, paths, strict=True))[process.rank :: process.count]:
+            call = {**keywords, "output_type": "pil"} | ({"prompt": prompt} if args.prompts else {})
+            if "generator" in parameters:
+                # Each prompt starts from the seed, so its picture depends neither on its line nor on its process.
+                call["generator"] = torch.Generator().manual_seed(args.seed)
+            start = time.perf_counter()
+            with pipeline.refusals_explained(pipe):
+                results = pipe(**call)[0]
+            for saved in outputs.save(results, path, args.fps):
+                print(saved if args.quiet else f"Saved {saved} ({time.perf_counter() - start:.1f} s)", flush=True)
+
+        process.wait_for_all()
+        if args.prompts and process.rank == 0:
+            index = {path.name: prompt for path, prompt in zip(paths, prompts, strict=True)}
+            with outputs.replacing(paths[0].with_name("prompts.json")) as partial:
+                partial.write_text(json.dumps(index, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
+        if talks:
+            print(accel_report(pipe))
+    return 0
+
+
+def _check_files(args: argparse.Namespace) -> list[str | None]:
+    """The prompts to run. All that can be checked without loading anything is checked here."""
+    if not args.prompts:
+        outputs.check_file(args.out or Path("out.png"))
+        return [args.prompt]
+    if args.prompt is not None:
+        raise OptionError("Give --prompt or --prompts, not both.")
+    if args.out and args.out.suffix.lower() in outputs.PICTURE_SUFFIXES + outputs.VIDEO_SUFFIXES:
+        raise OptionError(f"With --prompts, --out names a folder, and {args.out} looks like a file.")
+    outputs.check_folder(args.out or Path("out"))
+    return list(read_prompts(args.prompts))
+
+
+def _paths(args: argparse.Namespace, count: int, *, video: bool) -> list[Path]:
+    """Files are numbered. A prompt is anybody's text, and never becomes part of a path."""
+    suffix = ".gif" if video else ".png"
+    if args.prompts:
+        return [Path(args.out or "out", f"{number:04}{suffix}") for number in range(1, count + 1)]
+    path = args.out or Path(f"out{suffix}")
+    outputs.check_file(path, video=video)
+    return [path]
