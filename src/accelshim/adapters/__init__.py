@@ -1,5 +1,25 @@
 """All that accelshim does to diffusers and transformers objects."""
 
+from accelshim.adapters.attention import ATTENTION
 from accelshim.adapters.base import Adapter
+from accelshim.adapters.begin_index import BEGIN_INDEX
+from accelshim.adapters.complex_numbers import COMPLEX
+from accelshim.adapters.float64 import FLOAT64
+from accelshim.adapters.host_rng import HOST_RNG
+from accelshim.adapters.host_timesteps import HOST_TIMESTEPS
+from accelshim.adapters.int64 import INT64
+from accelshim.adapters.text_encoders import HOST_TEXT_ENCODERS
+from accelshim.adapters.vendor_cache import VENDOR_CACHE
 
-DEVICE_ADAPTERS: list[Adapter] = []
+# An operator meets their rules in this order: first where it runs, then in which dtype.
+DEVICE_ADAPTERS: list[Adapter] = [
+    VENDOR_CACHE,
+    BEGIN_INDEX,
+    HOST_TIMESTEPS,
+    HOST_RNG,
+    FLOAT64,
+    COMPLEX,
+    INT64,
+    ATTENTION,
+    HOST_TEXT_ENCODERS,
+]

@@ -33,6 +33,10 @@ def find_kind(obj: Any) -> Kind | None:
     return next((_BASES[name] for name in names if name in _BASES), None)
 
 
+def is_modular(obj: Any) -> bool:
+    return any(base.__name__ == "ModularPipeline" for base in type(obj).__mro__)
+
+
 def kind_of(obj: Any) -> Kind:
     """Raises UnsupportedObjectError, naming what is accepted."""
     if (kind := find_kind(obj)) is not None:
@@ -62,12 +66,14 @@ def module_device(module: torch.nn.Module) -> torch.device:
     """Where a module computes: with offloading, that is not where its weights wait."""
     tensor = next(itertools.chain(module.parameters(), module.buffers()), None)
     place = torch.device("cpu") if tensor is None else tensor.device
-    if place.type in ("cpu", "meta"):
-        # Offloading hooks the root, or each child that has weights. Looking no further keeps this cheap for each call.
-        for part in _first_branch(module):
-            if (onload := _onload_device(vars(part))) is not None:
-                return torch.device(onload)
-    return place
+    return (offload_device(module) or place) if place.type in ("cpu", "meta") else place
+
+
+def offload_device(module: torch.nn.Module) -> torch.device | None:
+    """The device to which offloading brings a module when it is called; None if it is not offloaded."""
+    # Offloading hooks the root, or each child that has weights. Looking no further keeps this cheap for each call.
+    places = (_onload_device(vars(part)) for part in _first_branch(module))
+    return next((torch.device(place) for place in places if place is not None), None)
 
 
 def execution_device(obj: Any) -> torch.device:

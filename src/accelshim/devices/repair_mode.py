@@ -31,9 +31,24 @@ def _lifted() -> Iterator[None]:
     before = private.function_modes()
     _set_stack([mode for mode in before if not isinstance(mode, RepairMode)])
     try:
-        yield
+        with literals_on_host():
+            yield
     finally:
         _set_stack(before)
+
+
+@contextlib.contextmanager
+def literals_on_host() -> Iterator[None]:
+    """Have `torch.tensor(data, device=...)` build on the host and then copy, so that a trace or a mode sees the copy.
+
+    Otherwise even a trace allocates the real tensor, in a dtype that the device may lack.
+    """
+    before = private.lifts_on_host()
+    private.set_lifts_on_host(True)
+    try:
+        yield
+    finally:
+        private.set_lifts_on_host(before)
 
 
 def _set_stack(modes: list[TorchFunctionMode]) -> None:
