@@ -16,6 +16,7 @@ from accelshim.compiler.program.ops import COMPARISONS
 from accelshim.compiler.program.sizes import SYMBOLIC, broadcast_shapes, dense_strides, identity, plain, same
 
 Shape = Sequence[Any]
+_ONES = identity((1, 1.0))
 
 
 class Builder:
@@ -80,6 +81,12 @@ class Builder:
     def binary(self, kind: str, a: Any, b: Any) -> Value:
         """Also for comparisons. The operands are broadcast, and one of them may be a number."""
         a, b = self._paired(a, b)
+        if (
+            kind in ("mul", "div")
+            and (known := self.producer(b, "constant"))
+            and identity(known.attrs["value"]) in _ONES
+        ):
+            return a
         return self._elementwise(kind, (a, b), torch.bool if kind in COMPARISONS else a.dtype)
 
     def add(self, a: Any, b: Any) -> Value:

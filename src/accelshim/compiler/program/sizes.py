@@ -53,3 +53,20 @@ def dense_strides(shape: Sequence[Any], order: Sequence[int] | None = None) -> t
 
 def inverse_permutation(dims: Sequence[int]) -> list[int]:
     return sorted(range(len(dims)), key=dims.__getitem__)
+
+
+def hint(size: Any) -> int:
+    """The value that `size` had when it was traced. Use it only for a choice that is right for any value."""
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
+
+
+def dense_like(shape: Sequence[Any], strides: Sequence[Any]) -> tuple[Any, ...]:
+    """These strides with their gaps closed and nothing repeated; unchanged if they are dense already."""
+    spanned = [dim for dim, size in enumerate(shape) if not same(size, 1)]
+    order = sorted(spanned, key=lambda dim: -hint(strides[dim]))
+    if any(same(strides[dim], 0) or same(shape[dim], 0) for dim in spanned):
+        return dense_strides(shape)
+    packed = dense_strides(shape, order)
+    if all(same(packed[dim], strides[dim]) for dim in spanned):
+        return tuple(strides)
+    return dense_strides(shape, None if order == spanned else [*(set(range(len(shape))) - set(order)), *order])

@@ -1,0 +1,32 @@
+"""The dispatcher, fake tensors and torch's own decompositions."""
+
+from typing import Any
+
+import torch
+
+from accelshim._torch_private import lazy
+
+NAMES = {
+    "BelowAutograd": "torch._C:_AutoDispatchBelowADInplaceOrView",
+    "DispatchKey": "torch._C:DispatchKey",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "auto_functionalized": "torch._higher_order_ops.auto_functionalize:auto_functionalized",
+    "decomposition_table": "torch._decomp:decomposition_table",
+    "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
+    "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
+    "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
+}
+
+__getattr__ = lazy(globals(), NAMES)
+
+
+def schema(op: Any) -> torch.FunctionSchema:
+    return op._schema

@@ -1,0 +1,117 @@
+"""Which operators are rewritten as others while tracing, and which composite ones are kept whole."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accelshim._torch_private import aten as private
+from accelshim.compiler.aten.operators import all_overloads, overloads, written
+from accelshim.compiler.passes import fused_ops
+from accelshim.errors import OptionError
+from accelshim.options import Options
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+KEPT_WHOLE = (
+    *(aten.linear.default, aten.matmul.default),
+    *(aten.layer_norm.default, aten.group_norm.default, aten.rms_norm.default),
+    *(aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default),
+)
+
+# Rare enough that the speed of torch's own Python decompositions does not matter.
+BORROWED = (
+    *(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_bicubic2d),
+    *(aten.grid_sampler_2d, aten.im2col, aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle),
+    *(aten.linspace, aten.eye, aten.diag_embed, aten.index_fill, aten._weight_norm_interface),
+    *(aten.nan_to_num, aten.log_sigmoid_forward, aten.logaddexp, aten.logit, aten.logsumexp, aten.frac, aten.celu),
+)
+
+
+def decompositions(options: Options) -> dict[Any, Callable[..., Any] | None]:
+    """The table for `Recorder`. What the user leaves on ATen, or drops the decomposition of, stays whole."""
+    table = dict(_defaults())
+    for op, function in options.decompositions.items():
+        if function is not None and not callable(function):
+            raise OptionError(f"decompositions maps {op} to {function!r}: pass a function, or None to drop ours.")
+        table.update(dict.fromkeys(overloads(op, "decompositions"), function))
+    table.update(dict.fromkeys(all_overloads(options.leave_on_aten, "leave_on_aten")))
+    # An op that may return its own argument, such as `reshape`, cannot be recorded whole.
+    return {op: function for op, function in table.items() if function or not (op.is_view or written(op))}
+
+
+@functools.cache
+def _defaults() -> dict[Any, Callable[..., Any] | None]:
+    theirs = private.decomposition_table
+    borrowed = all_overloads(BORROWED, "")
+    return {
+        **dict.fromkeys(KEPT_WHOLE),
+        **{op: theirs[op] for op in borrowed if op in theirs and not written(op)},
+        aten.scaled_dot_product_attention.default: _attention,
+        aten.batch_norm.default: _batch_norm,
+        aten.dropout.default: lambda x, p, train: NotImplemented if train and p else x,
+        aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,
+        aten._assert_scalar.default: lambda holds, message: None if holds is True else NotImplemented,
+        **{
+            packet.vec: functools.partial(_upsample_nearest, packet.default)
+            for name in ("upsample_nearest{}d", "_upsample_nearest_exact{}d")
+            for packet in (getattr(aten, name.format(rank)) for rank in (1, 2, 3))
+        },
+        prims.convert_element_type.default: lambda x, dtype: aten._to_copy(x, dtype=dtype),
+        prims.iota.default: _iota,
+    }
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    return NotImplemented if dropout_p else fused_ops.attention(query, key, value, attn_mask, scale, is_causal)
+
+
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor:
+    """Written out, because the kernels update the running statistics without their schemas saying so."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean, variance = running_mean, running_var
+    if training:
+        variance, mean = torch.var_mean(wide, [0, *range(2, x.dim())], correction=0)
+        if running_mean is not None and x.numel():
+            count = x.numel() // x.shape[1]
+            running_mean.copy_(running_mean * (1 - momentum) + mean * momentum)
+            running_var.copy_(running_var * (1 - momentum) + variance * (momentum * count / (count - 1)))
+    channels = [-1] + [1] * (x.dim() - 2)
+    scale = torch.rsqrt(variance.to(wide.dtype) + eps)
+    result = (wide - mean.reshape(channels)) * (scale if weight is None else scale * weight).reshape(channels)
+    return (result if bias is None else result + bias.reshape(channels)).to(x.dtype)
+
+
+def _upsample_nearest(op: Any, x: Tensor, sizes: list[int] | None, scales: list[float] | None) -> Tensor:
+    if scales is None:
+        return op(x, sizes)
+    pairs = zip(x.shape[2:], scales, strict=True)
+    return op(x, [n * int(scale) if scale == int(scale) else torch.sym_int(n * scale) for n, scale in pairs], *scales)
+
+
+def _iota(length: int, *, start: int, step: int, dtype: torch.dtype, device: Any, requires_grad: bool) -> Tensor:
+    return torch.arange(start, start + length * step, step, dtype=dtype, device=device)

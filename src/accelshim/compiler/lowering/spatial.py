@@ -1,0 +1,97 @@
+"""Rules for pooling and nearest upsampling. Each works on one dimension at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from accelshim.compiler.lowering.registry import Context, rule
+from accelshim.compiler.program import Value
+from accelshim.compiler.program.sizes import hint, same
+
+aten = torch.ops.aten
+
+
+def _nearest(offset: float, b: Context, x: Value, sizes: Sequence[Any], *scales: Any) -> Value:
+    pairs = list(zip(x.shape[2:], b.shape[2:], strict=True))
+    factors = tuple(hint(new) // hint(old) for old, new in pairs)
+    if all(same(old * f, new) and s in (None, f) for (old, new), f, s in zip(pairs, factors, scales, strict=True)):
+        return b.emit("upsample_nearest", (x,), x.dtype, b.shape, factors=factors) if max(factors) > 1 else x
+    for dim, ((old, new), scale) in enumerate(zip(pairs, scales, strict=True), 2):
+        if not same(old, new):
+            # In float32, as the kernels do: which neighbour is nearest can turn on the last bit.
+            step = b.operand(1 / scale, torch.float32) if scale else b.div(b.constant(old, torch.float32), new)
+            places = b.cast(b.mul(b.add(b.cast(b.iota(new), torch.float32), offset), step), torch.int64)
+            x = b.index(x, [b.binary("minimum", places, old - 1)], dim, wrap=False)
+    return x
+
+
+def _settings(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> Iterator[tuple[Any, ...]]:
+    """For each pooled dimension: its number from the end, and its kernel, stride, padding and dilation."""
+    lists = [[item] if isinstance(item, int) else list(item) for item in (kernel, stride or kernel, padding, dilation)]
+    return zip(range(-rank, 0), *(item * (rank // len(item)) for item in lists), strict=True)
+
+
+def _slide(b: Context, how: str, x: Value, fill: Any, dim: int, kernel: int, stride: int, pad: int, gap: int) -> Value:
+    """The sum or maximum of each window along `dim`."""
+    count, rank = b.shape[dim], len(x.shape)
+    beyond = torch.sym_max((count - 1) * stride + (kernel - 1) * gap + 1 - pad - x.shape[dim], 0)
+    x = b.pad(x, *([size if d == dim + rank else 0 for d in range(rank)] for size in (pad, beyond)), fill)
+    if stride == kernel and gap == 1:
+        return _tiles(b, how, b.slice(x, dim, 0, count * kernel), dim, count, kernel)
+    taps = [b.slice(x, dim, tap * gap, count, stride) for tap in range(kernel)]
+    return functools.reduce(functools.partial(b.binary, "add" if how == "sum" else "maximum"), taps)
+
+
+def _tiles(b: Context, how: str, x: Value, dim: int, count: Any, size: Any) -> Value:
+    dim %= len(x.shape)
+    before, after = x.shape[:dim], x.shape[dim + 1 :]
+    tiles = b.reshape(x, (*before, count, size, *after))
+    return b.reshape(b.reduce(how, tiles, [dim + 1]), (*before, count, *after))
+
+
+def _max_pool(rank: int, b: Context, x: Value, *args: Any) -> Value:
+    lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
+    for settings in _settings(rank, *args[:4]):
+        x = _slide(b, "max", x, lowest, *settings)
+    return x
+
+
+def _avg_pool(rank: int, b: Context, x: Value, *args: Any) -> Value:
+    *geometry, _, count_padding, divisor = args
+    x = b.widen(x)
+    counts = b.constant(1, torch.int64)
+    for dim, kernel, stride, pad, gap in _settings(rank, *geometry):
+        starts, margin = b.sub(b.mul(b.iota(b.shape[dim]), stride), pad), pad if count_padding else 0
+        ends = b.binary("minimum", b.add(starts, kernel), x.shape[dim] + margin)
+        counts = b.mul(b.along(b.sub(ends, b.binary("maximum", starts, -margin)), dim, rank), counts)
+        x = _slide(b, "sum", x, 0, dim, kernel, stride, pad, gap)
+    by = b.operand(divisor or counts, x.dtype)
+    if x.dtype.is_floating_point:
+        return b.div(x, by)
+    return b.binary("floor_divide", b.sub(x, b.binary("fmod", x, by)), by)
+
+
+@rule(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
+def _adaptive_avg_pool(b: Context, x: Value, sizes: Sequence[Any]) -> Value:
+    x = b.widen(x)
+    for dim, new in enumerate(map(int, sizes), -len(sizes)):
+        old = x.shape[dim]
+        if same(old % new, 0):
+            x = b.div(_tiles(b, "sum", x, dim, new, old // new), old // new)
+        else:
+            spans = [(i * old // new, ((i + 1) * old + new - 1) // new) for i in range(new)]
+            x = b.cat([b.mean(b.slice(x, dim, start, end - start), [dim]) for start, end in spans], dim)
+    return x
+
+
+for _rank in (1, 2, 3):
+    rule(getattr(aten, f"upsample_nearest{_rank}d").default)(functools.partial(_nearest, 0.0))
+    rule(getattr(aten, f"_upsample_nearest_exact{_rank}d").default)(functools.partial(_nearest, 0.5))
+    rule(getattr(aten, f"max_pool{_rank}d").default)(functools.partial(_max_pool, _rank))
+for _rank in (2, 3):
+    rule(getattr(aten, f"avg_pool{_rank}d").default)(functools.partial(_avg_pool, _rank))
