@@ -71,9 +71,9 @@ def _restore_buffers(module: torch.nn.Module) -> None:
         if buffer is not None and not get_device(buffer.device).float64:
             continue
         del _originals[module][name]
-        if buffer is not None and buffer.dtype is _NARROWER[original.dtype]:
-            if torch.equal(buffer.cpu(), original.to(buffer.dtype)):
-                setattr(module, name, original.to(buffer.device))
+        narrowed = original.to(_NARROWER[original.dtype])
+        if buffer is not None and buffer.dtype is narrowed.dtype and torch.equal(buffer.cpu(), narrowed):
+            setattr(module, name, original.to(buffer.device))
 
 
 FLOAT64 = Repair("float64", _skip, _begin, on_moves=True).adapter()

@@ -29,7 +29,7 @@ from accelshim.adapters.eager_mode import (
     tensors_of,
 )
 from accelshim.devices import Device
-from accelshim.devices.limits import op_name
+from accelshim.devices.limits import is_random, op_name
 
 _SCHEDULER_METHODS = (
     *("set_timesteps", "set_sigmas", "scale_model_input", "precondition_inputs", "add_noise", "scale_noise"),
@@ -64,10 +64,10 @@ def _in_scheduler(mode: EagerRepairs, original: Any, /, *args: Any, **kwargs: An
 
 def _send_timestep(device: Device, original: Any, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     def sent(name: str, value: Any) -> Any:
-        if "timestep" in name and isinstance(value, torch.Tensor) and value.is_cpu:
-            if (place := module_device(model)).type != "cpu":
-                return value.to(device.narrowed(value.dtype)).to(place)
-        return value
+        if "timestep" not in name or not isinstance(value, torch.Tensor) or not value.is_cpu:
+            return value
+        place = module_device(model)
+        return value if place.type == "cpu" else value.to(device.narrowed(value.dtype)).to(place)
 
     names = _positional_names(type(model))
     args = (*(sent(name, value) for name, value in zip(names, args, strict=False)), *args[len(names) :])
@@ -84,11 +84,7 @@ def _place_operands(mode: EagerRepairs, proceed: Proceed, op: Any, args: Args, k
         return proceed(op, args, kwargs)
     operands = tensors_of(args, kwargs)
     if all(tensor.is_cpu for tensor in operands):
-        if (
-            not mode.uploads
-            or (op is private.TO_COPY and args[0].dim() > 1)
-            or torch.Tag.nondeterministic_seeded in op.tags
-        ):
+        if not mode.uploads or (op is private.TO_COPY and args[0].dim() > 1) or is_random(op):
             return proceed(op, args, kwargs)
         made = proceed(op, args, {**kwargs, "device": CPU})
         return map_tensors(lambda tensor: tensor if tensor.dim() <= 1 else convert(proceed, tensor, device=place), made)

@@ -63,6 +63,10 @@ def _can_swap_data(*tensors: torch.Tensor) -> bool:
     return all(tensor.layout is torch.strided and not tensor.is_meta for tensor in tensors)
 
 
+def _is_device_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype is torch.bool and not index.is_cpu
+
+
 def _check_dtype(emulation: Emulation, dtype: torch.dtype, op: Any) -> None:
     if dtype in (torch.float64, torch.complex128) and not emulation.record.float64:
         emulation.refuse("float64", op)
@@ -170,6 +174,5 @@ class _Kernel:
             emulation.refuse("rng", op)
         if self.name in _DATA_DEPENDENT or (op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
             emulation.sync("value read" if self.name in ("_local_scalar_dense", "equal") else "size read", op)
-        elif self.name in _TAKE_HOST_INDICES:
-            if any(index is not None and index.dtype is torch.bool and not index.is_cpu for index in args[1]):
-                emulation.sync("size read", op)
+        elif self.name in _TAKE_HOST_INDICES and any(map(_is_device_mask, args[1])):
+            emulation.sync("size read", op)
