@@ -1,1 +1,52 @@
 """One call that makes a diffusers pipeline or a transformers model run right and fast on your device."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from accelshim.compiler.boundary import boundary
+    from accelshim.devices import Device, device_count, get_device, randn_tensor, register_device, synchronize
+    from accelshim.enable import accel_report, disable_accel, enable_accel
+    from accelshim.errors import AccelError, AccelWarning, StrictError
+    from accelshim.warm import warmup
+
+# Each is imported on first use, so that `accelshim --help` does not wait for torch.
+_HOMES = {
+    "compiler.boundary": ("boundary",),
+    "devices": ("Device", "device_count", "get_device", "randn_tensor", "register_device", "synchronize"),
+    "enable": ("accel_report", "disable_accel", "enable_accel"),
+    "errors": ("AccelError", "AccelWarning", "StrictError"),
+    "warm": ("warmup",),
+}
+
+__all__ = [
+    "AccelError",
+    "AccelWarning",
+    "Device",
+    "StrictError",
+    "accel_report",
+    "boundary",
+    "device_count",
+    "disable_accel",
+    "enable_accel",
+    "get_device",
+    "randn_tensor",
+    "register_device",
+    "synchronize",
+    "warmup",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("debug", "devices", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

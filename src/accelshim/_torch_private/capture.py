@@ -1,9 +1,48 @@
-"""Dynamo's front end, and what guards need."""
+"""Dynamo's front end, and the state of a thread that decides what torch ops do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
 
 from accelshim._torch_private import lazy
 
 NAMES = {
+    "ChainedSource": "torch._guards:ChainedSource",
+    "CodeId": "torch._dynamo.pgo:CodeId",
+    "DeviceContext": "torch.utils._device:DeviceContext",
+    "DisableAutocast": "torch._C:_DisableAutocast",
+    "FrameStateSizeEntry": "torch._dynamo.pgo:FrameStateSizeEntry",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "any_autocast": "torch._C:_is_any_autocast_enabled",
+    "auto_dynamic": "torch._dynamo.pgo:auto_dynamic",
+    "code_state": "torch._dynamo.pgo:get_code_state",
+    "compile_lock": "torch._dynamo.convert_frame:compile_lock",
+    "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "dynamo_config": "torch._dynamo:config",
+    "fullgraph_capture": "torch._dynamo.convert_frame:fullgraph_capture",
+    "function_mode_count": "torch._C:_len_torch_function_stack",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "function_modes_lifted": "torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr",
+    "functorch_active": "torch._C:_are_functorch_transforms_active",
+    "guard_helpers": "torch._dynamo.guards:_get_closure_vars",
+    "metrics_context": "torch._dynamo.utils:get_metrics_context",
+    "OperatorBase": "torch._ops:OperatorBase",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "pop_function_mode": "torch._C:_pop_torch_function_stack",
+    "push_function_mode": "torch._C:_push_on_torch_function_stack",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "shape_helpers": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
+    "storage_id": "torch.multiprocessing.reductions:StorageWeakRef",
 }
-
 __getattr__ = lazy(globals(), NAMES)
+
+
+def source_template(source: Any) -> str:
+    """The Python expression of a chained source, with `{0}` where its base goes."""
+    return source._name_template
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0

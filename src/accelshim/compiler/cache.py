@@ -86,7 +86,9 @@ class Cache:
             if self._written > self.limit // 20:
                 self._evict()
         except OSError as error:
-            self._warn("unwritable", f"The cache in {self.folder} cannot be written ({error}); each start will be cold.")
+            self._warn(
+                "unwritable", f"The cache in {self.folder} cannot be written ({error}); each start will be cold."
+            )
 
     def fetch(self, kind: str, key: str, build: Callable[[], bytes]) -> bytes:
         """The entry, built if it is missing. Of several callers at once, one builds and the others wait for it."""

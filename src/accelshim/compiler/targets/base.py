@@ -39,7 +39,7 @@ class Executable:
     fallbacks: Sequence[tuple[Origin, str]] = ()
 
 
-class TargetBase(abc.ABC):  # noqa: B024
+class TargetBase(abc.ABC):
     name: ClassVar[str]
     switches: ClassVar[tuple[str, ...]] = ()  # names of its own that `disable=` accepts
 

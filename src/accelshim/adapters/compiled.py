@@ -1,0 +1,151 @@
+"""Which models of an object are compiled, and on whose behalf.
+
+Pipelines share models, so compiling belongs to the model. Each enabled object holds a claim on it: the latest claim's
+options are in force, and the model is stock again when the last claim goes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from accelshim.adapters import interception
+from accelshim.adapters.base import Adapter, Subject, Undo
+from accelshim.adapters.components import Kind, components, find_kind, kind_of
+from accelshim.compiler.backend import Compiler
+from accelshim.compiler.capture.finder import Shared
+from accelshim.compiler.capture.intercept import compiled_by_user
+from accelshim.compiler.capture.tree import compile_regions
+from accelshim.options import Options
+from accelshim.report import Ledger
+
+# Starts compiling a model. Its undo must hold neither the model nor `Shared` strongly: either could keep the other.
+Installer = Callable[[torch.nn.Module, str, Shared], Undo]
+
+_lock = threading.RLock()
+
+
+@dataclasses.dataclass(eq=False)
+class _Claim:
+    options: Options
+    where: str
+    install: Installer
+    model: weakref.ref[torch.nn.Module]
+
+
+@dataclasses.dataclass
+class _Installation:
+    claims: list[_Claim] = dataclasses.field(default_factory=list)
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    options: Options | None = None
+    compiler: Callable[[], Compiler | None] = lambda: None
+    undo: Undo = lambda: None
+
+    def settle(self, model: torch.nn.Module) -> None:
+        claim = self.claims[-1] if self.claims else None
+        if claim is not None and claim.options == self.options:
+            return
+        shared = claim and Shared(Compiler(claim.options, Ledger()))
+        self.undo()
+        if claim is None or shared is None:
+            del _installations[model]
+            return
+        self.options, self.ledger, self.compiler = claim.options, shared.compiler.ledger, weakref.ref(shared.compiler)
+        self.undo = claim.install(model, claim.where, shared)
+
+
+_installations: weakref.WeakKeyDictionary[torch.nn.Module, _Installation] = weakref.WeakKeyDictionary()
+_claims: weakref.WeakKeyDictionary[Any, _Claims] = weakref.WeakKeyDictionary()
+
+
+class _Claims:
+    """Those of one enabled object."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.held: list[_Claim] = []
+
+    def update(self, wanted: dict[torch.nn.Module, tuple[str, Installer]]) -> None:
+        with _lock:
+            for claim in [claim for claim in self.held if claim.model() not in wanted]:
+                self.held.remove(claim)
+                if (model := claim.model()) is not None:
+                    _installations[model].claims.remove(claim)
+                    _installations[model].settle(model)
+            for model, (where, install) in wanted.items():
+                if not any(claim.model() is model for claim in self.held):
+                    self.held.append(_Claim(self.subject.options, where, install, weakref.ref(model)))
+                    installation = _installations.setdefault(model, _Installation())
+                    installation.claims.append(self.held[-1])
+                    installation.settle(model)
+
+
+def ledgers(obj: Any) -> list[Ledger]:
+    return [installation.ledger for installation in _of(obj)]
+
+
+def compilers(obj: Any) -> list[Compiler]:
+    return [compiler for installation in _of(obj) if (compiler := installation.compiler()) is not None]
+
+
+def _of(obj: Any) -> list[_Installation]:
+    return [_installations[model] for model in _models(obj, Ledger()) if model in _installations]
+
+
+def _models(obj: Any, ledger: Ledger) -> dict[torch.nn.Module, tuple[str, Installer]]:
+    """Denoisers, conditioning models and image decoders; and a transformers model, unless it only serves a pipeline."""
+    found: dict[torch.nn.Module, tuple[str, Installer]] = {}
+    for name, module in components(obj).items():
+        where, kind = name or type(module).__name__, find_kind(module)
+        if compiled_by_user(module):
+            ledger.note(where, "left alone: it has been through torch.compile")
+        elif (kind is Kind.TRANSFORMERS_MODEL and kind_of(obj) is not Kind.DIFFUSERS_PIPELINE) or (
+            kind is Kind.DIFFUSERS_MODEL and not hasattr(module, "decode")
+        ):
+            found[module] = where, compile_regions
+        elif kind is Kind.DIFFUSERS_MODEL:
+            decoder = getattr(module, "decoder", None)
+            if isinstance(decoder, torch.nn.Module) and not _is_video(decoder) and not compiled_by_user(decoder):
+                found[decoder] = f"{where}.decoder", compile_regions
+            else:
+                ledger.note(where, "left eager: of the autoencoders, only image decoders are compiled")
+    return found
+
+
+def _is_video(decoder: torch.nn.Module) -> bool:
+    return any(isinstance(module, torch.nn.Conv3d) for module in decoder.modules())
+
+
+def _around_call(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (claims := _claims.get(pipeline)) is not None:
+        claims.update(_models(pipeline, claims.subject.ledger))  # a component may have been replaced
+    return original(pipeline, *args, **kwargs)
+
+
+def _apply(subject: Subject) -> Undo:
+    obj, claims = subject.obj, _Claims(subject)
+    unwrap: Undo = lambda: None  # noqa: E731
+
+    def undo() -> None:
+        unwrap()
+        claims.update({})
+        if subject.obj is not None and _claims.get(subject.obj) is claims:
+            del _claims[subject.obj]
+
+    try:
+        claims.update(_models(obj, subject.ledger))
+        _claims[obj] = claims
+        if not isinstance(obj, torch.nn.Module):
+            unwrap = interception.intercept(type(obj), "__call__", _around_call)
+    except BaseException:
+        undo()
+        raise
+    return undo
+
+
+COMPILE = Adapter("compile", lambda subject: None if subject.options.compile else "compiling is off", _apply)

@@ -1,0 +1,145 @@
+"""One Dynamo trace of a module's `forward`. Dynamo keeps nothing from it, and no setting of torch's stays changed."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dataclasses
+import re
+import types
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from accelshim._torch_private import capture as private
+from accelshim.compiler.capture.facts import Change, Facts
+from accelshim.compiler.capture.reading import Reader
+from accelshim.errors import CompileError
+
+_SETTINGS = {
+    "assume_static_by_default": True,
+    "automatic_dynamic_shapes": False,  # `Variables` decides, from this module's own history
+    "specialize_float": False,
+    "specialize_int": False,
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "side_effect_replay_policy": "error",  # a program cannot append to a list or set an attribute
+    "suppress_errors": False,
+}
+_ARGUMENT = r"L\['(kw)?args'\]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Variables:
+    """What a trace takes as run-time values rather than as constants, by Dynamo's names."""
+
+    sizes: tuple[str, ...] = ()  # patterns, for tensors and ints
+    floats: tuple[str, ...] = ()
+
+    def widened(self, changes: Iterable[Change], *, sizes: bool, floats: bool) -> Variables:
+        """These, and what has been seen to change. When one size of the arguments changes, all of them may."""
+        patterns, names = set(self.sizes), set(self.floats)
+        for fact, _ in changes:
+            if sizes and fact.varies in ("size", "int"):
+                patterns.add(_ARGUMENT if re.match(_ARGUMENT, fact.source) else re.escape(fact.source) + "$")
+            if floats and fact.varies in ("float", "int"):  # a scale of 1 is often followed by 0.5
+                names.add(fact.source)
+        return Variables(tuple(sorted(p for p in patterns if not re.search("[ ,]", p))), tuple(sorted(names)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Capture:
+    """`result` is what `forward` returns, with the index of a graph output in place of each tensor."""
+
+    graph: GraphModule
+    example_inputs: list[Any]
+    result: Any
+    reader: Reader
+    sources: list[Any]
+
+    def facts(self) -> Facts:
+        return self.reader.read(self.sources)
+
+
+def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variables) -> Capture:
+    """Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line."""
+    # Dynamo installs names in the globals of the function that it traces, so each trace gets its own.
+    namespace = {"__name__": "accelshim_region", "__builtins__": vars(builtins), "_outputs": _outputs}
+    function = types.FunctionType(_region.__code__, namespace)
+    state, key = private.code_state(), private.CodeId.make(_region.__code__, ())
+    for name in variables.floats:
+        state[key].automatic_dynamic[name] = private.FrameStateSizeEntry(scalar=private.auto_dynamic)
+    try:
+        with (
+            private.dynamo_config.patch(_SETTINGS),
+            torch.compiler.config.patch(dynamic_sources=",".join(variables.sizes)),  # type: ignore[attr-defined]
+            private.metrics_context(),
+            private.function_modes_lifted,
+        ):
+            output = private.fullgraph_capture(function, (module, args, kwargs))
+    except Exception as error:
+        raise CompileError(_reason(error)) from error
+    finally:
+        state.pop(key, None)
+    if output.backend_input is None:
+        raise CompileError("it computes nothing")
+    graph = output.backend_input.graph_module
+    indices = range(len(graph.graph.output_node().args[0]))
+    result = output.forward_callable(compiled_fn=lambda *_: indices, extra_globals=namespace)(module, args, kwargs)
+    captured = output.graph_capture_output
+    sources = list(captured.output_graph.export_metadata.graph_input_idx_to_local_source.values())
+    reader = Reader(captured, namespace, module, args, kwargs)
+    return Capture(graph, output.backend_input.example_inputs, result, reader, sources)
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """The conditions for tracing: one thread at a time, as Dynamo needs, and outside inference mode."""
+    grad = torch.is_grad_enabled()
+    with private.compile_lock, torch.inference_mode(False), torch.set_grad_enabled(grad), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch\.")  # advice on torch.compile, which the user did not call
+        warnings.filterwarnings("ignore", "Dynamo ")
+        yield
+
+
+def fill(result: Any, values: Any) -> Any:
+    """`Capture.result` with the values of the graph's outputs put in."""
+    if isinstance(result, tuple | list):
+        return type(result)([fill(part, values) for part in result])
+    if isinstance(result, dict):
+        return {key: fill(part, values) for key, part in result.items()}
+    return None if result is None else values[result]
+
+
+def _region(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    return _outputs(module.forward(*args, **kwargs))
+
+
+def _outputs(result: Any) -> Any:
+    """Send every tensor through the graph. Dynamo would hand on what is only passed through, and guard none of it."""
+    if isinstance(result, torch.Tensor):
+        return result[...]
+    if type(result) is tuple or type(result) is list:
+        return type(result)([_outputs(part) for part in result])
+    if type(result) is dict:
+        return {str(key) if type(key) is str else _refuse(key): _outputs(part) for key, part in result.items()}
+    return None if result is None else _refuse(result)
+
+
+def _refuse(result: Any) -> Any:
+    raise TypeError("it returns something other than tensors, alone or in tuples, lists and dicts")
+
+
+def _reason(error: Exception) -> str:
+    text = str(error).strip()
+    if effects := re.search(r"certain side effects.*double check: (.*)", text):
+        changed = re.sub(r"""L\['(\w+)'\]""", r"\1", effects[1]).strip("[]").replace('"', "")
+        return f"it changes Python state, which a program cannot do ({changed[:200]})"
+    if "it returns something other than tensors" in text:
+        return "it returns something other than tensors, alone or in tuples, lists and dicts"
+    places = re.findall(r'File "(?:.*[/\\])?([^"]+)", line (\d+)', text.partition("from user code:")[2])
+    where = f" at {':'.join(places[-1])}" if places else ""
+    return f"Dynamo cannot trace it{where}: {(text.splitlines() or [type(error).__name__])[0][:200]}"

@@ -1,0 +1,159 @@
+"""Finds the trace that fits a call of a region: one it used before, a sibling's, a stored one, or a new one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from accelshim.compiler.backend import Compiler, ForbiddenError, place_of
+from accelshim.compiler.capture import ambient, dynamo
+from accelshim.compiler.capture.outline import outline
+from accelshim.compiler.capture.step import current
+from accelshim.compiler.executor import Compiled
+from accelshim.compiler.targets.base import Target
+from accelshim.compiler.warm_start import Trace, Traces
+from accelshim.devices import attention
+from accelshim.errors import AccelError, CompileError
+
+MOST_TRACES = 64
+MOST_STATIC_TRACES = 16  # where each one is a build by a slow compiler
+
+
+class Call(NamedTuple):
+    module: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Match(NamedTuple):
+    trace: Trace
+    compiled: Compiled
+    inputs: list[Any]
+
+
+class Shared:
+    """What the regions of one model have in common."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self.traces = Traces(compiler)
+        self.failures: dict[Hashable, str] = {}
+        self.eager_seconds = 0.0  # spent on timing eager code for the report
+        self.changed = True  # since the share of compiled arithmetic was last measured
+
+
+class Finder:
+    """One region's history. Its traces are tried oldest first, so a state that it has seen builds nothing again."""
+
+    def __init__(self, where: str, shared: Shared) -> None:
+        self.where = where
+        self.shared = shared
+        self._used: tuple[Trace, ...] = ()
+        self._last: Trace | None = None
+        self._place = torch.device("cpu")
+        self._kernels = attention.registered()
+
+    def find(self, call: Call) -> Match:
+        """Raises CompileError if there is none and none can be made."""
+        if self._kernels != (kernels := attention.registered()):
+            self._used, self._kernels = (), kernels
+        match = self._first(self._used, call) or self._search(call)
+        if match.trace is not self._last:
+            self._last, self.shared.changed = match.trace, True
+        return match
+
+    def _first(self, traces: Iterable[Trace], call: Call) -> Match | None:
+        settings, unchanged = ambient.settings(self._place.type), current.unchanged
+        for trace in traces:
+            if trace.settings != settings or (of_arguments := trace.guard.arguments(*call)) is None:
+                continue
+            if unchanged is None:
+                of_state = trace.guard.state(*call)
+            elif (of_state := unchanged.get((self, trace))) is None:
+                of_state = unchanged[self, trace] = trace.guard.state(*call)
+            if of_state is not None and trace.compiled is not None:
+                return Match(trace, trace.compiled, trace.guard.inputs(of_arguments, of_state))
+        return None
+
+    def _search(self, call: Call) -> Match:
+        shared, compiler = self.shared, self.shared.compiler
+        failure_key = outline(*call), *ambient.settings(self._place.type).values()
+        if failure_key in shared.failures:
+            raise CompileError(shared.failures[failure_key])
+        with dynamo.tracing():
+            with compiler.charged():
+                self._place = place_of([*ambient.tensors_in(call[1:]), *itertools.islice(call.module.parameters(), 1)])
+                environment = shared.traces.environment(self._place)
+                family = shared.traces.of(call.module, self._place)
+                match = self._first((trace for trace in family if trace.environment == environment), call)
+            if match is None:
+                match = self._trace(call, environment, family)
+            elif match.trace.stored and compiler.options.verify:
+                self._verify(call, match)
+            if match.trace not in self._used:
+                self._used = (*self._used, match.trace)
+            return match
+
+    def remember(self, call: Call, reason: str) -> None:
+        """Do not try again to compile calls like this one."""
+        self.shared.failures[outline(*call), *ambient.settings(self._place.type).values()] = reason
+
+    def _trace(self, call: Call, environment: dict[str, str], family: list[Trace]) -> Match:
+        compiler, settings = self.shared.compiler, ambient.settings(self._place.type)
+        target, context = compiler.target(self._place)
+        limit = MOST_STATIC_TRACES if context.device.static_shapes else MOST_TRACES
+        if len(self._used) >= limit:
+            raise ForbiddenError(f"it has been compiled for {limit} shapes and states already; further ones run eager")
+        for weight in call.module.parameters():
+            if type(weight) not in (torch.nn.Parameter, torch.Tensor):
+                raise CompileError(f"its weights are of the tensor subclass {type(weight).__name__}")
+        with compiler.working(f"tracing {self.where}"):
+            target.prepare(context)
+            variables = dynamo.Variables()
+            if previous := self._last or (family[-1] if family else None):
+                changes = previous.facts.changes(*call)
+                compiler.ledger.note(self.where, _why(previous, {**environment, **settings}, changes))
+                if previous is self._last:
+                    floats = isinstance(target, Target)
+                    variables = previous.variables.widened(
+                        changes, sizes=not context.device.static_shapes, floats=floats
+                    )
+            captured, compiled = self._capture(call, variables)
+            trace = Trace(captured.facts(), environment, settings, variables, captured.result, lambda: compiled)
+            if (match := self._first([trace], call)) is None:
+                changes = trace.facts.changes(*call)
+                raise CompileError(f"what it reads changes by itself: {changes and trace.facts.explain(changes)}")
+            if reason := self.shared.traces.add(call.module, trace, compiled):
+                compiler.ledger.note(self.where, f"each start traces it again, because {reason}")
+        return match
+
+    def _capture(self, call: Call, variables: dynamo.Variables) -> tuple[dynamo.Capture, Compiled]:
+        captured = dynamo.capture(*call, variables)
+        self.shared.compiler.ledger.add("traces")
+        return captured, self.shared.compiler.compile(captured.graph, captured.example_inputs, self.where)
+
+    def _verify(self, call: Call, match: Match) -> None:
+        with self.shared.compiler.working(f"verifying {self.where}"):
+            captured, fresh = self._capture(call, match.trace.variables)
+        stored = match.compiled
+        if (str(fresh.program), fresh.binding, captured.result) != (
+            str(stored.program),
+            stored.binding,
+            match.trace.result,
+        ):
+            raise AccelError(
+                f"The stored program of {self.where} is not what a fresh trace gives, so something that it reads has "
+                "no fingerprint. Pass disable=['warm_start'], and please report this."
+            )
+        match.trace.stored = False
+
+
+def _why(previous: Trace, conditions: dict[str, str], changes: list[Any]) -> str:
+    before = {**previous.environment, **previous.settings}
+    for name, now in conditions.items():
+        if before.get(name) != now:
+            return f"traced again: {name} was {before.get(name)} and is {now}"
+    return f"traced again: {previous.facts.explain(changes) if changes else 'its program had left the cache'}"

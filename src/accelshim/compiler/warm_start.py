@@ -1,0 +1,150 @@
+"""Traces, and their life on disk: a later process checks a trace's facts and runs its program, without Dynamo."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from accelshim.compiler.backend import Compiler
+from accelshim.compiler.binding import Binding
+from accelshim.compiler.capture.dynamo import Variables
+from accelshim.compiler.capture.facts import Fact, Facts, Guard
+from accelshim.compiler.executor import Compiled
+from accelshim.compiler.fingerprint import describe, own_source
+from accelshim.compiler.program import serialize
+from accelshim.compiler.targets.base import Delegate
+from accelshim.devices import attention
+
+_MOST_STORED = 48  # traces of one kind of module
+
+
+@dataclasses.dataclass(eq=False)
+class Trace:
+    """A program, and the conditions under which it is what a module's `forward` does."""
+
+    facts: Facts
+    environment: dict[str, str]
+    settings: dict[str, str]
+    variables: Variables
+    result: Any
+    revive: Callable[[], Compiled | None]
+    stored: bool = False  # it came from the disk, and has not been compared with a fresh trace
+
+    @functools.cached_property
+    def guard(self) -> Guard:
+        return Guard(self.facts)
+
+    @functools.cached_property
+    def compiled(self) -> Compiled | None:
+        """None if the program has left the cache."""
+        return self.revive()
+
+
+class Traces:
+    """All the traces of one compiler. Modules of one class and the same weight shapes share theirs."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self._families: dict[tuple[str, torch.device], list[Trace]] = {}
+        self._known: set[str] = set()
+
+    def environment(self, place: torch.device) -> dict[str, str]:
+        """What decides a module's program, other than the module, the call and the thread's settings."""
+        options = self.compiler.options
+        target, context = self.compiler.target(place)
+        return {
+            "Python's version": sys.version.split()[0],
+            "torch's version": str(torch.__version__),
+            "accelshim's source": own_source(),
+            "the device": f"{place} {context.device}",
+            "the kind of target": "delegate" if isinstance(target, Delegate) else "program",
+            "the attention kernel": f"{options.attention}: {attention.select(options.attention, place).name}",
+            "disable=": describe(sorted(options.disable)),
+            "leave_on_aten=": describe(sorted(map(str, options.leave_on_aten))),
+        }
+
+    def of(self, module: torch.nn.Module, place: torch.device) -> list[Trace]:
+        """The traces that might fit `module`, oldest first. Other processes may have stored more since the last look."""
+        family = _family(module)
+        traces = self._families.setdefault((family, place), [])
+        if self._why_not_stored(place) is None:
+            traces += self._read(family, place)
+        return traces
+
+    def add(self, module: torch.nn.Module, trace: Trace, compiled: Compiled) -> str | None:
+        """Keep a new trace, and store it. Returns the reason if it cannot be stored."""
+        family, cache = _family(module), self.compiler.cache
+        self._families.setdefault((family, compiled.place), []).append(trace)
+        if reason := self._why_not_stored(compiled.place):
+            return reason
+        if trace.facts.held:
+            return f"it reads a {type(trace.facts.held[0]).__name__} that has no fingerprint"
+        assert compiled.program is not None
+        program = serialize.dumps(compiled.program)
+        record = {
+            "paths": trace.facts.paths,
+            "facts": trace.facts.facts,
+            "inputs": trace.facts.inputs,
+            "environment": trace.environment,
+            "settings": trace.settings,
+            "variables": dataclasses.astuple(trace.variables),
+            "result": repr(trace.result),
+            "binding": dataclasses.asdict(compiled.binding),
+            "fusions": compiled.fusions,
+            "program": compiled.program.digest,
+        }
+        line = json.dumps(record)
+        self._known.add(line)
+        cache.put("program", compiled.program.digest, program.encode())
+        with cache.lock("traces", family):
+            lines = dict.fromkeys([*self._lines(family), line])
+            cache.put("traces", family, "\n".join(list(lines)[-_MOST_STORED:]).encode())
+        return None
+
+    def _why_not_stored(self, place: torch.device) -> str | None:
+        options = self.compiler.options
+        target, _ = self.compiler.target(place)
+        if isinstance(target, Delegate):
+            return f"{target.name} keeps its own cache"
+        if options.passes_before or options.passes_after or options.decompositions:
+            return "your own passes and decompositions have no fingerprint"
+        return "warm starts are off" if options.dump_dir or "warm_start" in options.disable else None
+
+    def _lines(self, family: str) -> list[str]:
+        return (self.compiler.cache.get("traces", family) or b"").decode().splitlines()
+
+    def _read(self, family: str, place: torch.device) -> Iterator[Trace]:
+        for line in self._lines(family):
+            if line in self._known:
+                continue
+            self._known.add(line)
+            record = json.loads(line)
+            yield Trace(
+                Facts(record["paths"], [Fact(*fact) for fact in record["facts"]], record["inputs"]),
+                record["environment"],
+                record["settings"],
+                Variables(*map(tuple, record["variables"])),
+                ast.literal_eval(record["result"]),
+                functools.partial(_revive, self.compiler, record, place),
+                stored=True,
+            )
+
+
+def _revive(compiler: Compiler, record: dict[str, Any], place: torch.device) -> Compiled | None:
+    if (text := compiler.cache.get("program", record["program"])) is None:
+        return None
+    _, context = compiler.target(place)
+    return compiler.adopt(Binding(**record["binding"]), serialize.loads(text.decode()), record["fusions"], context)
+
+
+def _family(module: torch.nn.Module) -> str:
+    """It only narrows the search; facts decide. The 1 changes with the layout of a record."""
+    shapes = [tuple(parameter.shape) for parameter in module.parameters()]
+    return f"1 {type(module).__module__}.{type(module).__qualname__} {shapes}"
