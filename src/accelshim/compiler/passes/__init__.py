@@ -1,19 +1,38 @@
-"""Rewrites of the functional ATen graph, in the order in which they run."""
+"""Rewrites of the functional ATen graph, in the order in which they run.
+
+A pass is a function of a graph and a `Device`. It edits the graph in place, leaves it runnable, and returns how often
+it fired.
+"""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 
 from torch.fx import GraphModule
 
-from accelshim.compiler.passes import fused_ops as fused_ops
+from accelshim.compiler.dump import graph_text
+from accelshim.compiler.passes import attention, complex_parts, elementwise, fused_ops, narrow, norms, rope, user
+from accelshim.compiler.passes.edit import Rewrite, drop_unused_sizes
+from accelshim.compiler.passes.match import aten, nodes, val
+from accelshim.devices.attention import is_pinned
 from accelshim.devices.record import Device
 from accelshim.options import Options
 
-PASS_NAMES = (
-    *("split_as_slices", "complex_as_real", "narrow_float64", "narrow_int64", "simplify", "cse"),
-    *("rms_norm", "rope", "ada_layer_norm", "gelu", "gated_activation", "attention", "mul_add"),
+REPAIRS = (narrow.split_as_slices, complex_parts.complex_as_real, narrow.narrow_float64, narrow.narrow_int64)
+# Multiply-add comes last, since it would take a piece of most of the others.
+FUSIONS = (
+    norms.rms_norm,
+    rope.rope,
+    norms.ada_layer_norm,
+    elementwise.gelu,
+    elementwise.gated_activation,
+    attention.attention,
+    elementwise.mul_add,
 )
+
+# What `disable=` accepts: each pass, and each stage as a whole.
+PASS_NAMES = (*(each.__name__ for each in (*REPAIRS, *FUSIONS)), "repairs", "fusions")
 
 
 def run_passes(
@@ -24,5 +43,40 @@ def run_passes(
     fuse: bool = True,
     dump: Callable[[str, str], None] | None = None,
 ) -> dict[str, int]:
-    """Rewrite `graph` in place, and return how often each pass fired."""
-    return {}
+    """Rewrite `graph` in place. Returns how often each pass fired, for those that did."""
+    fired: collections.Counter[str] = collections.Counter()
+
+    def record(name: str, count: int) -> None:
+        fired[name] += count
+        if count and dump is not None and options.dump_dir is not None:
+            dump(f"after_{name}.txt", graph_text(graph))
+
+    for function in options.passes_before:
+        record(user.name_of(function), user.run_user_pass(function, graph, device))
+    stages = {"repairs": REPAIRS, "fusions": FUSIONS if fuse else ()}
+    for stage, passes in stages.items():
+        for each in passes:
+            if stage not in options.disable and each.__name__ not in options.disable:
+                record(each.__name__, each(graph, device))
+    for function in options.passes_after:
+        record(user.name_of(function), user.run_user_pass(function, graph, device))
+    if any(nodes(graph, fused_ops.attention)) and is_pinned(options.attention, device):
+        attention.pin_kernel(graph, options.attention)
+    drop_unused_sizes(graph)
+    graph.recompile()
+    return dict(+fired)
+
+
+def expand_fused(graph: GraphModule) -> None:
+    """Spell our fused ops in ATen again, attention as SDPA, for a compiler that does not know them."""
+    for op, definition in fused_ops.DEFINITIONS.items():
+        for node in nodes(graph, op):
+            rewrite = Rewrite(node)
+            if op is fused_ops.attention:  # tracing would settle which of SDPA's kernels runs
+                *tensors, scale, causal = node.args
+                grouped = fused_ops.is_grouped(*map(val, tensors[:3]))
+                sdpa = aten.scaled_dot_product_attention.default
+                rewrite.finish(rewrite.call(sdpa, *tensors, 0.0, causal, scale=scale, enable_gqa=grouped))
+            else:
+                rewrite.finish(rewrite.trace(definition, *node.args))
+    graph.recompile()

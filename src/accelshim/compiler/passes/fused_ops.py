@@ -44,12 +44,17 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def is_grouped(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether several heads of the query share one of the keys or the values."""
+    if min(query.dim(), key.dim(), value.dim()) < 3:
+        return False
+    return any(bool(query.shape[-3] > shared.shape[-3]) for shared in (key, value))
+
+
 @_op("Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool causal")
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool) -> Any:
     """What `scaled_dot_product_attention` means. Keys and values may have fewer heads than the query."""
-    grouped = min(query.dim(), key.dim(), value.dim()) > 2 and any(
-        bool(query.shape[-3] > shared.shape[-3]) for shared in (key, value)
-    )
+    grouped = is_grouped(query, key, value)
     return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
 
 

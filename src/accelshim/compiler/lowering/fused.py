@@ -1,0 +1,68 @@
+"""Rules for the ops in `torch.ops.accelshim`, which `passes/fused_ops.py` defines."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from accelshim.compiler.lowering.registry import Context, rule
+from accelshim.compiler.passes import fused_ops
+from accelshim.compiler.program.ir import Value
+from accelshim.compiler.program.sizes import same
+
+
+@rule(fused_ops.attention)
+def attention(
+    b: Context, query: Value, key: Value, value: Value, mask: Value | None, scale: Any, causal: bool
+) -> Value:
+    """A program's attention takes exactly a batch and heads, so any other leading dimensions fold into the batch."""
+    *batch, heads = (1, 1, *b.shape[:-2])[-max(2, len(b.shape) - 2) :]
+    counts = [x.shape[-3] if len(x.shape) > 2 else 1 for x in (key, value)]
+    groups = counts[0] if same(counts[0], counts[1]) else heads
+
+    def folded(x: Value, count: Any, rows: Any, columns: Any) -> Value:
+        own = x.shape[-3] if len(x.shape) > 2 else 1
+        if not (same(own, count) or same(own, 1)):
+            x = b.reshape(x, (*x.shape[:-2], 1, rows, columns))
+            x = b.broadcast(x, (*batch, own, count // own, rows, columns))
+        else:
+            x = b.broadcast(x, (*batch, count, rows, columns))
+        return b.reshape(x, (math.prod(batch), count, rows, columns))
+
+    if mask is not None:
+        mask = folded(mask, heads, query.shape[-2], key.shape[-2])
+    if scale is None:
+        scale = 1.0 if same(query.shape[-1], 0) else 1 / torch.sym_sqrt(query.shape[-1])
+    query = folded(query, heads, *query.shape[-2:])
+    key, value = (folded(x, groups, *x.shape[-2:]) for x in (key, value))
+    return b.reshape(b.attention(query, key, value, mask, scale, causal), b.shape)
+
+
+@rule(fused_ops.rms_norm)
+def rms_norm(b: Context, x: Value, weight: Value | None, eps: float) -> Value:
+    normed = b.emit("rms_norm", (x,), x.dtype, x.shape, eps=eps)
+    return normed if weight is None else b.mul(normed, weight)
+
+
+@rule(fused_ops.rope)
+def rope(b: Context, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+    dtype = torch.promote_types(x.dtype, cos.dtype)
+    operands = [b.broadcast(b.cast(operand, dtype), x.shape) for operand in (x, cos, sin)]
+    return b.cast(b.emit("rope", operands, dtype, x.shape, interleaved=interleaved), x.dtype)
+
+
+@rule(fused_ops.ada_layer_norm)
+def ada_layer_norm(b: Context, x: Value, scale: Value, shift: Value, eps: float) -> Value:
+    return b.add(b.mul(b.emit("layer_norm", (x,), x.dtype, x.shape, eps=eps), b.add(scale, 1)), shift)
+
+
+@rule(fused_ops.gated_activation)
+def gated_activation(b: Context, gate: Value, value: Value, activation: str) -> Value:
+    return b.mul(b.unary(activation, gate), value)
+
+
+@rule(fused_ops.mul_add)
+def mul_add(b: Context, first: Value, second: Value, addend: Value) -> Value:
+    return b.add(b.mul(first, second), addend)
