@@ -1,0 +1,45 @@
+"""The `inductor` target: our passes, then torch's own compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from accelshim._torch_private import passes as private
+from accelshim.compiler.dump import graph_text
+from accelshim.compiler.passes import expand_fused
+from accelshim.compiler.targets.base import Context, Delegate
+from accelshim.errors import CompileError
+
+# In force for this one compilation, whatever the user has set for their own. Frozen weights would go stale, a CUDA
+# graph's outputs are overwritten by its next replay, and Inductor's random numbers are not eager's.
+_SETTINGS = {"freezing": False, "triton.cudagraphs": False, "fallback_random": True}
+
+
+class InductorTarget(Delegate):
+    name = "inductor"
+
+    def unavailable(self, context: Context) -> str | None:
+        if context.place.type == "cpu":
+            try:
+                private.inductor_cpp_compiler()
+            except RuntimeError:
+                return "Inductor finds no C++ compiler. Install g++ or clang++, or name one in CXX"
+        elif not private.has_triton():
+            return f"Inductor needs Triton on {context.place.type}. Install the triton that matches your torch"
+        return None
+
+    def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any], context: Context) -> Callable[..., Any]:
+        # To Inductor an op of ours would be a wall. Spelled out, it joins the loops on both sides of it.
+        expand_fused(graph)
+        if context.options.dump_dir is not None:
+            context.dump("for_inductor.txt", graph_text(graph))
+        # The fake inputs carry the symbolic sizes; the real ones would fix them.
+        fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        try:
+            with torch.no_grad():
+                return private.compile_fx(graph, fakes, config_patches=dict(_SETTINGS))
+        except Exception as error:
+            raise CompileError(f"Inductor failed: {type(error).__name__}: {error}") from error

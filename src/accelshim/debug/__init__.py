@@ -1,0 +1,6 @@
+"""Tools that watch compiled regions run: an accuracy check and a profiler. See docs/debugging.md."""
+
+from accelshim.debug.accuracy import AccuracyError, check_accuracy
+from accelshim.debug.profiler import profile
+
+__all__ = ["AccuracyError", "check_accuracy", "profile"]
