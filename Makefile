@@ -1,0 +1,46 @@
+# Every target first sets up .venv, unless it is there. ARGS goes to the command: make demo ARGS="--steps 10"
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+RUN := PATH="$(abspath $(BIN)):$$PATH"
+
+.PHONY: help demo test lint sanitize patches-check bench
+
+help:
+	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
+	@echo "make test           the test suite"
+	@echo "make lint           ruff, mypy and the import rules"
+	@echo "make sanitize       the C kernels and generated code under AddressSanitizer"
+	@echo "make patches-check  each upstream patch against stock, accelshim and a patched copy"
+	@echo "make bench          eager, Inductor, OpenVINO and accelshim; writes the table and chart in docs/"
+
+# pip installs the command last, so an install that was cut short is taken up again.
+$(BIN)/accelshim:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install $(TORCH)
+	$(BIN)/python -m pip install -e '.[dev,xla]'
+
+demo: | $(BIN)/accelshim
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: | $(BIN)/accelshim
+	$(RUN) $(BIN)/python -m pytest $(ARGS)
+
+lint: | $(BIN)/accelshim
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+sanitize: | $(BIN)/accelshim
+	$(RUN) bash tests/kernels/sanitize.sh
+	$(RUN) bash tests/native/sanitize.sh
+
+patches-check: | $(BIN)/accelshim
+	$(RUN) $(BIN)/python patches/check.py $(ARGS)
+
+bench: | $(BIN)/accelshim
+	$(BIN)/python -m pip show --quiet openvino 2>/dev/null || $(BIN)/python -m pip install -e '.[bench]'
+	$(BIN)/python -m benchmarks.denoisers $(ARGS)
