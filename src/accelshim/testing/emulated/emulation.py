@@ -15,7 +15,7 @@ from accelshim.devices import Device, get_device
 from accelshim.errors import AccelError
 
 # An event is laid at the door of the first caller that is neither torch nor us.
-_MACHINERY = (*(os.path.dirname(package.__file__) + os.sep for package in (torch, accelshim)), "<eval_with_key>")
+MACHINERY = (*(os.path.dirname(package.__file__) + os.sep for package in (torch, accelshim)), "<eval_with_key>")
 
 
 class Refused(AccelError):
@@ -83,6 +83,6 @@ class Emulation:
 
 def _caller() -> str:
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_MACHINERY):
+    while frame is not None and frame.f_code.co_filename.startswith(MACHINERY):
         frame = frame.f_back
     return "unknown" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -16,19 +16,19 @@ from accelshim.testing.stand_ins.log import Build, Log
 
 __all__ = ["Build", "Log", "stand_in"]
 
-_PACKAGES = {"torch_neuronx": ("neuron", neuron), "torch_npu": ("npu", torch_npu), "mindiesd": ("npu", mindie)}
+PACKAGES = {"torch_neuronx": "neuron", "torch_npu": "npu", "mindiesd": "npu"}  # each one's device
+_INSTALLERS = {"torch_neuronx": neuron.install, "torch_npu": torch_npu.install, "mindiesd": mindie.install}
 _logs: dict[str, Log] = {}
 
 
 def stand_in(package: str) -> Log:
     """Make `import package` give its stand-in, for the rest of the process, and emulate its device."""
-    if package not in _PACKAGES:
-        raise unknown_choice("stand-in", package, _PACKAGES)
+    if package not in PACKAGES:
+        raise unknown_choice("stand-in", package, PACKAGES)
     if package not in _logs:
         if importlib.util.find_spec(package) is not None:
             raise UnavailableError(f"The real {package} is installed; a stand-in would hide it.")
-        device, source = _PACKAGES[package]
-        emulate(device)
-        source.install(_logs.setdefault(package, Log()))
+        emulate(PACKAGES[package])
+        _INSTALLERS[package](_logs.setdefault(package, Log()))
         probes.forget()
     return _logs[package]
