@@ -1,0 +1,122 @@
+"""Elementwise ops, ops along rows and reductions, as expressions for generated loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from accelshim.compiler.targets.native import loops, products
+from accelshim.compiler.targets.native.schedule import Schedule, allocate
+from accelshim.compiler.targets.native.values import (
+    FLOATS,
+    HALVES,
+    Expression,
+    Item,
+    Kind,
+    Term,
+    filled,
+    kind_of,
+    memory_order,
+    storage_of,
+)
+from accelshim.compiler.targets.native.views import View, inverse
+
+_MAX_SIZE = 40  # of an expression; beyond it a loop runs out of registers and its operands out of cache
+_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}  # torch's special cases too
+_IDENTITIES = {"sum": 0, "prod": 1}
+
+
+def _terms(schedule: Schedule, operands: Sequence[Item]) -> list[Term]:
+    """The operands as terms that are small enough to share a loop. A repeated one is computed once."""
+    terms: dict[int, Term] = {}
+    for item in operands:
+        if id(item) not in terms:
+            terms[id(item)] = schedule.term(item)
+    limit = 0 if "native_loop_fusion" in schedule.disabled else _MAX_SIZE
+    for key, term in terms.items():
+        if isinstance(term, Expression):
+            uses = sum(id(item) == key for item in operands)
+            if term.size * uses > limit:
+                terms[key] = schedule.realize(term)
+            else:
+                limit -= term.size * uses
+    return [terms[id(item)] for item in operands]
+
+
+def elementwise(schedule: Schedule, op: str, operands: list[Item], dtype: torch.dtype, shape: tuple[int, ...]) -> Item:
+    number = operands[-1].constant if isinstance(operands[-1], View) else None
+    if dtype.is_floating_point and operands[0].shape == shape:
+        if op in ("mul", "div", "pow") and number == 1:
+            return operands[0]
+        if op == "pow" and number in _POWERS:
+            op, operands = _POWERS[number], operands[:1]
+    operands = [item if item.shape == shape else schedule.realize(item).broadcast(shape) for item in operands]
+    if dtype in FLOATS and (absorbed := products.absorb(schedule, op, operands)) is not None:
+        return absorbed
+    return Expression.of(op, dtype, *_terms(schedule, operands))
+
+
+def cast(schedule: Schedule, x: Item, source: torch.dtype, dtype: torch.dtype) -> Item:
+    stored_so = isinstance(x, View) and x.buffer.dtype is dtype
+    if stored_so or (source in FLOATS and dtype is torch.float32) or (source is dtype and dtype not in HALVES):
+        return x
+    (term,) = _terms(schedule, [x])
+    if dtype in HALVES and kind_of(source) is not Kind.FLOAT:
+        term = Expression.of("cast", torch.float32, term)
+    return Expression.of("cast", dtype, term)
+
+
+def along_rows(schedule: Schedule, op: str, x: Item, eps: float = 0.0) -> Expression:
+    (term,) = _terms(schedule, [x])
+    return Expression.of(op, torch.float32, term, filled(eps, torch.float32, x.shape))
+
+
+def softmax(schedule: Schedule, x: Item, dim: int) -> Item:
+    if not x.shape:
+        return schedule.reshape(softmax(schedule, schedule.reshape(x, (1,)), 0), ())
+    order = _last(len(x.shape), [dim])
+    return schedule.permute(along_rows(schedule, "softmax", schedule.permute(x, order)), inverse(order))
+
+
+def rope(schedule: Schedule, operands: Sequence[Item], interleaved: bool) -> Item:
+    x, _, cos, sin = _terms(schedule, [operands[0], *operands])
+    rotation = "rotate_pairs" if interleaved else "rotate_halves"
+    rotated = Expression.of(rotation, torch.float32, x, filled(0, torch.float32, x.shape))
+    return Expression.of("rope", torch.float32, x, cos, rotated, sin)
+
+
+def _last(rank: int, dims: Sequence[int]) -> list[int]:
+    """The permutation that moves `dims` to the end."""
+    return [dim for dim in range(rank) if dim not in dims] + list(dims)
+
+
+def _fold(schedule: Schedule, x: Item, out: View, how: str) -> None:
+    (term,) = _terms(schedule, [x])
+    if isinstance(term, Expression) and term.by_rows:
+        term = schedule.realize(term)
+    schedule.steps.append(loops.fold(term, out, how) or loops.required(loops.fold(schedule.untangle(term), out, how)))
+
+
+def reduce(schedule: Schedule, x: Item, attrs: Mapping[str, Any], dtype: torch.dtype, shape: tuple[int, ...]) -> Item:
+    how = attrs["how"]
+    if 0 in x.shape:
+        return filled(_IDENTITIES[how], dtype, shape)
+    dims = [dim for dim in memory_order(x) if dim in attrs["dims"]]
+    order = _last(len(shape), dims)
+    kept = [shape[dim] for dim in order[: len(order) - len(dims)]]
+    rows = schedule.reshape(schedule.permute(x, order), (*kept, math.prod(x.shape[dim] for dim in dims)))
+    out = allocate(storage_of(dtype), (*kept, 1))
+    _fold(schedule, rows, out.broadcast(rows.shape), how)
+    return schedule.reshape(out, shape)
+
+
+def cumsum(schedule: Schedule, x: Item, dim: int, dtype: torch.dtype) -> Item:
+    if not x.shape:
+        return x
+    order = _last(len(x.shape), [dim])
+    out = allocate(storage_of(dtype), x.shape, memory_order(x))
+    _fold(schedule, schedule.permute(x, order), out.permute(order), "cumsum")
+    return out

@@ -1,0 +1,105 @@
+/* Reading and writing a table at indices. Every index is checked before anything is written. */
+#include <string.h>
+
+#include "loop.h"
+
+enum { PIECE = 512, DIRECT = 0, TABLE = 1, INDICES = 2, WORTH_SHARING = 1 << 12 };
+enum action { CHECK, READ, WRITE, ADD };
+
+static int64_t index_at(const as_operand *index, int64_t offset) {
+    switch (index->dtype) {
+    case AS_I64: return ((const int64_t *)index->data)[offset];
+    case AS_I32: return ((const int32_t *)index->data)[offset];
+    case AS_I16: return ((const int16_t *)index->data)[offset];
+    case AS_I8: return ((const int8_t *)index->data)[offset];
+    default: return ((const uint8_t *)index->data)[offset];
+    }
+}
+
+static void transfer(const as_patch *to, const as_patch *from, int adding) {
+    int64_t count = to->columns, bytes = as_element_bytes(to->dtype);
+    if (!adding && to->dtype == from->dtype && (count == 1 || (to->column_stride == 1 && from->column_stride == 1))) {
+        memcpy(to->data, from->data, (size_t)(count * bytes));
+        return;
+    }
+    union {
+        float floats[PIECE];
+        double doubles[PIECE];
+        uint64_t integers[PIECE];
+    } new, old;
+    as_stage_in(from, (char *)&new, 0);
+    if (adding) {
+        as_stage_in(to, (char *)&old, 0);
+        for (int64_t j = 0, kind = as_kind_of(to->dtype); j < count; j++)
+            if (kind == AS_FLOAT) new.floats[j] += old.floats[j];
+            else if (kind == AS_DOUBLE) new.doubles[j] += old.doubles[j];
+            else new.integers[j] += old.integers[j];
+    }
+    as_stage_out(to, (const char *)&new, 0);
+}
+
+static int64_t elements(const as_index_args *args) {
+    int64_t count = 1;
+    for (int64_t dim = 0; dim < args->rank; dim++) count *= args->words[dim];
+    return count;
+}
+
+/* Acts on a range of the elements, in order. Returns whether their indices were all in bounds. */
+static int walk(const as_index_args *args, as_range range, enum action action) {
+    const int64_t rank = args->rank, last = rank - 1, *shape = args->words;
+    const int64_t *addressed = (const int64_t *)as_operand_at(args->words, rank, args->count);
+    const as_operand *operands[args->count];
+    int64_t at[AS_MAX_RANK], offsets[args->count], longest = action == CHECK ? shape[last] : PIECE;
+    for (int64_t dim = last, rest = range.begin; dim >= 0; rest /= shape[dim--]) at[dim] = rest % shape[dim];
+    for (int64_t i = 0; i < args->count; i++) {
+        operands[i] = as_operand_at(args->words, rank, i), offsets[i] = 0;
+        for (int64_t dim = 0; dim < rank; dim++) offsets[i] += at[dim] * operands[i]->strides[dim];
+        if (i >= INDICES && operands[i]->strides[last]) longest = 1;
+    }
+    if (action == ADD && !operands[TABLE]->strides[last]) longest = 1; /* each sum must see the one before it */
+
+    for (int64_t n = range.begin, run; n < range.end; n += run) {
+        run = as_min(as_min(longest, shape[last] - at[last]), range.end - n);
+        int64_t place = offsets[TABLE];
+        for (int64_t i = INDICES; i < args->count; i++) {
+            int64_t index = index_at(operands[i], offsets[i]), size = addressed[2 * (i - INDICES)];
+            if (index < 0 && args->wrap) index += size;
+            if (index < 0 || index >= size) return 0;
+            place += index * addressed[2 * (i - INDICES) + 1];
+        }
+        if (action != CHECK) {
+            as_patch patches[2];
+            for (int64_t i = DIRECT; i <= TABLE; i++) {
+                char *data = operands[i]->data + (i == TABLE ? place : offsets[i]) * as_element_bytes(operands[i]->dtype);
+                patches[i] = (as_patch){data, operands[i]->dtype, 1, run, 0, operands[i]->strides[last]};
+            }
+            transfer(&patches[action == READ ? DIRECT : TABLE], &patches[action == READ ? TABLE : DIRECT], action == ADD);
+        }
+        for (int64_t dim = last, step = run; dim >= 0; dim--, step = 1) {
+            int wraps = at[dim] + step == shape[dim];
+            if (wraps) step = -at[dim];
+            at[dim] += step;
+            for (int64_t i = 0; i < args->count; i++) offsets[i] += step * operands[i]->strides[dim];
+            if (!wraps) break;
+        }
+    }
+    return 1;
+}
+
+void as_index_read(const as_team *team, const void *args) {
+    if (!walk(args, as_split(team, elements(args), WORTH_SHARING), READ)) *team->status = AS_OUT_OF_BOUNDS;
+}
+
+/* Threads share only the outermost dimension, and only if the table has it too: with equal indices the last value wins
+   and sums keep their order, whatever the number of threads. */
+static void change_table(const as_team *team, const as_index_args *args, enum action action) {
+    int64_t count = elements(args), slab = count / args->words[0];
+    int apart = as_operand_at(args->words, args->rank, TABLE)->strides[0] != 0;
+    as_range mine = as_split(team, count, apart ? as_round_up(WORTH_SHARING, slab) : count);
+    if (mine.begin == mine.end) return;
+    if (walk(args, (as_range){0, count}, CHECK)) walk(args, mine, action);
+    else *team->status = AS_OUT_OF_BOUNDS;
+}
+
+void as_index_write(const as_team *team, const void *args) { change_table(team, args, WRITE); }
+void as_index_add(const as_team *team, const void *args) { change_table(team, args, ADD); }

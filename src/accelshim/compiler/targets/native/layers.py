@@ -1,0 +1,81 @@
+"""Attention and GroupNorm, which have kernels of their own."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from accelshim.compiler.targets.native.products import CHANNELS_LAST
+from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
+from accelshim.compiler.targets.native.steps import NativeStep, Word, address, double, dtype_code, tensor4
+from accelshim.compiler.targets.native.values import FLOATS, Expression, Item, Producer, filled, memory_order
+from accelshim.compiler.targets.native.views import View
+
+_HEADS_INSIDE = (0, 2, 1, 3)  # what the projection that follows attention reads
+
+
+def _dense_rows(view: View) -> bool:
+    return view.plain and view.buffer.dtype in FLOATS and (not view.dims[-1] or view.strides[-1] == 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attention(Producer):
+    words: list[Word]
+    label: str
+    flops: int
+
+    def write(self, schedule: Schedule, out: View) -> bool:
+        if not _dense_rows(out):
+            return False
+        schedule.steps.append(NativeStep("attention", self.words + tensor4(out), [out.buffer], self.label, self.flops))
+        return True
+
+
+def _repeats(item: Item) -> int:
+    """How many times in a row each head appears, as it does where a model spells grouped-query attention out."""
+    heads = item.dims[1] if isinstance(item, View) else ()
+    return heads[-1][0] if heads and heads[-1][1] == 0 else 1
+
+
+def attention(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
+    if operands[1].shape[2] == 0:
+        return filled(0, torch.float32, shape)
+    tensors = operands[:3]
+    if _repeats(tensors[1]) == _repeats(tensors[2]) > 1:
+        tensors[1:] = (
+            v._replace(dims=(v.dims[0], v.dims[1][:-1], *v.dims[2:])) for v in tensors[1:] if isinstance(v, View)
+        )
+    query, key, value = (schedule.suited(item, _dense_rows, _rows_inside(item)) for item in tensors)
+    mask = tensor4(schedule.plain(operands[3])) if len(operands) > 3 else [0] * 6
+    (batch, heads, queries, depth), (_, kv_heads, keys, value_depth) = query.shape, value.shape
+    words = [batch, heads, kv_heads, queries, keys, depth, value_depth, int(attrs["causal"]), double(attrs["scale"])]
+    label = f"attention {list(query.shape)} x {list(value.shape)}"
+    flops = 2 * batch * heads * queries * keys * (depth + value_depth)
+    producer = _Attention([*words, *tensor4(query), *tensor4(key), *tensor4(value), *mask], label, flops)
+    return defer(producer, torch.float32, shape, _HEADS_INSIDE)
+
+
+def _rows_inside(item: Item) -> tuple[int, ...]:
+    return (*(dim for dim in memory_order(item) if dim != 3), 3)
+
+
+def group_norm(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
+    """One step for the statistics. What is left is a multiply-add, which a convolution can do as it reads."""
+    batch, channels = shape[:2]
+    planes = shape if len(shape) == 4 else (batch, channels, 1, math.prod(shape[2:]))
+    x = schedule.suited(schedule.reshape(operands[0], planes), lambda view: view.plain, CHANNELS_LAST)
+    weight, bias = (schedule.suited(item, _dense_rows) for item in operands[1:])
+    if weight.buffer.dtype != bias.buffer.dtype:
+        narrow, weight, bias = (weight, bias), *(allocate(torch.float32, (channels,)) for _ in range(2))
+        schedule.store(narrow[0], weight)
+        schedule.store(narrow[1], bias)
+    scale, shift = (allocate(torch.float32, (batch, channels, 1, 1)) for _ in range(2))
+    words = [*planes, attrs["groups"], dtype_code(weight), double(attrs["eps"]), *tensor4(x)]
+    words += map(address, (weight, bias, scale, shift))
+    schedule.steps.append(NativeStep("group_stats", words, [scale.buffer, shift.buffer], f"group_norm {list(shape)}"))
+    normed = Expression.of("affine", torch.float32, x, scale.broadcast(planes), shift.broadcast(planes))
+    return schedule.reshape(normed, shape)

@@ -1,0 +1,106 @@
+"""Shared libraries: the kernels, built once for a machine, and generated loops, built once for an expression."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import tempfile
+import threading
+from collections.abc import Mapping
+
+from accelshim.compiler.cache import Cache
+from accelshim.compiler.targets.native import codegen
+from accelshim.compiler.targets.native.toolchain import SOURCES, Toolchain, find_toolchain
+from accelshim.errors import CompileError
+
+# What this process has built or loaded. Each is only ever added to, so threads and forks need no lock.
+_built: dict[str, bytes] = {}
+_opened: dict[bytes, ctypes.CDLL] = {}
+_started: set[tuple[int, str]] = set()
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    """The longest first, so that the cores finish together."""
+    texts = {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.[ch]"))}
+    return dict(sorted(texts.items(), key=lambda item: -len(item[1])))
+
+
+@functools.cache
+def _sources_digest() -> str:
+    return hashlib.sha256(repr(_sources()).encode()).hexdigest()
+
+
+def kernels_key(toolchain: Toolchain) -> str:
+    return f"{toolchain.identity} {_sources_digest()}"
+
+
+def fetch_kernels(cache: Cache, key: str) -> bytes:
+    """The kernel library. It needs a compiler only if neither the cache nor this process has it."""
+
+    def build() -> bytes:
+        files = {name: text for name, text in _sources().items() if name.endswith(".c")}
+        return _built.get(key) or find_toolchain(cache).build(files)
+
+    _built[key] = library = cache.fetch("kernels", key, build)
+    return library
+
+
+def start_kernels(cache: Cache) -> None:
+    """Build the kernel library in the background. `fetch_kernels` waits on the cache's lock, or meets the error."""
+
+    def build() -> None:
+        with contextlib.suppress(RuntimeError):  # ours, or the one for starting threads while Python exits
+            fetch_kernels(cache, key)
+
+    key = kernels_key(find_toolchain(cache))
+    if key not in _built and (os.getpid(), key) not in _started:
+        _started.add((os.getpid(), key))
+        threading.Thread(target=build, name="accelshim-kernels").start()
+
+
+def loop_name(source: str) -> str:
+    return f"loop_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
+
+
+def fetch_loops(cache: Cache, functions: Mapping[str, str]) -> dict[str, bytes]:
+    """For each function, by name, a library that holds it. Those that are new are built in one run of the compiler."""
+    toolchain = find_toolchain(cache)
+    keys = {name: f"{kernels_key(toolchain)} {name}" for name in functions}
+    found = {name: _built.get(key) or cache.get("loop", key) for name, key in keys.items()}
+    if missing := {name: functions[name] for name, library in found.items() if library is None}:
+        built = toolchain.build({"loops.c": codegen.translation_unit(missing)})
+        for name in missing:
+            found[name] = _built[keys[name]] = built
+            cache.put("loop", keys[name], built)
+    return {name: library for name, library in found.items() if library is not None}
+
+
+def open_library(library: bytes) -> ctypes.CDLL:
+    """Load these very bytes: a file in the cache could change between its checksum and its use."""
+    digest = hashlib.sha256(library).digest()
+    if digest not in _opened:
+        try:
+            _opened.setdefault(digest, _open(library, f"accelshim-{digest.hex()[:32]}"))
+        except OSError as error:
+            raise CompileError(f"Native code could not be loaded: {error}") from error
+    return _opened[digest]
+
+
+def _open(library: bytes, name: str) -> ctypes.CDLL:
+    try:
+        with tempfile.TemporaryDirectory(prefix="accelshim-") as folder:
+            with open(path := os.path.join(folder, f"{name}.so"), "wb") as file:
+                file.write(library)
+            return ctypes.CDLL(path)
+    except OSError:  # the temporary folder is full, or forbids running code
+        if not hasattr(os, "memfd_create"):
+            raise
+    # The loader knows a library by its path, so this descriptor stays open and its number is never used again.
+    handle = os.memfd_create(name)
+    with open(handle, "wb", closefd=False) as file:
+        file.write(library)
+    return ctypes.CDLL(f"/proc/self/fd/{handle}")

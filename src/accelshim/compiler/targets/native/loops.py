@@ -1,0 +1,92 @@
+"""Steps for csrc/loop.c, which walks any strides tile by tile and hands each tile to a generated function."""
+
+from __future__ import annotations
+
+import math
+
+from accelshim.compiler.targets.native import codegen
+from accelshim.compiler.targets.native.steps import Body, NativeStep, Word, address, dtype_code
+from accelshim.compiler.targets.native.values import ROW_OPS, Expression, Term, dtype_of, kind_of, leaves, nodes
+from accelshim.compiler.targets.native.views import Axis, View, common_axes, merge_axes
+
+# `as_finish`: what becomes of a tile's results.
+FINISHES = ("store", "sum", "prod", "max", "min", "argmax", "argmin", "cumsum")
+
+_TILE = 2048  # elements: a few staged operands of this size fit the first-level cache together
+_SHORT = 8  # a row shorter than this leaves most of a vector empty
+_CROSSWISE = (32, 64)  # the tile for an operand that is contiguous down the columns: whole cache lines both ways
+
+
+def required(step: NativeStep | None) -> NativeStep:
+    assert step is not None, "views with one factor to a dimension always nest"
+    return step
+
+
+def elementwise(term: Term, out: View) -> NativeStep | None:
+    """The step that writes `term` to `out`, or None if no loop nest walks all their views."""
+    views = [out, *dict.fromkeys(leaves(term))]
+    if isinstance(term, Expression) and term.by_rows:
+        return _along_rows(term, views, "store")
+    axes = common_axes(views, range(len(out.dims)))
+    if axes is None:
+        return None
+    axes = _in_memory_order(axes, 0)
+    if len(axes) > 1 and axes[-1].size < _SHORT:
+        axes.append(axes.pop(max(range(len(axes)), key=lambda index: axes[index].size)))
+    return _step(term, views, axes, "store")
+
+
+def fold(term: Term, out: View, how: str) -> NativeStep | None:
+    """The step that reduces or scans the last dimension of `term`. A reduction's `out` is broadcast along it."""
+    return _along_rows(term, [out, *dict.fromkeys(leaves(term))], how)
+
+
+def _along_rows(term: Term, views: list[View], finish: str) -> NativeStep | None:
+    last = len(views[0].dims) - 1
+    outer, row = common_axes(views, range(last)), common_axes(views, [last])
+    if outer is None or row is None or len(row) > 1:
+        return None
+    axes = _in_memory_order(outer, 0 if finish == "store" else 1)
+    return _step(term, views, [*axes, *(row or [Axis(1, (0,) * len(views))])], finish)
+
+
+def _in_memory_order(axes: list[Axis], operand: int) -> list[Axis]:
+    return merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[operand])))
+
+
+def _step(term: Term, views: list[View], axes: list[Axis], finish: str) -> NativeStep:
+    axes = [Axis(1, (0,) * len(views))] * (2 - len(axes)) + axes
+    by_rows = isinstance(term, Expression) and term.by_rows
+    tile = _tile(axes, by_rows)
+    body: Word = 0
+    scratch_rows = 0
+    if isinstance(term, Expression):
+        source, scratch_rows = codegen.function(term, views[1:], [stride == 0 for stride in axes[-1].strides[1:]])
+        body = Body(source)
+    words = [body, FINISHES.index(finish), int(kind_of(dtype_of(term))), scratch_rows, *tile, len(axes), len(views)]
+    words += (axis.size for axis in axes)
+    for index, view in enumerate(views):
+        words += (address(view), dtype_code(view), *(axis.strides[index] for axis in axes))
+    return NativeStep("loop", words, [views[0].buffer], _label(term, finish, math.prod(axis.size for axis in axes)))
+
+
+def _tile(axes: list[Axis], by_rows: bool) -> tuple[int, int]:
+    """A tile's rows and columns. If an operand is contiguous along another axis than the last, that gives the rows."""
+    columns = axes[-1]
+    crosswise = False
+    for operand in (index for index, stride in enumerate(columns.strides) if abs(stride) > 1):
+        found = [index for index, axis in enumerate(axes[:-1]) if axis.strides[operand] == 1]
+        if found and not crosswise:
+            axes.insert(-1, axes.pop(found[0]))
+            crosswise = True
+    width = columns.size if by_rows else min(columns.size, _CROSSWISE[1] if crosswise else _TILE)
+    height = _TILE // max(width, _SHORT)
+    return min(axes[-2].size, max(height, _CROSSWISE[0] // 2 if crosswise else 1)), width
+
+
+def _label(term: Term, finish: str, elements: int) -> str:
+    ops = list(dict.fromkeys(node.op for node in nodes(term)))
+    if finish != "store":
+        return f"reduction {' '.join([*ops, finish])} [{elements}]"
+    kind = "copy" if not ops else "rows" if any(op in ROW_OPS for op in ops) else "elementwise"
+    return " ".join([kind, *ops, f"[{elements}]"])

@@ -1,0 +1,246 @@
+"""Turns a program into steps, in one pass over its ops."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Collection
+
+import torch
+
+from accelshim.compiler.program import Op, Program, Value
+from accelshim.compiler.program.ops import COMPOSITES, ELEMENTWISE, VIEWS
+from accelshim.compiler.targets.native import arithmetic, layers, products
+from accelshim.compiler.targets.native.assembly import Cat, Gather, Overwrite, Pad
+from accelshim.compiler.targets.native.libraries import _sources
+from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
+from accelshim.compiler.targets.native.steps import DTYPE_CODES, Step, TorchStep
+from accelshim.compiler.targets.native.values import FLOATS, Deferred, Item, filled, leaves, literal, memory_order
+from accelshim.compiler.targets.native.views import Buffer, Role, View
+
+_FLOAT_KERNELS = (COMPOSITES - {"upsample_nearest"}) | {"matmul", "conv"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    steps: list[Step]
+
+    def __str__(self) -> str:
+        return "".join(f"{step.label}\n" for step in self.steps)
+
+
+def make_plan(program: Program, disabled: Collection[str] = (), on_torch: Collection[int] = ()) -> Plan:
+    """`on_torch` holds the numbers of the ops for which torch's kernel was found to be faster than ours."""
+    return _Planner(program, disabled, on_torch).plan()
+
+
+def has_kernel(op: Op) -> bool:
+    """Whether one of our kernels computes this op, given that loops know its types."""
+    if op.kind not in _FLOAT_KERNELS:
+        return True
+    needed = {"conv": "as_conv", "attention": "as_attention", "group_norm": "as_group_stats"}.get(op.kind)
+    if needed and not any(f"void {needed}(" in text for text in _sources().values()):
+        return False
+    if op.kind == "conv" and (op.attrs["groups"] != 1 or op.attrs["transposed"] or len(op.results[0].shape) > 4):
+        return False
+    if op.kind in ("conv", "attention") and 0 in op.operands[0].shape:
+        return False
+    return op.results[0].dtype in FLOATS
+
+
+def _overwrites(op: Op) -> list[tuple[Value, Value]]:
+    """The operands of which the op gives a changed version, each with that result."""
+    numbers = op.attrs["mutates"] if op.kind == "call" else (0,) if op.kind in ("index_put", "update_slice") else ()
+    return [(op.operands[n], op.results[at - len(numbers)]) for at, n in enumerate(numbers)]
+
+
+class _Planner:
+    def __init__(self, program: Program, disabled: Collection[str], on_torch: Collection[int]) -> None:
+        self.program = program
+        self.on_torch = on_torch
+        self.schedule = Schedule(disabled)
+        self.items: dict[int, Item] = {}
+        self.readers = collections.Counter(value.id for op in program.ops for value in set(op.operands))
+        self.readers.update(value.id for _, value in program.updates)
+        self.outputs: dict[int, list[View]] = collections.defaultdict(list)
+
+    def plan(self) -> Plan:
+        inputs, outputs = [], []
+        for value, strides in self.program.outputs:
+            outputs.append(Buffer(value.dtype, math.prod(value.shape), Role.OUTPUT))
+            self.outputs[value.id].append(View.strided(outputs[-1], value.shape, strides))
+        for value, strides, _ in self.program.inputs:
+            inputs.append(Buffer(value.dtype, math.prod(value.shape), Role.INPUT))
+            self._define(value, View.strided(inputs[-1], value.shape, strides))
+        in_place = self._in_place()
+        for index, op in enumerate(self.program.ops):
+            operands = self._operands(op)
+            if op.kind != "call" and 0 in op.results[0].shape:
+                self._define(op.results[0], allocate(op.results[0].dtype, op.results[0].shape))
+            elif op.kind == "call":
+                self._call(index, op, operands, in_place)
+            elif index in self.on_torch or not has_kernel(op):
+                self._on_torch(index, op, operands, fallback=False)
+            elif op.kind not in VIEWS and any(value.dtype not in DTYPE_CODES for value in op.operands + op.results):
+                self._on_torch(index, op, operands, fallback=True)
+            elif op.results[0].id in in_place and isinstance(target := operands[0], View):
+                Overwrite(op.kind, target, operands[1:], op.attrs).assemble(self.schedule, target)
+                self._define(op.results[0], target)
+            else:
+                self._define(op.results[0], self._build(op, operands))
+        self._update()
+        steps = self.schedule.steps
+        return Plan(
+            inputs, outputs, steps if "native_siblings" in self.schedule.disabled else products.merge_siblings(steps)
+        )
+
+    def _operands(self, op: Op) -> list[Item]:
+        if op.kind not in ELEMENTWISE:  # only a loop can share the work of an operand that it is given twice
+            for value in (value for value in op.operands if op.operands.count(value) > 1):
+                self.items[value.id] = self.schedule.realize(self.items[value.id])
+        return [self.items[value.id] for value in op.operands]
+
+    def _define(self, value: Value, item: Item) -> None:
+        for out in self.outputs.get(value.id, ()):
+            self.schedule.store(item, out)
+            item = item if isinstance(item, View) else out
+        self.items[value.id] = self.schedule.realize(item) if self.readers[value.id] > 1 else item
+
+    def _in_place(self) -> set[int]:
+        """Results that may overwrite their first operand: nothing else reads it, and they lead to its update."""
+        if "native_in_place" in self.schedule.disabled or not self.program.updates:
+            return set()
+        overwritten: dict[Value, Value] = {}
+        for op in self.program.ops:
+            for x, result in _overwrites(op):
+                if self.readers[x.id] == 1 and op.operands.count(x) == 1:
+                    overwritten[result] = x
+        found: set[int] = set()
+        for target, value in self.program.updates:
+            chain = []
+            while value in overwritten:
+                chain.append(value.id)
+                value = overwritten[value]
+            if value == target:
+                found.update(chain)
+        return found
+
+    def _update(self) -> None:
+        """Every new value is computed before any input changes, since it may depend on the old ones."""
+        pairs = [(self.items[target.id], self.items[value.id]) for target, value in self.program.updates]
+        changes = [(target, item) for target, item in pairs if isinstance(target, View) and item is not target]
+        changing = {target.buffer for target, _ in changes}
+        ready = []
+        for target, item in changes:
+            if isinstance(item, Deferred):
+                item = self.schedule.realize(item)
+            elif any(view.buffer in changing for view in leaves(item)):
+                item = self.schedule.dense(item, target.order)
+            ready.append((item, target))
+        for item, target in ready:
+            self.schedule.store(item, target)
+
+    def _on_torch(self, index: int, op: Op, operands: list[Item], fallback: bool) -> None:
+        views = [self._tensor(item, value) for item, value in zip(operands, op.operands, strict=True)]
+        self._emit_torch(TorchStep(index, views, [], f"torch {op.kind}", fallback), op.results)
+
+    def _call(self, index: int, op: Op, operands: list[Item], in_place: set[int]) -> None:
+        """What the operator mutates is the input itself where that is allowed, and else memory made for the purpose."""
+        mutates = op.attrs["mutates"]
+        own = len(op.results) - len(mutates)
+        changed = dict(zip(mutates, op.results[own:], strict=True))
+        views = []
+        for number, (item, value) in enumerate(zip(operands, op.operands, strict=True)):
+            dense = number in op.attrs["contiguous"] or number in op.attrs["complex"]
+            private = number in changed and changed[number].id not in in_place
+            views.append(self._tensor(item, value, dense=dense, private=private))
+        step = TorchStep(index, views, [], f"torch {op.attrs['op']}", mutates=[views[n].buffer for n in changed])
+        self._emit_torch(step, op.results[:own])
+        for number, value in changed.items():
+            self._define(value, views[number])
+
+    def _emit_torch(self, step: TorchStep, results: tuple[Value, ...]) -> None:
+        step.results = [Buffer(value.dtype, math.prod(value.shape), Role.RESULT) for value in results]
+        self.schedule.steps.append(step)
+        for value, buffer in zip(results, step.results, strict=True):
+            self._define(value, View.dense(buffer, value.shape))
+
+    def _tensor(self, item: Item, value: Value, dense: bool = False, private: bool = False) -> View:
+        """`item` as torch can take it: in its declared type, with ordinary strides."""
+        out = allocate(value.dtype, value.shape)
+        view = item.view if isinstance(item, Deferred) else item
+        if isinstance(view, View) and not private and view.plain and view.buffer.role is not Role.LITERAL:
+            laid_out = not dense or (view.dims == out.dims and view.offset == 0)
+            if laid_out and view.buffer.dtype is value.dtype:
+                return self.schedule.realize(item)
+        self.schedule.store(item, out)
+        return out
+
+    def _build(self, op: Op, operands: list[Item]) -> Item:
+        schedule, attrs, (_, dtype, shape) = self.schedule, op.attrs, op.results[0]
+        match op.kind:
+            case "constant":
+                return filled(attrs["value"], dtype, shape)
+            case "literal":
+                return literal(attrs["values"], dtype, shape)
+            case "iota":
+                counter = View.dense(Buffer(torch.int64, shape[0], Role.COUNTER), shape)
+                return arithmetic.cast(schedule, counter, torch.int64, dtype)
+            case "cast":
+                return arithmetic.cast(schedule, operands[0], op.operands[0].dtype, dtype)
+            case kind if kind in ELEMENTWISE:
+                return arithmetic.elementwise(schedule, kind, operands, dtype, shape)
+            case kind if kind in VIEWS or kind == "upsample_nearest":
+                return self._view(op, operands[0])
+            case "layer_norm" | "rms_norm":
+                return arithmetic.along_rows(schedule, op.kind, operands[0], attrs["eps"])
+            case "softmax":
+                return arithmetic.softmax(schedule, operands[0], attrs["dim"])
+            case "rope":
+                return arithmetic.rope(schedule, operands, attrs["interleaved"])
+            case "reduce":
+                return arithmetic.reduce(schedule, operands[0], attrs, dtype, shape)
+            case "cumsum":
+                return arithmetic.cumsum(schedule, operands[0], attrs["dim"], dtype)
+            case "matmul":
+                return products.matmul(schedule, operands[0], operands[1], shape)
+            case "conv":
+                return products.conv(schedule, operands, attrs, shape)
+            case "attention":
+                return layers.attention(schedule, operands, attrs, shape)
+            case "group_norm":
+                return layers.group_norm(schedule, operands, attrs, shape)
+            case "cat":
+                largest = max(operands, key=lambda part: part.shape[attrs["dim"]])
+                return defer(Cat(operands, attrs["dim"]), dtype, shape, memory_order(largest))
+            case "pad":
+                pad = Pad(operands[0], dtype, tuple(attrs["low"]), tuple(attrs["high"]), attrs["value"])
+                return defer(pad, dtype, shape, memory_order(operands[0]))
+            case "index":
+                return defer(Gather(operands[0], operands[1:], attrs), dtype, shape)
+            case "index_put" | "update_slice":
+                overwrite = Overwrite(op.kind, operands[0], operands[1:], attrs)
+                return defer(overwrite, dtype, shape, memory_order(operands[0]))
+        raise AssertionError(f"ops.py has no op {op.kind!r}")
+
+    def _view(self, op: Op, x: Item) -> Item:
+        schedule, attrs, shape = self.schedule, op.attrs, op.results[0].shape
+        last = len(shape) - 1
+        if op.kind == "permute":
+            return schedule.permute(x, attrs["dims"])
+        if op.kind == "flip":
+            dims = attrs["dims"]
+            return schedule.move(x, lambda view: view.flip(dims), keeps_rows=last not in dims, keeps_all=False)
+        if shape == op.operands[0].shape:
+            return x
+        if op.kind == "reshape":
+            return schedule.reshape(x, shape)
+        if op.kind == "slice":
+            cut = (attrs["dim"], attrs["start"], shape[attrs["dim"]], attrs["step"])
+            return schedule.move(x, lambda view: view.slice(*cut), keeps_rows=cut[0] != last, keeps_all=False)
+        # What is repeated is computed first, so that the work is not repeated with it.
+        counts = [after // before for after, before in zip(shape, op.operands[0].shape, strict=True)]
+        return schedule.realize(x).repeat(counts)

@@ -1,0 +1,54 @@
+"""Time by step and by kind of kernel, for benchmarks and for tuning."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Timing(NamedTuple):
+    label: str
+    seconds: float
+    flops: int
+
+    @property
+    def kind(self) -> str:
+        """matmul, conv, attention, group_norm, rows, elementwise, reduction, copy, index or torch."""
+        return self.label.partition(" ")[0]
+
+
+@dataclasses.dataclass
+class Profile:
+    steps: list[Timing] = dataclasses.field(default_factory=list)
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {kind: sum(step.seconds for step in steps) for kind, steps in self._by_kind().items()}
+
+    @property
+    def flops(self) -> dict[str, int]:
+        """Of the plain algorithm, two to a multiply-add; 0 for kinds that are bound by memory."""
+        return {kind: sum(step.flops for step in steps) for kind, steps in self._by_kind().items()}
+
+    def _by_kind(self) -> dict[str, list[Timing]]:
+        kinds = collections.defaultdict(list)
+        for step in self.steps:
+            kinds[step.kind].append(step)
+        return kinds
+
+
+ACTIVE: contextvars.ContextVar[Profile | None] = contextvars.ContextVar("native profile", default=None)
+
+
+@contextlib.contextmanager
+def profile() -> Iterator[Profile]:
+    """Time every step of the native programs that this thread runs inside the block."""
+    token = ACTIVE.set(timings := Profile())
+    try:
+        yield timings
+    finally:
+        ACTIVE.reset(token)

@@ -1,0 +1,153 @@
+"""Runs a binary: hands tensors' addresses to `as_run`, and calls torch between native stages."""
+
+from __future__ import annotations
+
+import array
+import collections
+import ctypes
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from accelshim.compiler.program import Op, Program
+from accelshim.compiler.targets import torch_ops
+from accelshim.compiler.targets.base import Executable
+from accelshim.compiler.targets.native import profiling
+from accelshim.compiler.targets.native.binary import LITERALS, Binary
+from accelshim.compiler.targets.native.libraries import open_library
+
+_CPU = torch.device("cpu")
+_data_ptr = torch.Tensor.data_ptr
+
+# By `as_status`. The types are those that eager raises.
+_ERRORS: dict[int, tuple[type[Exception], str]] = {
+    1: (MemoryError, "There is not enough memory for a compiled region's scratch space. Try a smaller input."),
+    2: (
+        IndexError,
+        "index out of range: an index is out of bounds for the tensor that a compiled region applies it to",
+    ),
+    3: (RuntimeError, "ZeroDivisionError: an integer is divided by zero in a compiled region"),
+}
+
+
+def _address(words: array.array[int]) -> int:
+    return words.buffer_info()[0]
+
+
+@functools.cache
+def _symbol(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _entry_points(kernels: ctypes.CDLL, kernel: str) -> tuple[int, int]:
+    workspace = f"as_{kernel}_workspace"
+    return _symbol(kernels, f"as_{kernel}"), _symbol(kernels, workspace) if hasattr(kernels, workspace) else 0
+
+
+class _NativeStage:
+    def __init__(
+        self, entry: Mapping[str, Any], binary: Binary, kernels: ctypes.CDLL, loops: Mapping[str, int]
+    ) -> None:
+        self._steps = entry["steps"]
+        words, relocations = (array.array("q", binary.blobs[entry[name]]) for name in ("words", "relocations"))
+        for word, name in entry["bodies"]:
+            words[word] = loops[name]
+        table = array.array("q")
+        for kernel, first_word, *_ in self._steps:
+            table.extend((*_entry_points(kernels, kernel), first_word))
+        arrays = (table, words, relocations)
+        plan = array.array("q", [*map(_address, arrays), len(self._steps), len(words), len(relocations) // 2])
+        plan.append(entry["arena"])
+        self._memory = (plan, *arrays)  # what the address below points into
+        self._plan = _address(plan)
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+        self._as_run = signature(_symbol(kernels, "as_run"))
+
+    def __call__(self, tensors: list[Any], addresses: array.array[int]) -> None:
+        profile = profiling.ACTIVE.get()
+        seconds = (ctypes.c_double * len(self._steps))() if profile else None
+        if status := self._as_run(self._plan, _address(addresses), torch.get_num_threads(), seconds):
+            error, message = _ERRORS[status]
+            raise error(message)
+        if profile and seconds:
+            for (_, _, label, flops), spent in zip(self._steps, seconds, strict=True):
+                profile.steps.append(profiling.Timing(label, spent, flops))
+
+
+class _TorchStage:
+    def __init__(self, entry: Mapping[str, Any], op: Op) -> None:
+        self._op = op
+        self._kernel = torch_ops.kernel(op, _CPU, in_place=op.kind == "call")
+        self._operands, self._results, self._label = entry["operands"], entry["results"], entry["label"]
+
+    def __call__(self, tensors: list[Any], addresses: array.array[int]) -> None:
+        start = time.perf_counter()
+        operands = [_view(tensors[slot], *layout) for slot, *layout in self._operands]
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the program has its casts written out
+            results = self._kernel(*operands)
+        results = results if self._op.kind == "call" else (results,)
+        for slot, result in zip(self._results, results, strict=False):  # the rest are the operands that it mutated
+            tensors[slot] = dense = result.contiguous()
+            addresses[slot] = dense.data_ptr()
+        if profile := profiling.ACTIVE.get():
+            profile.steps.append(profiling.Timing(self._label, time.perf_counter() - start, 0))
+
+
+def _view(tensor: torch.Tensor, shape: list[int], strides: list[int], offset: int) -> torch.Tensor:
+    if 0 in shape:
+        return tensor.new_empty(shape)
+    if offset == 0 and list(tensor.shape) == shape:
+        pairs = zip(shape, strides, tensor.stride(), strict=True)
+        if all(size == 1 or ours == theirs for size, ours, theirs in pairs):
+            return tensor
+    # torch reads a memory format from the strides of dimensions of size 1 too.
+    filled, inner = list(strides), 1
+    for dim in reversed(range(len(shape))):
+        filled[dim] = strides[dim] if shape[dim] > 1 else inner
+        inner = max(inner, filled[dim] * shape[dim])
+    return tensor.detach().as_strided(shape, filled, int(tensor.storage_offset()) + offset)
+
+
+def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
+    header = binary.header
+    libraries = {number: open_library(binary.blobs[number]) for number in set(header["loops"].values())}
+    loops = {name: _symbol(libraries[number], name) for name, number in header["loops"].items()}
+    stages: list[tuple[Callable[[list[Any], array.array[int]], None], list[Any], list[int]]] = []
+    library_kernels: collections.Counter[str] = collections.Counter()
+    fallbacks = []
+    for entry in header["stages"]:
+        allocations = [(slot, getattr(torch, dtype), numel) for slot, dtype, numel in entry["allocate"]]
+        if "op" not in entry:
+            stages.append((_NativeStage(entry, binary, kernels, loops), allocations, entry["free"]))
+            continue
+        op = program.ops[entry["op"]]
+        stages.append((_TorchStage(entry, op), allocations, entry["free"]))
+        if entry["fallback"]:
+            types = ", ".join(sorted({str(value.dtype) for value in op.operands + op.results}))
+            fallbacks.append((op.origin, f"the native target has no {op.kind} for {types}"))
+        elif op.kind != "call":
+            library_kernels[op.kind] += 1
+
+    literals = array.array("q", binary.blobs[header["literals"]])
+    layouts = [(value.shape, strides, value.dtype) for value, strides in program.outputs]
+    spare = [None] * (header["slots"] - (LITERALS + 1) - len(program.inputs) - len(layouts))
+    zeros = [0] * len(spare)
+
+    def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=_CPU) for shape, strides, dtype in layouts]
+        tensors: list[Any] = [None, *inputs, *outputs, *spare]
+        addresses = array.array("Q", [_address(literals), *map(_data_ptr, inputs), *map(_data_ptr, outputs), *zeros])
+        for stage, allocations, freed in stages:
+            for slot, dtype, numel in allocations:
+                tensors[slot] = torch.empty(numel, dtype=dtype, device=_CPU)
+                addresses[slot] = tensors[slot].data_ptr()
+            stage(tensors, addresses)
+            for slot in freed:
+                tensors[slot] = None
+        return outputs
+
+    return Executable(run, dict(library_kernels), fallbacks)

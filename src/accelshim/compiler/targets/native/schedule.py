@@ -1,0 +1,118 @@
+"""The list of steps under construction, and the ways to get a value into memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from accelshim.compiler.targets.native import loops
+from accelshim.compiler.targets.native.steps import Step
+from accelshim.compiler.targets.native.values import (
+    Deferred,
+    Expression,
+    Item,
+    Producer,
+    Term,
+    dtype_of,
+    map_leaves,
+    memory_order,
+    storage_of,
+)
+from accelshim.compiler.targets.native.views import Buffer, View
+
+
+def allocate(dtype: torch.dtype, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+    return View.dense(Buffer(dtype, math.prod(shape)), shape, order)
+
+
+def defer(producer: Producer, dtype: torch.dtype, shape: Sequence[int], order: Sequence[int] | None = None) -> Deferred:
+    home = allocate(storage_of(dtype), shape, order)
+    return Deferred(producer, home, home)
+
+
+class Schedule:
+    """`disabled` holds the switches that are off."""
+
+    def __init__(self, disabled: Collection[str]) -> None:
+        self.steps: list[Step] = []
+        self.disabled = disabled
+        self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
+
+    def store(self, item: Item, out: View) -> None:
+        """Write `item` to `out`, which has its shape."""
+        if 0 in out.shape:
+            return
+        if isinstance(item, Deferred):
+            aligned = item.align(out)
+            if aligned is not None and item.producer.write(self, aligned):
+                return
+            item = self.realize(item)
+        if isinstance(item, Expression) and item.by_rows and len(out.dims[-1]) > 1:
+            item = self.realize(item)
+        self.steps.append(loops.elementwise(item, out) or loops.required(loops.elementwise(self.untangle(item), out)))
+
+    def realize(self, item: Item, order: Sequence[int] | None = None) -> View:
+        """`item` in memory. `order` is the layout for an expression that has yet to be computed."""
+        if isinstance(item, View):
+            return item
+        if isinstance(item, Deferred):
+            written = item.producer.write(self, item.home)
+            assert written, "a producer must accept its own home"
+            return item.view
+        out = allocate(storage_of(item.dtype), item.shape, order or memory_order(item))
+        self.store(item, out)
+        return out
+
+    def term(self, item: Item) -> Term:
+        """`item` as something that a loop can read."""
+        return self.realize(item) if isinstance(item, Deferred) else item
+
+    def dense(self, item: Item, order: Sequence[int] | None = None) -> View:
+        """`item` in new memory, row-major unless `order` is given."""
+        order = tuple(order or range(len(item.shape)))
+        if isinstance(item, View) and (item, order) in self._copies:
+            return self._copies[item, order]
+        dtype = item.home.buffer.dtype if isinstance(item, Deferred) else dtype_of(item)
+        out = allocate(dtype if isinstance(item, View) else storage_of(dtype), item.shape, order)
+        self.store(item, out)
+        if isinstance(item, View):
+            self._copies[item, order] = out
+        return out
+
+    def suited(self, item: Item, suits: Callable[[View], object], order: Sequence[int] | None = None) -> View:
+        """`item` in a layout that `suits` accepts: where it is, if that will do, and else dense in `order`."""
+        if isinstance(item, Expression) or not suits(item if isinstance(item, View) else item.view):
+            return self.dense(item, order)
+        return self.realize(item)
+
+    def plain(self, item: Item) -> View:
+        """`item` with one stride to a dimension."""
+        return self.suited(item, lambda view: view.plain, memory_order(item))
+
+    def untangle(self, term: Term) -> Term:
+        """`term` with copies in place of the views whose factors may keep one loop from walking them all."""
+        untangled = map_leaves(term, lambda view: self.dense(view) if max(map(len, view.dims)) > 1 else view)
+        assert untangled is not None
+        return untangled
+
+    def move(self, item: Item, change: Callable[[View], View | None], *, keeps_rows: bool, keeps_all: bool) -> Item:
+        """Apply a view op. `keeps_rows`: it leaves the last dimension alone; `keeps_all`: each element stays, once."""
+        if isinstance(item, Deferred):
+            if keeps_all and (view := change(item.view)) is not None:
+                return item._replace(view=view)
+            item = self.realize(item)
+        elif isinstance(item, Expression) and item.by_rows and not keeps_rows:
+            item = self.realize(item)
+        moved = map_leaves(item, change) or change(self.dense(item))
+        assert moved is not None, "every view op applies to dense memory"
+        return moved
+
+    def reshape(self, item: Item, shape: Sequence[int]) -> Item:
+        keeps_rows = item.shape[-1:] == tuple(shape[-1:])
+        return self.move(item, lambda view: view.reshape(shape), keeps_rows=keeps_rows, keeps_all=True)
+
+    def permute(self, item: Item, dims: Sequence[int]) -> Item:
+        keeps_rows = not dims or dims[-1] == len(dims) - 1
+        return self.move(item, lambda view: view.permute(dims), keeps_rows=keeps_rows, keeps_all=True)
