@@ -27,6 +27,7 @@ BUILT_IN = (
     dataclasses.replace(CPU, name="xpu", float64=False, process_group="xccl", default_target="inductor", priority=40),
     Device(
         "neuron",
+        flash_attention_multiple=2048,
         process_group="neuron",
         default_target="neuron",
         priority=35,

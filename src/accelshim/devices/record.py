@@ -23,6 +23,7 @@ class Device:
         host_timesteps: Reading a number back stalls it, so a scheduler's tables stay on the host.
         static_shapes: Every new shape costs a build.
         chunk_as_slices: Its compiler wants `chunk` and `split` written as slices.
+        flash_attention_multiple: Its attention kernel takes queries whose length is a multiple of this; 0 if none.
         training: It can run a backward pass.
         process_group: The `torch.distributed` backend for it.
         default_target: The compiler target to try first.
@@ -40,6 +41,7 @@ class Device:
     host_timesteps: bool = True
     static_shapes: bool = True
     chunk_as_slices: bool = True
+    flash_attention_multiple: int = 0
     training: bool = False
     process_group: str = "gloo"
     default_target: str = "torch"
