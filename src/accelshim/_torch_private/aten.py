@@ -21,6 +21,7 @@ NAMES = {
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
     "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
+    "fake_log": "torch._subclasses.fake_tensor:log",
     "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
 }

@@ -21,7 +21,6 @@ from accelshim.compiler.executor import Compiled, Loaded
 from accelshim.compiler.fingerprint import own_source
 from accelshim.compiler.passes import PASS_NAMES, run_passes
 from accelshim.compiler.program import Origin, Program, cost
-from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.base import Context, Delegate, Executable, Target
 from accelshim.devices import get_device
 from accelshim.errors import AccelError, CompileError, StrictError, unknown_choice
@@ -41,20 +40,22 @@ class Compiler:
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any], where: str) -> Compiled:
         """Raises CompileError. Binaries are built later, for the sizes of each call."""
-        from accelshim.compiler.aten import to_aten  # a warm start needs neither of these
+        from accelshim.compiler.aten import on_fakes, to_aten  # a warm start needs neither of these
         from accelshim.compiler.lowering import lower
 
-        place = place_of(example_values(graph))
+        fakes = example_values(graph)
+        place = place_of(fakes)
         target, context = self.target(place)
         context = dataclasses.replace(context, dump=dumper(self.options, where))
         dump_graph = lambda name, graph: self.options.dump_dir and context.dump(name, graph_text(graph))  # noqa: E731
         with _as_compile_error():
             dump_graph("dynamo.py", graph)
             binding = bind(graph, place)
-            graph = to_aten(graph, example_values(graph), self.options)
+            graph = to_aten(graph, fakes, self.options)
             dump_graph("aten.py", graph)
             fuse = isinstance(target, Target) or target.fuses
-            fusions = run_passes(graph, context.device, self.options, fuse=fuse, dump=context.dump)
+            with on_fakes(fakes):
+                fusions = run_passes(graph, context.device, self.options, fuse=fuse, dump=context.dump)
             if isinstance(target, Delegate):
                 timing = Timing(arithmetic.of_graph(graph))
                 function = target.compile(graph, inputs, context)
@@ -63,7 +64,6 @@ class Compiler:
                 loaded = Loaded(lambda args: function(*args), timing)
                 return Compiled(binding, None, fusions, place, lambda sizes, where: loaded)
             program = lower(graph, context.device, self.options)
-            verify(program)
             context.dump("program.txt", program.text)
         return self.adopt(binding, program, fusions, context)
 

@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 
 from accelshim._torch_private import aten as private
 from accelshim.compiler.aten.decompositions import decompositions
+from accelshim.compiler.aten.fakes import on_fakes
 from accelshim.compiler.aten.operators import live_nodes
 from accelshim.compiler.aten.recorder import Recorder
 from accelshim.compiler.aten.tape import Tape
@@ -40,12 +41,10 @@ def to_aten(graph: GraphModule, fake_inputs: Sequence[Any], options: Options) ->
     values: dict[Node, Any] = {}
     autocasts: list[Any] = []
     with contextlib.ExitStack() as stack:
-        for context in (torch.no_grad(), private.BelowAutograd(), mode):
+        for context in (torch.no_grad(), private.BelowAutograd(), mode, on_fakes(fake_inputs)):
             stack.enter_context(context)
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
-        if any(isinstance(x, SYMBOLIC) for x in fake_inputs):
-            stack.enter_context(private.enable_python_dispatcher())
         stack.callback(lambda: [private.exit_autocast(entered) for entered in reversed(autocasts)])
         for node, fake in zip(graph.graph.find_nodes(op="placeholder"), fake_inputs, strict=True):
             values[node] = tape.placeholder(node.name, fake)
