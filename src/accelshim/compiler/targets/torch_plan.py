@@ -1,4 +1,4 @@
-"""The list of kernel calls that runs a program on torch: fused where torch has a kernel, in place where that is safe."""
+"""The kernel calls that run a program on torch: fused where torch has a kernel, in place where that is safe."""
 
 from __future__ import annotations
 
@@ -18,6 +18,16 @@ from accelshim.compiler.targets.torch_ops import Kernel, kernel
 
 _SECOND_MAY_BE_NUMBER = (BINARY | COMPARISONS) - {"maximum", "minimum"}
 _CPU = torch.device("cpu")
+
+
+def fresh(tensor: Tensor, strides: tuple[int, ...], place: torch.device, shared: bool) -> Tensor:
+    """`tensor` as an output: copied if its memory is `shared`, or if it lies elsewhere or otherwise."""
+    if not shared and tensor.device.type == place.type and not tensor.storage_offset():
+        if tensor.stride() == strides:
+            return tensor
+        if all(n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+            return tensor.as_strided(tensor.shape, strides)
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=place).copy_(tensor)
 
 
 @dataclasses.dataclass
@@ -74,7 +84,7 @@ class Plan:
                     slots[write] = result
             for read in dead:
                 slots[read] = None
-        outputs = [self._fresh(slots[number], strides, shared) for number, strides, shared in self._outputs]
+        outputs = [fresh(slots[number], strides, self._place, shared) for number, strides, shared in self._outputs]
         pending = [
             (inputs[position], slots[number].clone() if shared else slots[number])
             for position, number, shared in self._updates
@@ -83,14 +93,6 @@ class Plan:
         for target, value in pending:
             target.copy_(value)
         return outputs
-
-    def _fresh(self, tensor: Tensor, strides: tuple[int, ...], shared: bool) -> Tensor:
-        if not shared and tensor.device.type == self._place.type and not tensor.storage_offset():
-            if tensor.stride() == strides:
-                return tensor
-            if all(n == 1 or a == b for n, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
-                return tensor.as_strided(tensor.shape, strides)
-        return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=self._place).copy_(tensor)
 
     def _from(self, value: Value, kind: str, alone: bool = False) -> Op | None:
         op = self._producers.get(value.id)
