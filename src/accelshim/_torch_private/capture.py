@@ -30,8 +30,6 @@ NAMES = {
     "metrics_context": "torch._dynamo.utils:get_metrics_context",
     "OperatorBase": "torch._ops:OperatorBase",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
-    "pop_function_mode": "torch._C:_pop_torch_function_stack",
-    "push_function_mode": "torch._C:_push_on_torch_function_stack",
     "set_grad_enabled": "torch._C:_set_grad_enabled",
     "shape_helpers": "torch.fx.experimental.symbolic_shapes:SYMPY_INTERP",
     "storage_id": "torch.multiprocessing.reductions:StorageWeakRef",

@@ -21,7 +21,7 @@ from accelshim.adapters.components import components, execution_device, find_kin
 from accelshim.adapters.eager_mode import EagerRepairs
 from accelshim.adapters.interception import Around, intercept
 from accelshim.devices import Device, get_device
-from accelshim.devices.repair_mode import outside_repairs
+from accelshim.devices.repair_mode import RepairMode, outside_modes
 from accelshim.errors import AccelError
 
 _RUNS = ("__call__", "encode_prompt", "encode", "decode", "generate")
@@ -186,7 +186,7 @@ def _in_force(call: Call, repairs: list[Repair]) -> contextlib.ExitStack:
     with call.exits as exits:
         exits.callback(setattr, _thread, "call", _thread.call)
         _thread.call = call
-        exits.enter_context(outside_repairs())  # those of a pipeline that called this one
+        exits.enter_context(outside_modes(RepairMode))  # those of a pipeline that called this one
         for repair in repairs:
             repair.begin(call)
         if call.mode.has_work():

@@ -14,22 +14,18 @@ class RepairMode(TorchFunctionMode):
     """Compiled regions run outside this mode: graph passes do the same repairs there."""
 
 
-def repairs_active() -> bool:
-    return private.function_mode_count() > 0 and any(isinstance(m, RepairMode) for m in private.function_modes())
-
-
-def outside_repairs() -> contextlib.AbstractContextManager[None]:
-    """Take every `RepairMode` off this thread's stack for a while. Other modes stay, in their order."""
-    return _lifted() if repairs_active() else _NOTHING
-
-
 _NOTHING = contextlib.nullcontext()
 
 
+def outside_modes(*kinds: type[TorchFunctionMode]) -> contextlib.AbstractContextManager[None]:
+    """Take the function modes of these kinds off this thread's stack for a while. Others stay, in their order."""
+    return _lifted(kinds) if private.function_mode_count() else _NOTHING
+
+
 @contextlib.contextmanager
-def _lifted() -> Iterator[None]:
+def _lifted(kinds: tuple[type[TorchFunctionMode], ...]) -> Iterator[None]:
     before = private.function_modes()
-    _set_stack([mode for mode in before if not isinstance(mode, RepairMode)])
+    _set_stack([mode for mode in before if not isinstance(mode, kinds)])
     try:
         with literals_on_host():
             yield

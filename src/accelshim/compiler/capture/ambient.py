@@ -12,11 +12,10 @@ import torch
 from accelshim._torch_private import capture as private
 from accelshim._torch_private import modules as private_modules
 from accelshim.compiler.capture.meter import Meter
-from accelshim.devices.repair_mode import RepairMode
+from accelshim.devices.repair_mode import RepairMode, outside_modes
 
 NEEDS_GRADIENTS = "the call needs gradients; use torch.no_grad() or torch.inference_mode() to run compiled"
 _OURS = (RepairMode, Meter)
-_NOTHING = contextlib.nullcontext()
 
 
 def settings(device_type: str) -> dict[str, str]:
@@ -63,21 +62,4 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def outside_our_modes() -> contextlib.AbstractContextManager[None]:
     """Our own function modes are for eager code. Tracing and running a program happen outside them."""
-    return _lifted() if private.function_mode_count() else _NOTHING
-
-
-@contextlib.contextmanager
-def _lifted() -> Iterator[None]:
-    before = private.function_modes()
-    _set_modes([mode for mode in before if not isinstance(mode, _OURS)])
-    try:
-        yield
-    finally:
-        _set_modes(before)
-
-
-def _set_modes(modes: Iterable[Any]) -> None:
-    for _ in range(private.function_mode_count()):
-        private.pop_function_mode()
-    for mode in modes:
-        private.push_function_mode(mode)
+    return outside_modes(*_OURS)
