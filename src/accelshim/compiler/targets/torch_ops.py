@@ -13,6 +13,7 @@ from torch import Tensor
 from accelshim.compiler.aten.operators import COLLECTIVES, lookup
 from accelshim.compiler.program import Op
 from accelshim.compiler.program.ops import BINARY, COMPARISONS, UNARY
+from accelshim.devices import get_device
 from accelshim.errors import CompileError
 
 Kernel = Callable[..., Any]
@@ -51,7 +52,7 @@ def kernel(op: Op, place: torch.device, in_place: bool = False) -> Kernel:
 
 def _source(op: Op, dtype: torch.dtype, shape: tuple[int, ...], place: torch.device) -> Kernel:
     if op.kind == "iota":
-        return lambda: torch.arange(shape[0], dtype=dtype, device=place)
+        return lambda: torch.arange(shape[0], dtype=get_device(place).narrowed(dtype), device=place).to(dtype)
     values = op.attrs["values"] if op.kind == "literal" else op.attrs["value"]
     exact = torch.float64 if dtype.is_floating_point else torch.int64  # so that what is too large becomes infinite
     return lambda: torch.tensor(values, dtype=exact, device="cpu").reshape(shape).to(dtype).to(place)
@@ -89,7 +90,8 @@ def _reduce(op: Op, dtype: torch.dtype, shape: Any, how: str, dims: tuple[int, .
 
 def _key(x: Tensor, indices: Sequence[Tensor], axis: int, wrap: bool) -> list[Any]:
     if not wrap:  # torch would count a negative index from the end, so push it out of bounds
-        indices = [index.masked_fill(index < 0, size) for index, size in zip(indices, x.shape[axis:], strict=False)]
+        signs = [index.to(get_device(index.device).narrowed(index.dtype)) < 0 for index in indices]
+        indices = [i.masked_fill(sign, size) for i, sign, size in zip(indices, signs, x.shape[axis:], strict=False)]
     return [*[None] * axis, *indices]
 
 
