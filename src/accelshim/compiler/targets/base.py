@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -64,6 +64,14 @@ class Target(TargetBase):
 
     @abc.abstractmethod
     def load(self, binary: bytes, program: Program, context: Context) -> Executable: ...
+
+    def machine(self, context: Context) -> Collection[str]:
+        """What binaries built here may rely on. An exported one runs where all of that is found. Needs no compiler."""
+        return [self.fingerprint(context)]
+
+    def shared_entries(self, binary: bytes, context: Context) -> Mapping[tuple[str, str], bytes]:
+        """What `load` takes from the cache for this binary, by kind and key. It is exported with the binary."""
+        return {}
 
 
 class Delegate(TargetBase):
