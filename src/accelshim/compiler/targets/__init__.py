@@ -24,6 +24,10 @@ _BUILT_IN = {
 _warned: set[str] = set()
 
 
+def names() -> list[str]:
+    return [*dict.fromkeys([*_BUILT_IN, *importlib.metadata.entry_points(group="accelshim.targets").names])]
+
+
 @functools.cache
 def find(name: str) -> Target | Delegate:
     """The target of that name: ours, or one from the entry-point group `accelshim.targets`."""
@@ -31,7 +35,7 @@ def find(name: str) -> Target | Delegate:
         return pkgutil.resolve_name(f"{__name__}.{_BUILT_IN[name]}")()
     plugins = importlib.metadata.entry_points(group="accelshim.targets")
     if name not in plugins.names:
-        raise unknown_choice("target", name, {"auto", *_BUILT_IN, *plugins.names})
+        raise unknown_choice("target", name, ["auto", *names()])
     return plugins[name].load()()
 
 
