@@ -67,7 +67,7 @@ class _Pickler(cloudpickle.Pickler):
 def write(
     parent: Path, call: RegionCall, inputs: Any, buffers: dict[str, torch.Tensor], tolerance: float | None
 ) -> tuple[Path | None, str]:
-    """The script, and a sentence on how to run it; or None, and why there is none. `buffers` are from before the call."""
+    """The script and how to run it; or None, and why there is none. `buffers` are from before the call."""
     folder = None
     try:
         # Only the structure is copied: the weights are shared, and the buffers are swapped for the earlier ones.

@@ -107,7 +107,7 @@ def _fuse_written(softmax: Any) -> None:
     if scores is None or not _fits(scores, weights, value):
         return
     # Fast kernels want a batch and heads.
-    lead = [size if isinstance(size, int) else -1 for size in (1,) * (4 - len(sizes)) + sizes[:-2]]
+    lead = [_given_size(softmax.graph, size) for size in (1,) * (4 - len(sizes)) + sizes[:-2]]
     tensors = (scores.query, scores.keys, value)
     ready = all(m.same_shape(shape(tensor)[:-2], sizes[:-2]) for tensor in tensors)
     if not ready and lead.count(-1) > 1:
@@ -125,6 +125,14 @@ def _fuse_written(softmax: Any) -> None:
         blind = rewrite.call(aten.eq.Scalar, rewrite.call(aten.amax.default, mask, [-1], True), -math.inf)
         result = rewrite.call(aten.where.self, blind, _scalar(rewrite, math.nan, value), result)
     rewrite.finish(rewrite.reshape(result, [*rewrite.sizes(value)[:-2], *rewrite.sizes(result)[-2:]]))
+
+
+def _given_size(graph: torch.fx.Graph, size: Any) -> Any:
+    """`size` as an argument of `reshape`: itself, the graph's input that holds it, or -1."""
+    if isinstance(size, int):
+        return size
+    symbols = (node for node in graph.find_nodes(op="placeholder") if isinstance(val(node), torch.SymInt))
+    return next((node for node in symbols if m.same(val(node), size)), -1)
 
 
 def _fits(scores: _Scores, weights: Any, value: Any) -> bool:

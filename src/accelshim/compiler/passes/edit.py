@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from accelshim._torch_private import aten as aten_private
 from accelshim._torch_private import passes as private
 from accelshim.compiler.passes.match import aten, is_reshape, same, same_shape, same_strides, shape, val
 
@@ -26,7 +27,9 @@ def origin(node: Node) -> dict[str, Any]:
 def faking(graph: torch.fx.Graph) -> Iterator[Any]:
     """Compute on the graph's fake tensors, adding no guard."""
     mode = next(val(node).fake_mode for node in graph.nodes if isinstance(val(node), private.FakeTensor))
-    with mode, torch.no_grad(), mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    # The Python dispatcher, because C++ meta kernels refuse symbolic sizes.
+    with mode, torch.no_grad(), aten_private.enable_python_dispatcher(), unguarded:
         yield mode
 
 
@@ -137,6 +140,8 @@ class Rewrite:
         with faking(self.graph):
             later = functools.cmp_to_key(lambda i, j: -1 if like.stride(i) > like.stride(j) else 1)
             order = sorted(range(like.dim()), key=later)
+            if val(node).permute(order).is_contiguous():  # `like` has gaps or repeats, which no copy would have
+                return node
         wide = [dim for dim in order if not same(like.shape[dim], 1)]
         if wide == sorted(wide):
             return self.call(aten.clone.default, node, memory_format=torch.contiguous_format)

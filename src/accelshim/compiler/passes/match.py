@@ -126,7 +126,7 @@ def unwidened(node: Any) -> Any:
 
 
 def is_reshape(node: Any) -> bool:
-    if is_op(node, aten.expand.default):  # matmul expands its operands whether or not they need it
+    if is_op(node, aten.expand.default, aten.slice.Tensor):  # matmul expands and `x[:, None]` slices, to no effect
         return same_shape(shape(node), shape(node.args[0]))
     return is_op(node, *RESHAPES)
 

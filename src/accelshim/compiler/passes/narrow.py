@@ -86,9 +86,9 @@ class _Narrowing:
         operands: list[Node] = []
         spared = {"index", "indices"} | {f.name for f in formals if f.alias_info and f.alias_info.is_write}
         map_arg([item for name, item in given.items() if name not in spared], operands.append)
-        if not self.is_wide([val(operand) for operand in operands]):
-            if not (self.is_wide(val(node)) and "dtype" in given):
-                return False
+        makes_wide = self.is_wide(val(node)) and "dtype" in given
+        if not (makes_wide or self.is_wide([val(operand) for operand in operands])):
+            return False
         numbers = {f.name for f in formals if str(f.type) in ("number", "Optional[number]", "Tensor")}
         if node.target is aten.view.dtype or (self.integers and self._needs_int64(node, [given[n] for n in numbers])):
             return False
@@ -115,8 +115,8 @@ class _Narrowing:
     def _widened(self, new: Node, old: Node, rewrite: Rewrite) -> Node:
         if val(new).dtype == val(old).dtype:
             return new
-        wide = rewrite.cast(new, val(old).dtype)
-        self.narrowed[wide] = new
+        wide = rewrite.laid_out(rewrite.cast(new, val(old).dtype), val(old))
+        self.narrowed[wide] = rewrite.laid_out(new, val(old))
         return wide
 
     @staticmethod
