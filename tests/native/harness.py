@@ -1,0 +1,111 @@
+"""Runs a program on the native target and, op by op, on ATen."""
+
+import contextlib
+
+import torch
+
+from accelshim.compiler.cache import Cache
+from accelshim.compiler.program.builder import Builder
+from accelshim.compiler.program.verify import verify
+from accelshim.compiler.targets.base import Context
+from accelshim.compiler.targets.native import NativeTarget
+from accelshim.compiler.targets.native.planner import make_plan
+from accelshim.compiler.targets.torch_ops import run_op
+from accelshim.devices import get_device
+from accelshim.options import Options
+
+CPU = torch.device("cpu")
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+_generator = torch.Generator()
+
+
+def context(cache=None, **options):
+    return Context(get_device("cpu"), CPU, Options(**options), cache or Cache())
+
+
+def sample(*shape, dtype=torch.float32, seed=0):
+    """Random numbers that start one element past an allocation's start, so that nothing is aligned."""
+    _generator.manual_seed(seed + sum(shape))
+    flat = torch.randn(torch.Size(shape).numel() + 1, generator=_generator)
+    flat = (
+        flat > 0 if dtype is torch.bool else flat.to(dtype) if dtype.is_floating_point else (flat * 20).long().to(dtype)
+    )
+    return flat[1:].view(shape)
+
+
+def trace(write, *tensors, updates=None):
+    """The program that `write(builder, *inputs)` spells. `updates` maps inputs' numbers to results' numbers."""
+    b = Builder()
+    inputs = [b.input(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
+    results = write(b, *inputs)
+    results = results if isinstance(results, list) else [results]
+    changes = [(inputs[target], results[result]) for target, result in (updates or {}).items()]
+    program = b.finish([r for n, r in enumerate(results) if n not in (updates or {}).values()], changes)
+    verify(program)
+    return program
+
+
+def load(program, **options):
+    target, told = NativeTarget(), context(**options)
+    return target.load(target.build(program, told), program, told)
+
+
+def reference(program, tensors):
+    """The outputs, and the inputs as they should be afterwards."""
+    values = {i.value.id: tensor.clone() for i, tensor in zip(program.inputs, tensors, strict=True)}
+    for op in program.ops:
+        results = run_op(op, [values[value.id] for value in op.operands], CPU)
+        values.update((value.id, result) for value, result in zip(op.results, results, strict=True))
+    updated = {target.id: value.id for target, value in program.updates}
+    after = [values[updated.get(i.value.id, i.value.id)] for i in program.inputs]
+    return [values[output.value.id] for output in program.outputs], after
+
+
+def assert_close(got, wanted, note=""):
+    """Within the type's tolerance, relative to the largest finite value; infinities and NaNs in the same places."""
+    tolerance = TOLERANCE.get(wanted.dtype, 0)
+    finite = wanted[wanted.isfinite()].double().abs() if tolerance else torch.empty(0)
+    scale = finite.max().item() if finite.numel() else 0
+    torch.testing.assert_close(
+        got,
+        wanted,
+        rtol=tolerance,
+        atol=tolerance * min(scale, 1e3),
+        equal_nan=True,
+        msg=lambda text: f"{text}\n{note}",
+    )
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def check(write, *tensors, updates=None, counts=(3,), **options):
+    """Compare with ATen at each of these thread counts. Returns the labels of the plan's steps."""
+    program = trace(write, *tensors, updates=updates)
+    executable = load(program, **options)
+    assert not executable.fallbacks
+    plan = make_plan(program, options.get("disable", ()))
+    wanted, after = reference(program, tensors)
+    for count in counts:
+        given = [tensor.clone(memory_format=torch.preserve_format) if updates else tensor for tensor in tensors]
+        with threads(count):
+            outputs = executable.run(given)
+        for number, (got, expected) in enumerate(zip([*outputs, *given], wanted + after, strict=True)):
+            maker = [
+                str(op) for op in program.ops if number < len(wanted) and program.outputs[number].value in op.results
+            ]
+            assert_close(got, expected, f"result {number} {maker} of\n{str(program)[:2000]}\n{str(plan)[:500]}")
+    return [step.label for step in plan.steps]
+
+
+def kinds(labels):
+    return [label.split()[0] for label in labels]
