@@ -11,6 +11,8 @@ NAMES = {
     "DispatchKey": "torch._C:DispatchKey",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
+    "HigherOrderOperator": "torch._ops:HigherOrderOperator",
+    "IndexWithTensors": "torch._dynamo._trace_wrapped_higher_order_op:TransformGetItemToIndex",
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
@@ -23,6 +25,7 @@ NAMES = {
     "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
     "fake_log": "torch._subclasses.fake_tensor:log",
     "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "safe_softmax": "torch:_safe_softmax",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
 }
 

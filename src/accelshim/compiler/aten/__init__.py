@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 from accelshim._torch_private import aten as private
 from accelshim.compiler.aten.decompositions import decompositions
 from accelshim.compiler.aten.fakes import on_fakes
+from accelshim.compiler.aten.higher_order import spelling
 from accelshim.compiler.aten.operators import live_nodes
 from accelshim.compiler.aten.recorder import Recorder
 from accelshim.compiler.aten.tape import Tape
@@ -104,9 +105,9 @@ def _run(graph: GraphModule, node: Node, values: dict[Node, Any], recorder: Reco
         if node.op == "get_attr":
             return recorder.tape.constant(target) if isinstance(target, torch.Tensor) else target
         with recorder:
-            return (
-                getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
-            )
+            if node.op == "call_method":
+                return getattr(args[0], target)(*args[1:], **kwargs)
+            return spelling(target)(*args, **kwargs)
     except Exception as error:
         where = " ".join(filter(None, recorder.tape.origin))
         reason = str(error) if isinstance(error, AccelError) else f"{type(error).__name__}: {error}"

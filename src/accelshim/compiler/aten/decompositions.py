@@ -29,6 +29,10 @@ BORROWED = (
     *(aten.grid_sampler_2d, aten.im2col, aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle),
     *(aten.linspace, aten.eye, aten.diag_embed, aten.index_fill, aten._weight_norm_interface),
     *(aten.nan_to_num, aten.log_sigmoid_forward, aten.logaddexp, aten.logit, aten.logsumexp, aten.frac, aten.celu),
+    *(aten.softshrink, aten.hardshrink, aten.xlogy, aten.sinc, aten.heaviside, aten.deg2rad, aten.rad2deg),
+    *(aten.aminmax, aten.nansum, aten.count_nonzero, aten.trace, aten.rot90, aten.addr, aten.linalg_cross, aten.take),
+    *(aten.native_layer_norm, aten.native_group_norm, aten.affine_grid_generator, aten._euclidean_dist, aten.col2im),
+    *(aten.mse_loss, aten.block_diag, aten.diagonal_scatter, aten.unsafe_split_with_sizes),
 )
 
 
@@ -53,6 +57,7 @@ def _defaults() -> dict[Any, Callable[..., Any] | None]:
         **{op: theirs[op] for op in borrowed if op in theirs and not written(op)},
         aten.scaled_dot_product_attention.default: _attention,
         aten.batch_norm.default: _batch_norm,
+        aten.one_hot.default: _one_hot,
         aten.dropout.default: lambda x, p, train: NotImplemented if train and p else x,
         aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,
         aten._assert_scalar.default: lambda holds, message: None if holds is True else NotImplemented,
@@ -107,10 +112,20 @@ def _batch_norm(
 
 
 def _upsample_nearest(op: Any, x: Tensor, sizes: list[int] | None, scales: list[float] | None) -> Tensor:
-    if scales is None:
-        return op(x, sizes)
-    pairs = zip(x.shape[2:], scales, strict=True)
-    return op(x, [n * int(scale) if scale == int(scale) else torch.sym_int(n * scale) for n, scale in pairs], *scales)
+    if sizes is None:
+        pairs = zip(x.shape[2:], scales or (), strict=True)
+        sizes = [n * int(scale) if scale == int(scale) else torch.sym_int(n * scale) for n, scale in pairs]
+    if x.shape[0] == 0:  # the shape rule of `op` fails on that
+        return x.new_empty(*x.shape[:2], *sizes)
+    return op(x, sizes, *(scales or ()))
+
+
+def _one_hot(x: Tensor, num_classes: int = -1) -> Any:
+    """Looking the classes up is what checks their range."""
+    if num_classes < 0:
+        return NotImplemented
+    classes = torch.arange(num_classes, device=x.device)
+    return (torch.embedding(classes[:, None], x) == classes).long()
 
 
 def _iota(length: int, *, start: int, step: int, dtype: torch.dtype, device: Any, requires_grad: bool) -> Tensor:

@@ -24,6 +24,7 @@ from accelshim.compiler.lowering import (  # noqa: F401
     fused,
     indexing,
     linear,
+    ordering,
     reductions,
     spatial,
     views,
@@ -131,12 +132,12 @@ class _Lowering:
         involved = [*fakes, *(source.meta.get("val") for source in b.node.all_input_nodes)]
         if any(isinstance(x, torch.Tensor) and x.is_complex() for x in involved):
             result = lower_complex(b, op, args)
-        elif op not in RULES:
+        elif (lowering := RULES.get(op) or RULES.get(str(op))) is None:
             raise Decline("it has no lowering")
         elif not has_effect(op) and all(any(same(size, 0) for size in x.shape) for x in fakes):
             result = [b.full(x.shape, 0, x.dtype) for x in fakes]  # so no rule need think of an empty result
         else:
-            result = RULES[op](b, *args)
+            result = lowering(b, *args)
         results = result if isinstance(result, list) else [result]
         results = [
             x if isinstance(x, Complex) else b.cast(x, like.dtype) for x, like in zip(results, fakes, strict=True)

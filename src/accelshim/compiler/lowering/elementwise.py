@@ -123,6 +123,27 @@ def _tan(b: Context, x: Value) -> Value:
     return b.div(b.unary("sin", x), b.unary("cos", x))
 
 
+@rule(aten.cosh.default)
+def _cosh(b: Context, x: Value) -> Value:
+    root = b.unary("exp", b.mul(b.unary("abs", *b.floats(x)), 0.5))  # exp(|x|) itself would overflow too soon
+    half = b.mul(b.mul(root, 0.5), root)
+    return b.add(half, b.div(0.25, half))
+
+
+@rule(aten.sinh.default)
+def _sinh(b: Context, x: Value) -> Value:
+    return b.mul(_cosh(b, x), b.unary("tanh", *b.floats(x)))
+
+
+@rule(aten.fmax.default)
+def _fmax(b: Context, x: Value, y: Value, kind: str = "maximum") -> Value:
+    x, y = b.operands(x, y)
+    return b.where(_isnan(b, x), y, b.where(_isnan(b, y), x, _binary(kind, b, x, y)))
+
+
+rule(aten.fmin.default)(functools.partial(_fmax, kind="minimum"))
+
+
 @rule(aten.addcmul.default)
 def _addcmul(b: Context, x: Value, y: Value, z: Value, value: Any) -> Value:
     x, y, z, value = b.floats(x, y, z, value)

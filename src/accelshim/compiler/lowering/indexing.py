@@ -76,14 +76,15 @@ def _index_add(b: Context, x: Value, dim: int, index: Value, source: Value, alph
     return _index_copy(b, x, dim, index, scaled, accumulate=True)
 
 
-def _coordinates(b: Context, index: Value, dim: int) -> list[Value]:
+def coordinates(b: Context, index: Value, dim: int) -> list[Value]:
+    """The indices that take `index` along `dim`, and each element's own position along the other dimensions."""
     rank = len(index.shape)
     return [index if d == dim % rank else b.positions(index.shape, d) for d in range(rank)]
 
 
 @rule(aten.gather.default)
 def _gather(b: Context, x: Value, dim: int, index: Value, sparse_grad: bool) -> Value:
-    return b.reshape(b.index(_ranked(b, x), _coordinates(b, _ranked(b, index), dim), 0, wrap=False), b.shape)
+    return b.reshape(b.index(_ranked(b, x), coordinates(b, _ranked(b, index), dim), 0, wrap=False), b.shape)
 
 
 def _scatter(accumulate: bool, b: Context, x: Value, dim: int, index: Value, source: Any) -> Value:
@@ -92,7 +93,7 @@ def _scatter(accumulate: bool, b: Context, x: Value, dim: int, index: Value, sou
     index, source = _ranked(b, index), b.stored(source, x.dtype)
     for d in range(len(source.shape)):
         source = b.slice(source, d, 0, index.shape[d])
-    return b.reshape(b.index_put(_ranked(b, x), source, _coordinates(b, index, dim), 0, False, accumulate), b.shape)
+    return b.reshape(b.index_put(_ranked(b, x), source, coordinates(b, index, dim), 0, False, accumulate), b.shape)
 
 
 rule(aten.scatter.src, aten.scatter.value)(functools.partial(_scatter, False))

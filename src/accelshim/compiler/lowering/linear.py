@@ -10,6 +10,7 @@ import torch
 
 from accelshim.compiler.lowering.registry import Context, Decline, rule
 from accelshim.compiler.program import Value
+from accelshim.compiler.program.composites import membership
 from accelshim.compiler.program.sizes import broadcast_shapes, same
 
 aten = torch.ops.aten
@@ -52,6 +53,21 @@ def _addmm(b: Context, bias: Value, x: Value, y: Value, beta: Any, alpha: Any) -
     if not b.varies(beta) and beta == 0:  # then the bias may hold anything, and in attention it is `torch.empty`
         return result
     return b.add(*b.operands(result, b.mul(*b.operands(bias, beta))))
+
+
+@rule(aten._grouped_mm.default, "transformers.grouped_mm_fallback.default")
+def _grouped_mm(b: Context, x: Value, y: Value, ends: Value | None, bias: Any = None, *options: Any) -> Value:
+    """`ends` divides the dimension of a 2-d operand that has no counterpart in a 3-d one, or else the shared one."""
+    if bias is not None or not x.dtype == y.dtype == b.dtype:
+        raise Decline("it has a bias, or several dtypes")
+    if ends is None:
+        return product(b, x, y)
+    if len(y.shape) == 3:
+        return b.emit("grouped_matmul", (x, y, ends), x.dtype, b.shape)
+    if len(x.shape) == 3:
+        return b.transpose(b.emit("grouped_matmul", (b.transpose(y), b.transpose(x), ends), x.dtype, b.shape[::-1]))
+    own = b.reshape(membership(b, ends, x.shape[1]), (*ends.shape, 1, x.shape[1]))
+    return product(b, b.where(own, x, 0), b.where(b.transpose(own), y, 0))
 
 
 @rule(aten.convolution.default)

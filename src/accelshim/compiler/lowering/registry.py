@@ -29,7 +29,7 @@ class Decline(Exception):
 
 
 def rule(*overloads: Any, table: dict[Any, Callable[..., Any]] = RULES) -> Callable[[Rule], Rule]:
-    """Register `function(context, *arguments)` as the lowering of these overloads.
+    """Register `function(context, *arguments)` as the lowering of these overloads. Another library's go by name.
 
     It gets every argument of the schema by position, with a `Value` for each tensor and an int or `SymInt` for each
     size. It returns a value, or a list of them, of eager's shape; the cast to eager's dtype is added for it.

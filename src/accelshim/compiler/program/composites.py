@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 
@@ -98,6 +99,22 @@ def _upsample_nearest(b: Builder, x: Value, *, factors: tuple[int, ...]) -> Valu
     return b.reshape(spread, (*outer, *map(math.prod, pairs)))
 
 
+def membership(b: Builder, ends: Value, size: Any) -> Value:
+    """Whether each of `size` places lies in each group, as [groups, size]."""
+    starts = b.pad(b.slice(ends, 0, 0, ends.shape[0] - 1), [1], [0])
+    places = b.cast(b.iota(size, torch.int32), ends.dtype)
+    after, before = (b.binary(kind, places, b.along(edge, 0, 2)) for kind, edge in (("ge", starts), ("lt", ends)))
+    return b.binary("bitwise_and", after, before)
+
+
+def _grouped_matmul(b: Builder, x: Value, weights: Value, ends: Value) -> Value:
+    """With fixed shapes, every row has to meet every matrix."""
+    groups, rows = weights.shape[0], x.shape[0]
+    every = b.matmul(b.broadcast(x, (groups, *x.shape)), weights)
+    own = b.where(b.reshape(membership(b, ends, rows), (groups, rows, 1)), every, 0)
+    return b.reshape(b.reduce("sum", own, [0]), every.shape[1:])
+
+
 SPELLINGS: dict[str, Callable[..., Value]] = {
     "softmax": _softmax,
     "layer_norm": _layer_norm,
@@ -106,4 +123,5 @@ SPELLINGS: dict[str, Callable[..., Value]] = {
     "rope": _rope,
     "attention": _attention,
     "upsample_nearest": _upsample_nearest,
+    "grouped_matmul": _grouped_matmul,
 }

@@ -16,7 +16,7 @@ def arithmetic(program: Program) -> int:
 
 
 def _multiply_adds(op: Op) -> int:
-    if op.kind == "matmul":
+    if op.kind in ("matmul", "grouped_matmul"):
         return math.prod(op.results[0].shape) * op.operands[0].shape[-1]
     if op.kind == "conv":
         x, weight = op.operands[:2]

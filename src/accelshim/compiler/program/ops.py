@@ -34,7 +34,9 @@ VIEWS = frozenset({"reshape", "permute", "broadcast", "slice", "flip"})
 REDUCERS = frozenset({"sum", "prod", "max", "min", "argmax", "argmin"})
 
 # `composites.py` spells each of these in the other ops, for a target that has nothing better.
-COMPOSITES = frozenset({"softmax", "layer_norm", "rms_norm", "group_norm", "rope", "attention", "upsample_nearest"})
+COMPOSITES = frozenset(
+    {"softmax", "layer_norm", "rms_norm", "group_norm", "rope", "attention", "upsample_nearest", "grouped_matmul"}
+)
 
 SIGNATURES: dict[str, Signature] = {
     **dict.fromkeys(UNARY, Signature("x")),
@@ -62,6 +64,9 @@ SIGNATURES: dict[str, Signature] = {
     # `how` is one of REDUCERS. The dimensions stay, with size 1. argmax and argmin take one dimension.
     "reduce": Signature("x", "how dims"),
     "cumsum": Signature("x", "dim"),
+    # The int64 positions that put `x` in order along `dim`, with NaN as the greatest. The result may be shorter there,
+    # and then holds the first ones, equals in any order; at full length equals keep their order.
+    "argsort": Signature("x", "dim descending"),
     # The integer `indices` share a shape S and address consecutive dimensions from `axis`; the result is
     # x.shape[:axis] + S + the rest. With `wrap`, negative ones count from the end. Out of bounds is an IndexError.
     "index": Signature("x *indices", "axis wrap"),
@@ -69,6 +74,8 @@ SIGNATURES: dict[str, Signature] = {
     "index_put": Signature("x values *indices", "axis wrap accumulate"),
     # [..., M, K] by [K, N], or by [..., K, N] with the same leading dimensions.
     "matmul": Signature("a b"),
+    # [M, K] by [G, K, N]: the rows before `ends[g]`, from the end before it, meet the g-th matrix. Later rows give 0.
+    "grouped_matmul": Signature("a b ends"),
     # As aten.convolution, in one to three dimensions.
     "conv": Signature("x weight bias?", "stride padding dilation groups transposed output_padding"),
     # query [B, H, L, D], key [B, G, S, D], value [B, G, S, E]; H is a multiple of G. The mask is [B, H, L, S], bool
@@ -85,7 +92,7 @@ SIGNATURES: dict[str, Signature] = {
     "rope": Signature("x cos sin", "interleaved"),
     # Repeats each element `factors[i]` times along the i-th of the last len(factors) dimensions.
     "upsample_nearest": Signature("x", "factors"),
-    # A torch operator such as "aten.sort.default", with any number of operands and results. `args` and `kwargs` (pairs)
+    # A torch operator such as "aten.median.dim", with any number of operands and results. `args` and `kwargs` (pairs)
     # hold ("%", i) where the i-th operand goes. `role` is "fallback", "library" or "boundary"; `reason` says why.
     # Three attributes list operands by number: those that must be passed `contiguous`; those that are pairs of reals
     # standing for a `complex` tensor (a complex result is such pairs too); and those that the operator `mutates`, whose

@@ -17,7 +17,7 @@ from accelshim.errors import CompileError
 
 _FLOAT_ONLY = {"exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "silu", "div"}
 _FLOAT_ONLY |= {"gelu", "gelu_tanh", "softmax", "layer_norm", "rms_norm", "group_norm", "rope", "attention"}
-_MIXED = ELEMENTWISE | {"constant", "literal", "iota", "reduce"}  # the result's dtype is not simply the first operand's
+_MIXED = ELEMENTWISE | {"constant", "literal", "iota", "reduce", "argsort"}  # the dtype is not the first operand's
 
 
 def verify(program: Program) -> None:
@@ -192,6 +192,11 @@ def _along(result: Value, x: Value, dim: int | None = None, dims: tuple[int, ...
     return x.shape
 
 
+def _argsort(result: Value, x: Value, dim: int, descending: bool) -> Sequence[Any]:
+    _need(result.dtype == torch.int64, "it gives int64")
+    return _slice(result, x, dim, 0, 1)
+
+
 def _index(result: Value, x: Value, *indices: Value, axis: int, wrap: bool) -> Sequence[Any]:
     _dims(x, *range(axis, axis + len(indices)))
     for index in indices:
@@ -211,6 +216,13 @@ def _matmul(result: Value, a: Value, b: Value) -> Sequence[Any]:
     batch = a.shape[:-2] if len(b.shape) > 2 else ()
     _need(len(a.shape) >= 2 and _fits(b.shape[:-1], (*batch, a.shape[-1])), "the operands do not fit")
     return (*a.shape[:-1], b.shape[-1])
+
+
+def _grouped_matmul(result: Value, a: Value, b: Value, ends: Value) -> Sequence[Any]:
+    _alike(a, b)
+    _need(len(ends.shape) == 1 and ends.dtype in (torch.int32, torch.int64), "the ends must be a list of integers")
+    _need(len(a.shape) == 2 and _fits(b.shape[:-1], (*ends.shape, a.shape[1])), "the operands do not fit")
+    return (a.shape[0], b.shape[2])
 
 
 def _conv(result: Value, x: Value, weight: Value, *bias: Value, **attrs: Any) -> Sequence[Any]:
@@ -275,6 +287,8 @@ _SHAPES: dict[str, Callable[..., Sequence[Any]]] = {
     "index": _index,
     "index_put": _index_put,
     "matmul": _matmul,
+    "grouped_matmul": _grouped_matmul,
+    "argsort": _argsort,
     "conv": _conv,
     "attention": _attention,
     "group_norm": _group_norm,

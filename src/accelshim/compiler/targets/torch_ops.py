@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -108,6 +109,21 @@ def _index_put(op: Op, dtype: torch.dtype, shape: Any, axis: int, wrap: bool, ac
     return lambda x, values, *at: torch.ops.aten.index_put_.default(x, _key(x, at, axis, wrap), values, accumulate)
 
 
+def _argsort(op: Op, dtype: torch.dtype, shape: tuple[int, ...], dim: int, descending: bool) -> Kernel:
+    if shape == op.operands[0].shape:
+        return lambda x: x.argsort(dim=dim, descending=descending, stable=True)
+    return lambda x: x.topk(shape[dim], dim, descending).indices
+
+
+def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Not `grouped_mm`, which takes only some dtypes and strides."""
+    result = x.new_zeros(x.shape[0], weights.shape[2])
+    for weight, (start, end) in zip(weights, itertools.pairwise([0, *ends.tolist()]), strict=True):
+        if start < end:
+            torch.mm(x[start:end], weight, out=result[start:end])
+    return result
+
+
 def _conv(op: Op, dtype: torch.dtype, shape: Any, **attrs: Any) -> Kernel:
     return lambda x, weight, bias=None: torch.convolution(x, weight, bias, **attrs)
 
@@ -209,6 +225,8 @@ _BUILT: dict[str, Callable[..., Kernel]] = {
     "reduce": _reduce,
     "index": _index,
     "index_put": _index_put,
+    "argsort": _argsort,
+    "grouped_matmul": lambda op, dtype, shape: _grouped_matmul,
     "conv": _conv,
     "attention": _attention,
     "rope": _rope,

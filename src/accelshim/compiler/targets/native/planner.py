@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -18,6 +18,8 @@ from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
 from accelshim.compiler.targets.native.steps import DTYPE_CODES, Step, TorchStep
 from accelshim.compiler.targets.native.values import FLOATS, Deferred, Item, filled, leaves, literal, memory_order
 from accelshim.compiler.targets.native.views import Buffer, Role, View
+
+LIBRARY = -1  # in place of a variant: torch's kernel
 
 _FLOAT_KERNELS = (COMPOSITES - {"upsample_nearest"}) | {"matmul", "conv"}
 
@@ -32,13 +34,15 @@ class Plan:
         return "".join(f"{step.label}\n" for step in self.steps)
 
 
-def make_plan(program: Program, disabled: Collection[str] = (), on_torch: Collection[int] = ()) -> Plan:
-    """`on_torch` holds the numbers of the ops for which torch's kernel was found to be faster than ours."""
-    return _Planner(program, disabled, on_torch).plan()
+def make_plan(program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None) -> Plan:
+    """`choices` holds, by op number, the variant of our kernel to use, or LIBRARY. The default is variant 0."""
+    return _Planner(program, disabled, choices or {}).plan()
 
 
 def has_kernel(op: Op) -> bool:
     """Whether one of our kernels computes this op, given that loops know its types."""
+    if op.kind in ("argsort", "grouped_matmul"):
+        return False
     if op.kind not in _FLOAT_KERNELS:
         return True
     needed = {"conv": "as_conv", "attention": "as_attention", "group_norm": "as_group_stats"}.get(op.kind)
@@ -58,9 +62,9 @@ def _overwrites(op: Op) -> list[tuple[Value, Value]]:
 
 
 class _Planner:
-    def __init__(self, program: Program, disabled: Collection[str], on_torch: Collection[int]) -> None:
+    def __init__(self, program: Program, disabled: Collection[str], choices: Mapping[int, int]) -> None:
         self.program = program
-        self.on_torch = on_torch
+        self.choices = choices
         self.schedule = Schedule(disabled)
         self.items: dict[int, Item] = {}
         self.readers = collections.Counter(value.id for op in program.ops for value in set(op.operands))
@@ -82,7 +86,7 @@ class _Planner:
                 self._define(op.results[0], allocate(op.results[0].dtype, op.results[0].shape))
             elif op.kind == "call":
                 self._call(index, op, operands, in_place)
-            elif index in self.on_torch or not has_kernel(op):
+            elif self.choices.get(index) == LIBRARY or not has_kernel(op):
                 self._on_torch(index, op, operands, fallback=False)
             elif op.kind not in VIEWS and any(value.dtype not in DTYPE_CODES for value in op.operands + op.results):
                 self._on_torch(index, op, operands, fallback=True)
@@ -90,7 +94,7 @@ class _Planner:
                 Overwrite(op.kind, target, operands[1:], op.attrs).assemble(self.schedule, target)
                 self._define(op.results[0], target)
             else:
-                self._define(op.results[0], self._build(op, operands))
+                self._define(op.results[0], self._build(op, operands, self.choices.get(index, 0)))
         self._update()
         steps = self.schedule.steps
         return Plan(
@@ -179,7 +183,7 @@ class _Planner:
         self.schedule.store(item, out)
         return out
 
-    def _build(self, op: Op, operands: list[Item]) -> Item:
+    def _build(self, op: Op, operands: list[Item], variant: int) -> Item:
         schedule, attrs, (_, dtype, shape) = self.schedule, op.attrs, op.results[0]
         match op.kind:
             case "constant":
@@ -206,9 +210,9 @@ class _Planner:
             case "cumsum":
                 return arithmetic.cumsum(schedule, operands[0], attrs["dim"], dtype)
             case "matmul":
-                return products.matmul(schedule, operands[0], operands[1], shape)
+                return products.matmul(schedule, operands[0], operands[1], shape, variant)
             case "conv":
-                return products.conv(schedule, operands, attrs, shape)
+                return products.conv(schedule, operands, attrs, shape, variant)
             case "attention":
                 return layers.attention(schedule, operands, attrs, shape)
             case "group_norm":

@@ -75,6 +75,11 @@ def key(x: Any, indices: Sequence[Any], axis: int, wrap: bool) -> tuple[Any, ...
     return (*[slice(None)] * axis, *indices)
 
 
+def _argsort(shape: Shape, x: Any, dim: int, descending: bool) -> Any:
+    order = jnp.argsort(x, dim, descending=descending, stable=True)
+    return lax.slice_in_dim(order, 0, shape[dim], axis=dim)
+
+
 def _index(shape: Shape, x: Any, *indices: Any, axis: int, wrap: bool) -> Any:
     return x.at[key(x, indices, axis, wrap)].get(mode="clip") if x.size else jnp.zeros(shape, x.dtype)
 
@@ -116,6 +121,7 @@ MOVES: dict[str, Callable[..., Any]] = {
     "cat": lambda shape, *parts, dim: lax.concatenate(parts, dim),
     "update_slice": _update_slice,
     "pad": _pad,
+    "argsort": _argsort,
     "index": _index,
     "index_put": _index_put,
 }

@@ -76,7 +76,7 @@ class _Writer:
             return lax.iota(dtype, result.shape[0])
         if op.kind in COMPOSITES:
             return self._composite(op, operands)
-        if op.kind in COMPARISONS or op.kind == "cast" or (op.kind in MOVES and len(operands) > 1):
+        if op.kind in COMPARISONS or op.kind in ("cast", "argsort") or (op.kind in MOVES and len(operands) > 1):
             operands = list(map(self._stored, operands, op.operands))
         if op.kind == "cast":
             return lax.convert_element_type(operands[0], dtype)

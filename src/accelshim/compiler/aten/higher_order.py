@@ -1,0 +1,70 @@
+"""Operators that take graphs as arguments, written as plain calls so that they can be traced like any others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from accelshim._torch_private import aten as private
+from accelshim.compiler.passes import fused_ops
+from accelshim.errors import CompileError
+
+
+def spelling(target: Any) -> Any:
+    """The function to trace in place of `target`, which is `target` itself unless it is a higher-order operator."""
+    if not isinstance(target, private.HigherOrderOperator):
+        return target
+    if target.name() not in _SPELLINGS:
+        raise CompileError("it is a higher-order operator with no lowering")
+    return _SPELLINGS[target.name()]
+
+
+def _flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: GraphModule,
+    block_mask: Sequence[Any],
+    scale: float,
+    kernel_options: Any,
+    score_buffers: Sequence[Any] = (),
+    mask_buffers: Sequence[Any] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and each row's log-sum-exp and greatest score in base 2. What nobody reads is dropped later.
+
+    As in eager, the mask function alone decides what is seen: the table of blocks only says what a kernel may skip.
+    """
+    if torch.is_autocast_enabled(kind := query.device.type) and query.dtype != torch.float64:
+        query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
+    with torch.autocast(kind, enabled=False):
+        wide = torch.promote_types(query.dtype, torch.float32)
+        keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        scores = query.to(wide) @ keys.to(wide).transpose(-2, -1) * scale
+        places = [torch.arange(size, device=query.device) for size in scores.shape]
+        seen = _everywhere(block_mask[-1], [], places, mask_buffers)
+        scores = torch.where(seen, _everywhere(score_mod, [scores], places, score_buffers), -math.inf)
+        if all(node.op in ("placeholder", "output") for node in score_mod.graph.nodes):
+            output = fused_ops.attention(query, key, value, seen, scale, False)
+        else:
+            output = private.safe_softmax(scores, -1).to(query.dtype) @ values
+        return output, scores.logsumexp(-1) / math.log(2), scores.amax(-1) / math.log(2)
+
+
+def _everywhere(function: Any, scores: list[Tensor], places: list[Tensor], buffers: Sequence[Any]) -> Tensor:
+    """A function of one batch, head, query and key, for all of them."""
+    for dim in reversed(range(len(places))):
+        mapped = [0 if other == dim else None for other in range(len(places))]
+        function = torch.vmap(function, (*[0] * len(scores), *mapped, *[None] * len(buffers)))
+    with private.IndexWithTensors():
+        return function(*scores, *places, *buffers)
+
+
+_SPELLINGS: dict[str, Callable[..., Any]] = {
+    "flex_attention": _flex_attention,
+    "tag_activation_checkpoint": lambda body, *args, **settings: body(*args),  # it matters only to gradients
+}
