@@ -34,7 +34,7 @@ def add_pipeline_arguments(parser: argparse.ArgumentParser) -> None:
     add("--image", type=Path, metavar="FILE", help="the starting picture, for a pipeline that takes one")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="default: %(default)s")
     add("--steps", type=positive, metavar="N", help="denoising steps (default: the pipeline's)")
-    add("--size", type=_size, metavar="WxH", help="in pixels, such as 768x512, or 512 for a square")
+    add("--size", type=size, metavar="WxH", help="in pixels, such as 768x512, or 512 for a square")
     add("--height", type=positive, metavar="N", help="one side of --size")
     add("--width", type=positive, metavar="N", help="the other side")
     add("--seed", type=_seed, default=0, metavar="N", help="default: %(default)s")
@@ -58,14 +58,20 @@ def add_accel_arguments(parser: argparse.ArgumentParser) -> None:
 
 def accel_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keywords for `enable_accel`, checked now: a typing error should not wait for a model to load."""
-    from accelshim.compiler.targets import check_target_name
     from accelshim.devices import attention, resolve_device
     from accelshim.options import Options
 
     options = {"target": args.target, "attention": args.attention, "strict": args.strict}
-    check_target_name(Options.parse(options).target)
+    check_target(Options.parse(options).target)
     attention.select(args.attention, resolve_device(args.device))
     return options
+
+
+def check_target(name: str) -> None:
+    from accelshim.compiler import targets
+
+    if name != "auto":
+        targets.find(name)
 
 
 def load_pipeline(args: argparse.Namespace) -> Any:
@@ -146,7 +152,7 @@ def _seed(text: str) -> int:
     return int(text)
 
 
-def _size(text: str) -> tuple[int, int]:
+def size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size: write 768x512, or 512 for a square")
     return int(match[1]), int(match[2] or match[1])

@@ -1,0 +1,75 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+from PIL import Image
+
+from accelshim import accel_report
+from accelshim.testing.pipelines import tiny_pipeline
+from tests.cli.support import free_port, levels_apart, python, stock
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    """Runs a script of examples/ in this process, from an empty folder, and gives its globals."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *words):
+        monkeypatch.setattr(sys, "argv", [name, *words])
+        return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+    return run
+
+
+@pytest.mark.parametrize(("script", "name"), [("sdxl", "sdxl"), ("pixart", "pixart-sigma"), ("flux2", "flux2-klein")])
+def test_tiny_runs_compiled_and_gives_the_stock_picture(example, script, name):
+    pipe = example(f"{script}.py", "--tiny", "--prompt", "fog", "--seed", "5", "--steps", "3")["pipe"]
+    assert levels_apart(f"out/{name}.png", stock(name, 5, prompt="fog", num_inference_steps=3)) <= 1
+    report = accel_report(pipe).to_dict()
+    assert report["compiled_calls"] > 0
+    assert report["fallbacks"] == []
+
+
+def test_a_folder_a_size_and_a_dtype(example, monkeypatch):
+    monkeypatch.setenv("ACCELSHIM_DISABLE_COMPILE", "1")
+    tiny_pipeline("sdxl").save_pretrained("model")
+    words = ("--model", "model", "--size", "24", "16", "--dtype", "bfloat16", "--steps", "1", "--device", "cpu")
+    assert str(example("sdxl.py", *words)["pipe"].unet.dtype) == "torch.bfloat16"
+    with Image.open("out/sdxl.png") as picture:
+        assert picture.size == (24, 16)
+
+
+def test_a_missing_folder_is_explained(example, capsys):
+    with pytest.raises(SystemExit):
+        example("pixart.py", "--model", "./absent")
+    assert "does not exist" in capsys.readouterr().err
+
+
+def test_the_demo_works_offline_and_says_so(example, monkeypatch, capsys):
+    def offline(*args, **kwargs):
+        raise OSError("no network")
+
+    monkeypatch.setattr(diffusers.DDPMPipeline, "from_pretrained", offline)
+    example("demo.py", "--steps", "3")
+    out = capsys.readouterr().out
+    assert all(text in out for text in ("offline", "random weights", "Speed-up", "native"))
+    assert float(re.search(r"at most (\S+) of 255", out)[1]) < 0.5
+    with Image.open("out/demo.png") as sheet:
+        left, right = np.split(np.asarray(sheet, dtype=int)[24:, 24:], 2, axis=1)
+    assert left.std() > 50
+    assert np.abs(left - right).max() <= 1
+
+
+def test_context_parallelism_composes_with_compiled_blocks(tmp_path):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    words = ["--tiny", "--prompt", "fog"]
+    out = python(*launch, "--master-port", free_port(), EXAMPLES / "context_parallel.py", *words, cwd=tmp_path)
+    assert levels_apart(tmp_path / "out/flux.png", stock("flux", prompt="fog")) <= 1
+    assert "all_to_all" in out
