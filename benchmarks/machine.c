@@ -1,0 +1,27 @@
+/* The two limits of a CPU: multiply-adds that need no memory, and reads that need no arithmetic. */
+#include "vec.h"
+
+enum { CHAINS = 12, STREAMS = 4, FETCH_AHEAD_FLOATS = 512 };
+
+int64_t flops_per_round(void) { return 2 * CHAINS * AS_LANES; }
+
+float multiply_add(int64_t rounds, float factor) {
+    as_vec sums[CHAINS], total = {0};
+    AS_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = as_splat(factor * (float)i);
+    while (rounds--) AS_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * factor + factor;
+    AS_UNROLL for (int i = 0; i < CHAINS; i++) total += sums[i];
+    return as_sum_lanes(total);
+}
+
+/* Several streams at once keep more reads in flight than one does. */
+float read_all(const float *data, int64_t count) {
+    as_vec sums[STREAMS] = {0}, total = {0};
+    int64_t length = count / STREAMS;
+    for (int64_t at = 0; at + FETCH_AHEAD_FLOATS < length; at += AS_LANES)
+        AS_UNROLL for (int i = 0; i < STREAMS; i++) {
+            __builtin_prefetch(data + i * length + at + FETCH_AHEAD_FLOATS);
+            sums[i] += as_load(data + i * length + at);
+        }
+    AS_UNROLL for (int i = 0; i < STREAMS; i++) total += sums[i];
+    return as_sum_lanes(total);
+}

@@ -1,0 +1,56 @@
+"""What this machine can do at best, on as many threads as torch uses: `python -m benchmarks.machine`."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from accelshim.compiler.targets.native.libraries import open_library
+from accelshim.compiler.targets.native.toolchain import find_toolchain
+
+_ROUNDS = 5_000_000
+_READ_BYTES = 1 << 30  # far more than any cache holds
+_ATTEMPTS = 10
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return open_library(find_toolchain().build({"machine.c": Path(__file__).with_suffix(".c").read_text()}))
+
+
+def _best_seconds(work: Callable[[int], object], threads: int) -> float:
+    best = float("inf")
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(_ATTEMPTS):
+            start = time.perf_counter()
+            list(pool.map(work, range(threads)))
+            best = min(best, time.perf_counter() - start)
+    return best
+
+
+def fma_peak() -> float:
+    """GFLOP/s of float32 multiply-adds in registers."""
+    library, threads = _library(), torch.get_num_threads()
+    seconds = _best_seconds(lambda _: library.multiply_add(ctypes.c_int64(_ROUNDS), ctypes.c_float(0.5)), threads)
+    return threads * _ROUNDS * library.flops_per_round() / seconds / 1e9
+
+
+def read_bandwidth() -> float:
+    """GB/s of reading a tensor from main memory."""
+    library, threads = _library(), torch.get_num_threads()
+    parts = torch.ones(threads, _READ_BYTES // 4 // threads)
+
+    def read(thread: int) -> None:
+        library.read_all(ctypes.c_void_p(parts[thread].data_ptr()), ctypes.c_int64(parts.shape[1]))
+
+    return parts.nbytes / _best_seconds(read, threads) / 1e9
+
+
+if __name__ == "__main__":
+    print(f"{torch.get_num_threads()} threads: {fma_peak():.0f} GFLOP/s, {read_bandwidth():.1f} GB/s")

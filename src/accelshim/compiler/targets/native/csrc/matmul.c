@@ -1,0 +1,181 @@
+/* Matmul. A block of a's rows is packed into bands once. Each task then takes a few panels' worth of columns through the
+   whole depth: it copies a slice of b into a panel, multiplies every band by it, and meanwhile fetches the next slice.
+   So b is read once per block, in any type or orientation, and its copy never leaves the first-level cache. */
+#include "matmul.h"
+
+#include "stages.h"
+
+enum { PART_ROWS = 48, THIN_ROWS = 12, PACKED_FLOATS = 4 << 20, LEAST_BLOCK_ROWS = 96 };
+
+typedef struct {
+    int64_t rows, panel_floats, cols;
+} blocking;
+
+#ifdef TUNE
+blocking BLOCKINGS[AS_BLOCKINGS + 1] = {
+#else
+static const blocking BLOCKINGS[AS_BLOCKINGS + 1] = {
+#endif
+    {528, 4096, 64}, {264, 4096, 128}, {528, 8192, 64}, {1056, 2048, 64}};
+
+typedef struct {
+    as_stages stages;
+    const as_matmul_args *args;
+    const as_row_source *source;
+    int64_t group_rows, block_rows, blocks_per_group; /* no block crosses into a group with another b */
+    int64_t slice_depth, task_panels;
+    int64_t wide_tasks; /* the tasks after these have one panel each, so that the threads finish together */
+} layout;
+
+typedef struct {
+    int64_t group, row, rows;
+} row_block;
+
+typedef struct {
+    const as_product *product;
+    int64_t col, cols;
+} column_block;
+
+static row_block rows_of(const layout *plan, int64_t block) {
+    int64_t group = block / plan->blocks_per_group, inside = block % plan->blocks_per_group * plan->block_rows;
+    int64_t row = group * plan->group_rows + inside;
+    return (row_block){group, row, as_min(as_min(plan->block_rows, plan->group_rows - inside), plan->args->m - row)};
+}
+
+/* Each product's columns are cut into wide tasks, and what is left over comes last, panel by panel. */
+static column_block columns_of(const layout *plan, int64_t task) {
+    int64_t width = plan->task_panels * AS_PANEL, wide_left = plan->wide_tasks;
+    int64_t narrow = task - plan->wide_tasks;
+    for (const as_product *product = plan->args->products;; product++) {
+        int64_t wide = as_min(wide_left, product->n / width);
+        if (narrow < 0 && task < wide) return (column_block){product, task * width, width};
+        int64_t col = wide * width + narrow * AS_PANEL;
+        if (narrow >= 0 && col < product->n) return (column_block){product, col, as_min(AS_PANEL, product->n - col)};
+        if (narrow >= 0) narrow -= as_ceil_div(product->n - wide * width, AS_PANEL);
+        task -= wide, wide_left -= wide;
+    }
+}
+
+static int64_t staging_step(int64_t k) { return as_round_up(k, AS_LANES) + AS_LANES; }
+
+/* A packed block is [slice][band], so that a pass over one slice reads it front to back. */
+static void pack_rows(const as_stages *stages, int64_t block, int64_t part, float *packed, float *own) {
+    const layout *plan = (const layout *)stages;
+    row_block span = rows_of(plan, block);
+    int64_t k = plan->args->k, first = part * PART_ROWS, rows = as_min(PART_ROWS, span.rows - first), direct = rows;
+    if (rows <= 0 || k == 0) return;
+    as_view view = {own, AS_F32, staging_step(k), 1};
+    if (plan->source) {
+        plan->source->write(plan->source->context, own, view.row_stride, span.row + first, rows);
+    } else {
+        as_view in_place = as_matrix_from(&plan->args->a, span.row + first, 0, &direct);
+        if (direct == rows) view = in_place;
+        else as_read_matrix(own, view.row_stride, &plan->args->a, span.row + first, rows, k);
+    }
+    int64_t step = view.col_stride == 1 ? AS_BAND : PART_ROWS; /* follow the source's order in memory */
+    for (int64_t i = 0; i < rows; i += step)
+        for (int64_t start = 0; start < k; start += plan->slice_depth) {
+            int64_t depth = as_min(plan->slice_depth, k - start);
+            as_view slice = as_view_from(view, i, start);
+            as_pack_bands(packed + start * plan->block_rows + (first + i) * as_round_up(depth, AS_LANES), &slice,
+                          as_min(step, rows - i), depth);
+        }
+}
+
+static as_lookahead look_ahead(const layout *plan, row_block span, column_block columns, int64_t start, int64_t col,
+                               int64_t depth_now) {
+    as_view slice = as_view_from(as_weights(columns.product, span.group), start, columns.col + col);
+    return as_look_ahead(&slice, as_min(plan->slice_depth, plan->args->k - start), as_min(AS_PANEL, columns.cols - col),
+                         as_ceil_div(span.rows, AS_BAND) * depth_now / AS_LANES);
+}
+
+static void multiply_columns(const as_stages *stages, int64_t block, int64_t task, int64_t next, const float *packed,
+                             float *own) {
+    const layout *plan = (const layout *)stages;
+    row_block span = rows_of(plan, block);
+    if (span.rows <= 0) return;
+    column_block columns = columns_of(plan, task);
+    as_view weights = as_view_from(as_weights(columns.product, span.group), 0, columns.col);
+    int64_t k = plan->args->k, row_step = as_round_up(columns.cols, AS_PANEL);
+    float *panel = own, *sums = own + plan->slice_depth * AS_PANEL;
+    if (k == 0) as_zero_block(sums, row_step, span.rows, row_step);
+    for (int64_t start = 0; start < k; start += plan->slice_depth) {
+        int64_t depth = as_min(plan->slice_depth, k - start), padded = as_round_up(depth, AS_LANES);
+        for (int64_t col = 0; col < columns.cols; col += AS_PANEL) {
+            as_view slice = as_view_from(weights, start, col);
+            as_pack_panel(panel, &slice, depth, as_min(AS_PANEL, columns.cols - col));
+            as_lookahead ahead = {0};
+            if (col + AS_PANEL < columns.cols) ahead = look_ahead(plan, span, columns, start, col + AS_PANEL, padded);
+            else if (start + depth < k) ahead = look_ahead(plan, span, columns, start + depth, 0, padded);
+            else if (next >= 0) ahead = look_ahead(plan, span, columns_of(plan, next), 0, 0, padded);
+            as_multiply(sums + col, row_step, start > 0, packed + start * plan->block_rows, span.rows, panel, depth,
+                        &ahead);
+        }
+    }
+    as_finish(&columns.product->epilogue, sums, row_step, span.row, columns.col, span.rows, columns.cols);
+}
+
+/* The size of near equal pieces of `total`, none above `most` unless `grain` is. */
+static int64_t even_pieces(int64_t total, int64_t most, int64_t grain) {
+    return as_max(grain, as_round_up(as_ceil_div(total, as_max(1, as_ceil_div(total, most))), grain));
+}
+
+static layout lay_out(const as_matmul_args *args, const as_row_source *source, int64_t threads) {
+    layout plan = {.stages = {.pack = pack_rows, .use = multiply_columns}, .args = args, .source = source};
+    if (args->m == 0) return plan;
+    blocking sizes = BLOCKINGS[args->variant <= AS_BLOCKINGS ? args->variant : 0];
+    plan.task_panels = as_max(1, sizes.cols / AS_PANEL);
+    plan.group_rows = args->m;
+    int64_t panels = 0, whole_tasks = 0, k = as_round_up(args->k, AS_LANES);
+    for (const as_product *product = args->products; product < args->products + args->count; product++) {
+        panels += as_ceil_div(product->n, AS_PANEL);
+        whole_tasks += product->n / (plan.task_panels * AS_PANEL);
+        if (product->b_group_stride) plan.group_rows = as_min(args->m, args->a.group_rows);
+    }
+    int64_t groups = as_ceil_div(args->m, plan.group_rows);
+    int64_t most_rows = as_min(sizes.rows, PACKED_FLOATS / as_max(k, 1));
+    most_rows = as_min(most_rows, args->m * panels / (4 * threads)); /* few columns: share out rows instead */
+    plan.block_rows = even_pieces(plan.group_rows, as_max(most_rows, LEAST_BLOCK_ROWS), AS_BAND);
+    plan.blocks_per_group = as_ceil_div(plan.group_rows, plan.block_rows);
+    plan.slice_depth = even_pieces(k, as_max(128, sizes.panel_floats / AS_PANEL), 16);
+
+    plan.stages.blocks = groups * plan.blocks_per_group;
+    int64_t narrow = threads == 1 || plan.stages.blocks >= 8 * threads ? 0 : threads * plan.task_panels;
+    plan.wide_tasks = as_min(whole_tasks, as_max(0, panels - narrow) / plan.task_panels);
+    plan.stages.tasks = panels - plan.wide_tasks * (plan.task_panels - 1);
+    plan.stages.parts = as_ceil_div(plan.block_rows, PART_ROWS);
+    plan.stages.packed_floats = plan.block_rows * k;
+    int staged = source || args->a.group_rows < args->m;
+    plan.stages.private_floats = as_max((plan.slice_depth + plan.block_rows * plan.task_panels) * AS_PANEL,
+                                        staged ? PART_ROWS * staging_step(k) : 0);
+    return plan;
+}
+
+int64_t as_blocked_bytes(const as_matmul_args *args, const as_row_source *source, int64_t threads) {
+    layout plan = lay_out(args, source, threads);
+    return as_stages_bytes(&plan.stages, threads);
+}
+
+void as_blocked_matmul(const as_team *team, const as_matmul_args *args, const as_row_source *source) {
+    layout plan = lay_out(args, source, team->size);
+    as_run_stages(team, &plan.stages);
+}
+
+/* The variant after the blockings is the thin form, where that is possible but not the first choice. */
+static int is_thin(const as_matmul_args *args) {
+    return (args->variant == 0 ? args->m <= THIN_ROWS : args->variant > AS_BLOCKINGS) && as_thin_suits(args);
+}
+
+int64_t as_matmul_variants(const void *pointer) {
+    const as_matmul_args *args = pointer;
+    return args->m <= 4 ? 0 : AS_BLOCKINGS + (args->m > THIN_ROWS && as_thin_suits(args));
+}
+
+int64_t as_matmul_workspace(const void *args, int64_t threads) {
+    return is_thin(args) ? as_thin_bytes(args, threads) : as_blocked_bytes(args, 0, threads);
+}
+
+void as_matmul(const as_team *team, const void *args) {
+    if (is_thin(args)) as_thin_matmul(team, args);
+    else as_blocked_matmul(team, args, 0);
+}

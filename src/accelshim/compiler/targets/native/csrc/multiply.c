@@ -1,0 +1,95 @@
+#include "multiply.h"
+
+/* Fewer than four rows take as long as four: each sum waits for its previous multiply-add. */
+enum { SHORT_BAND = 4, BAND_LOOKAHEAD_BYTES = 1536 };
+
+as_lookahead as_look_ahead(const as_view *view, int64_t rows, int64_t cols, int64_t chunks) {
+    int by_row = view->col_stride == 1;
+    if (!by_row && view->row_stride != 1) return (as_lookahead){0};
+    int64_t size = as_size_of(view->dtype), stride = (by_row ? view->row_stride : view->col_stride) * size;
+    uintptr_t start = (uintptr_t)view->data;
+    int64_t slack = stride % AS_LINE ? AS_LINE - size : (int64_t)(start % AS_LINE);
+    int64_t run_bytes = as_round_up((by_row ? cols : rows) * size + slack, AS_LINE);
+    int64_t lines = (by_row ? rows : cols) * run_bytes / AS_LINE;
+    return (as_lookahead){start, start + run_bytes, run_bytes, stride, lines, as_ceil_div(lines, as_max(chunks, 1))};
+}
+
+AS_INLINE void fetch_some(as_lookahead *ahead) {
+    for (int64_t i = as_min(ahead->lines_per_chunk, ahead->lines); i > 0; i--, ahead->lines--) {
+        __builtin_prefetch((const void *)ahead->next, 0, 2);
+        ahead->next += AS_LINE;
+        if (ahead->next == ahead->run_end) {
+            ahead->run_end += ahead->stride;
+            ahead->next = ahead->run_end - ahead->run_bytes;
+        }
+    }
+}
+
+AS_INLINE void add_products(as_vec sum[][AS_PANEL_VECTORS], const float *band, int rows, const float *panel) {
+    as_vec column[AS_PANEL_VECTORS];
+    AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) column[j] = as_load(panel + j * AS_LANES);
+    AS_UNROLL for (int i = 0; i < rows; i++)
+        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] += band[i * AS_LANES] * column[j];
+}
+
+AS_INLINE void multiply_band(float *sums, int64_t row_step, int add, const float *band, int rows, const float *panel,
+                             int64_t depth, as_lookahead *ahead) {
+    as_vec sum[AS_BAND][AS_PANEL_VECTORS];
+    AS_UNROLL for (int i = 0; i < rows; i++) {
+        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] = (as_vec){0};
+        AS_UNROLL for (int j = 0; j < AS_PANEL; j += AS_LINE / 4) __builtin_prefetch(sums + i * row_step + j, 1);
+    }
+    for (; depth >= AS_LANES; depth -= AS_LANES, band += AS_CHUNK, panel += AS_LANES * AS_PANEL) {
+        fetch_some(ahead);
+        AS_UNROLL for (int i = 0; i < AS_CHUNK * 4; i += AS_LINE)
+            __builtin_prefetch((const void *)((uintptr_t)band + BAND_LOOKAHEAD_BYTES + i));
+        _Pragma("GCC unroll 8") for (int k = 0; k < AS_LANES; k++) add_products(sum, band + k, rows, panel + k * AS_PANEL);
+    }
+    for (int64_t k = 0; k < depth; k++) add_products(sum, band + k, rows, panel + k * AS_PANEL);
+    if (add)
+        AS_UNROLL for (int i = 0; i < rows; i++)
+            AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] += as_load(sums + i * row_step + j * AS_LANES);
+    AS_UNROLL for (int i = 0; i < rows; i++)
+        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) as_store(sums + i * row_step + j * AS_LANES, sum[i][j]);
+}
+
+void as_multiply(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
+                 int64_t depth, as_lookahead *ahead) {
+    int64_t band_floats = AS_BAND * as_round_up(depth, AS_LANES);
+    as_lookahead cursor = ahead ? *ahead : (as_lookahead){0};
+    for (; rows > SHORT_BAND; rows -= AS_BAND, sums += AS_BAND * row_step, bands += band_floats)
+        multiply_band(sums, row_step, add, bands, AS_BAND, panel, depth, &cursor);
+    if (rows > 0) multiply_band(sums, row_step, add, bands, SHORT_BAND, panel, depth, &cursor);
+    if (ahead) *ahead = cursor;
+}
+
+void as_pack_bands(float *bands, const as_view *from, int64_t rows, int64_t depth) {
+    enum { ROWS = 48, COLS = 64 }; /* whole bands and whole vectors */
+    int64_t padded = as_round_up(depth, AS_LANES);
+    for (int64_t row = rows; row % AS_BAND; row++)
+        as_zero_block(bands + as_band_row(row, padded), AS_CHUNK, padded / AS_LANES, AS_LANES);
+    if (from->col_stride == 1) {
+        for (int64_t row = 0; row < rows; row += AS_BAND) {
+            as_view band = as_view_from(*from, row, 0);
+            as_read_block(bands + row * padded, AS_LANES, AS_CHUNK, &band, as_min(AS_BAND, rows - row), depth);
+        }
+        return;
+    }
+    _Alignas(64) float staged[ROWS * COLS];
+    for (int64_t col = 0; col < depth; col += COLS)
+        for (int64_t row = 0; row < rows; row += ROWS) {
+            int64_t height = as_min(ROWS, rows - row), width = as_min(COLS, depth - col);
+            as_view part = as_view_from(*from, row, col);
+            as_read_block(staged, COLS, AS_LANES, &part, height, width);
+            for (int64_t i = 0; i < height; i += AS_BAND)
+                as_read_block(bands + (row + i) * padded + col * AS_BAND, AS_LANES, AS_CHUNK,
+                              &(as_view){staged + i * COLS, AS_F32, COLS, 1}, as_min(AS_BAND, height - i),
+                              as_round_up(width, AS_LANES));
+        }
+}
+
+void as_pack_panel(float *panel, const as_view *from, int64_t depth, int64_t cols) {
+    int64_t filled = as_round_up(cols, AS_LANES);
+    as_read_block(panel, AS_PANEL, AS_LANES, from, depth, cols);
+    if (filled < AS_PANEL) as_zero_block(panel + filled, AS_PANEL, depth, AS_PANEL - filled);
+}

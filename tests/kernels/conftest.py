@@ -1,0 +1,88 @@
+"""Builds the kernels at each vector width that this CPU runs, and calls them through runner.c.
+
+KERNEL_TEST_CC replaces those builds with one by the given command, and KERNEL_TEST_EMULATOR is what runs it.
+"""
+
+import array
+import os
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from accelshim.compiler.targets.native.toolchain import SOURCES, find_toolchain
+from tests.kernels.calls import is_address
+
+KERNELS = ("matmul", "conv", "attention", "group_stats")  # as in runner.c
+WIDTHS = {
+    "AVX512": {"avx512": [], "avx2": ["-mno-avx512f"], "portable": ["-mno-avx"]},
+    "AVX2": {"avx2": [], "portable": ["-mno-avx"]},
+}.get(torch.backends.cpu.get_cpu_capability(), {"native": []})
+if "KERNEL_TEST_CC" in os.environ:
+    WIDTHS = {"given": []}
+
+
+def build(folder, flags):
+    if given := os.environ.get("KERNEL_TEST_CC"):
+        compiler = shlex.split(given)
+    else:
+        toolchain = find_toolchain()
+        compiler = [*toolchain.command, *toolchain.flags, *flags]
+    sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith("loop")]
+    sources.append(Path(__file__).with_name("runner.c"))
+
+    def run(*arguments):
+        subprocess.run([*compiler, "-I", SOURCES, *arguments], cwd=folder, check=True)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda source: run("-c", source), sources))
+    run(*folder.glob("*.o"), "-o", "runner", "-lm")
+    return [*shlex.split(os.environ.get("KERNEL_TEST_EMULATOR", "")), folder / "runner"]
+
+
+class Runner:
+    def __init__(self, command):
+        self.command, self.process = command, None
+
+    def __call__(self, call, threads):
+        """Runs the call on its tensors, and returns how many variants it has."""
+        if self.process is None:
+            environment = {**os.environ, "OMP_WAIT_POLICY": "passive"}
+            self.process = subprocess.Popen(
+                self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+            )
+        words, relocations, buffers = list(call.words), [], {}
+        for index, word in enumerate(words):
+            if is_address(word):
+                storage = word.untyped_storage()
+                buffers.setdefault(storage.data_ptr(), torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+                relocations += [index, list(buffers).index(storage.data_ptr())]
+                words[index] = word.storage_offset() * word.element_size()
+        header = [KERNELS.index(call.kernel), threads, len(words), len(relocations) // 2, len(buffers)]
+        request = array.array("q", [*header, *words, *relocations, *map(len, buffers.values())])
+        self.process.stdin.writelines([request, *buffers.values()])
+        self.process.stdin.flush()
+        reply = array.array("q", self.process.stdout.read(16))
+        if not reply:
+            pytest.fail(f"{call.kernel} ended its process with status {self.close()}")
+        for buffer in buffers.values():
+            self.process.stdout.readinto(buffer)
+        assert reply[0] == 0
+        return reply[1]
+
+    def close(self):
+        process, self.process = self.process, None
+        if process is None:
+            return 0
+        process.communicate()
+        return process.returncode
+
+
+@pytest.fixture(scope="session", params=WIDTHS)
+def run(request, tmp_path_factory):
+    runner = Runner(build(tmp_path_factory.mktemp(request.param), WIDTHS[request.param]))
+    yield runner
+    assert runner.close() == 0

@@ -1,0 +1,74 @@
+import random
+
+import pytest
+import torch
+
+from tests.kernels import calls
+from tests.kernels.tensors import THREADS, apply_posts, assert_matches, noise, some_posts
+
+
+def product(rng, groups, rows, k, n, own_b=False):
+    def operand():
+        shape = rng.choice([(1, 1, n), (groups, 1, n), (groups, rows, 1), (groups, rows, n)])
+        return noise(rng, shape, rng.choice([(0, 1, 2), (0, 2, 1)]))
+
+    b = noise(
+        rng,
+        (groups if own_b else 1, k, n),
+        rng.choice([(0, 1, 2), (0, 2, 1), (0, 2, 1), (1, 2, 0)]),
+        scale=max(k, 1) ** -0.5,
+    )
+    out = noise(rng, (groups, rows, n), rng.choice([(0, 1, 2), (0, 1, 2), (0, 2, 1), (1, 2, 0)]))
+    return b if own_b else b[0], out, some_posts(rng, operand)
+
+
+def check(run, a, products, threads):
+    """Every variant."""
+    variant = variants = 0
+    while variant <= variants:
+        for _, out, _ in products:
+            out.fill_(torch.nan)
+        variants = run(calls.matmul(a, products, variant), threads)
+        for b, out, posts in products:
+            assert_matches(out, apply_posts(a.double() @ b.double(), posts))
+        variant += 1
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (2, 13), (14, 70), (71, 300)], ids=str)
+def test_any_types_layouts_and_epilogues(run, rows):
+    rng = random.Random(rows[0])
+    for _ in range(20):
+        groups, count, k = rng.choice((1, 1, 2, 3)), rng.randint(*rows), rng.choice((1, 7, 64, 100, 333))
+        a = noise(rng, (groups, count, k), rng.choice([(0, 1, 2), (0, 1, 2), (0, 2, 1), (1, 2, 0)]))
+        sizes = [rng.choice((1, 5, 64, 77, 200)) for _ in range(rng.randint(1, 3))]
+        check(run, a, [product(rng, groups, count, k, n, rng.random() < 0.2) for n in sizes], rng.choice(THREADS))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1200, 40, 70), (1, 50, 5000), (8, 2100, 610), (100, 1500, 130), (0, 8, 8), (8, 0, 8), (8, 8, 0)], ids=str
+)
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_long_and_empty_sizes(run, shape, threads):
+    rng = random.Random(threads)
+    m, k, n = shape
+    check(run, noise(rng, (1, m, k)), [product(rng, 1, m, k, n)], threads)
+
+
+@pytest.mark.parametrize("m", [1, 8, 130])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["gpt2", "linear"])
+def test_the_threads_do_not_change_a_bit(run, m, order):
+    rng = random.Random(0)
+    a, b = noise(rng, (1, m, 300)), noise(rng, (300, 333), order)
+    outs = [torch.empty(1, m, 333) for _ in THREADS]
+    for threads, out in zip(THREADS, outs, strict=True):
+        run(calls.matmul(a, [(b, out, [])]), threads)
+        assert torch.equal(out, outs[0])
+
+
+@pytest.mark.parametrize("m", [2, 40])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["gpt2", "linear"])
+def test_nan_and_infinity_reach_only_their_own_rows_and_columns(run, m, order):
+    rng = random.Random(0)
+    a, b = noise(rng, (1, m, 37)), noise(rng, (37, 21), order)
+    a[0, 1, 36], b[36, 20], b[0, 3] = torch.nan, torch.inf, -torch.inf
+    check(run, a, [(b, noise(rng, (1, m, 21)), [])], 2)
