@@ -21,8 +21,8 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, tor
 _generator = torch.Generator()
 
 
-def context(cache=None, **options):
-    return Context(get_device("cpu"), CPU, Options(**options), cache or Cache())
+def context(cache=None, dump=lambda name, text: None, **options):
+    return Context(get_device("cpu"), CPU, Options(**options), cache or Cache(), dump)
 
 
 def sample(*shape, dtype=torch.float32, seed=0):

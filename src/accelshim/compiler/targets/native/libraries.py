@@ -16,6 +16,8 @@ from accelshim.compiler.targets.native import codegen
 from accelshim.compiler.targets.native.toolchain import SOURCES, Toolchain, find_toolchain
 from accelshim.errors import CompileError
 
+KERNELS = "kernels"  # the kind of their entry in the cache
+
 # What this process has built or loaded. Each is only ever added to, so threads and forks need no lock.
 _built: dict[str, bytes] = {}
 _opened: dict[bytes, ctypes.CDLL] = {}
@@ -45,8 +47,12 @@ def fetch_kernels(cache: Cache, key: str) -> bytes:
         files = {name: text for name, text in _sources().items() if name.endswith(".c")}
         return _built.get(key) or find_toolchain(cache).build(files)
 
-    _built[key] = library = cache.fetch("kernels", key, build)
+    _built[key] = library = cache.fetch(KERNELS, key, build)
     return library
+
+
+def open_kernels(cache: Cache, key: str) -> ctypes.CDLL:
+    return open_library(fetch_kernels(cache, key))
 
 
 def start_kernels(cache: Cache) -> None:

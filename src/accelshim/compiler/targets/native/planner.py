@@ -13,7 +13,6 @@ from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.ops import COMPOSITES, ELEMENTWISE, VIEWS
 from accelshim.compiler.targets.native import arithmetic, layers, products
 from accelshim.compiler.targets.native.assembly import Cat, Gather, Overwrite, Pad
-from accelshim.compiler.targets.native.libraries import _sources
 from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
 from accelshim.compiler.targets.native.steps import DTYPE_CODES, Step, TorchStep
 from accelshim.compiler.targets.native.values import FLOATS, Deferred, Item, filled, leaves, literal, memory_order
@@ -45,9 +44,6 @@ def has_kernel(op: Op) -> bool:
         return False
     if op.kind not in _FLOAT_KERNELS:
         return True
-    needed = {"conv": "as_conv", "attention": "as_attention", "group_norm": "as_group_stats"}.get(op.kind)
-    if needed and not any(f"void {needed}(" in text for text in _sources().values()):
-        return False
     if op.kind == "conv" and (op.attrs["groups"] != 1 or op.attrs["transposed"] or len(op.results[0].shape) > 4):
         return False
     if op.kind in ("conv", "attention") and 0 in op.operands[0].shape:

@@ -24,7 +24,6 @@ _MAX_POSTS = 6
 _MAX_PRODUCTS = 3
 _POST_WORDS = 8
 _COUNT_WORD = 9  # of `as_matmul_args`; what comes before it describes the left operand
-VARIANT_WORD = {"matmul": 2, "conv": 15}
 
 
 def _matrix(view: View | None) -> list[Word] | None:
@@ -92,6 +91,7 @@ class _Matmul(Product):
     a: list[Word]
     b: View  # [groups, k, n]
     m: int
+    variant: int
 
     def matrix(self, view: View) -> list[Word] | None:
         return _matrix(view)
@@ -100,7 +100,7 @@ class _Matmul(Product):
         (_, k, n), (group_stride, k_stride, n_stride) = self.b.shape, self.b.strides
         k_stride, n_stride = k_stride if k > 1 else 1, n_stride if n > 1 else k * k_stride
         product = [address(self.b), n, dtype_code(self.b), k_stride, n_stride, group_stride, *epilogue]
-        return "matmul", [self.m, k, 0, *self.a, 1, *product], f"[{self.m}, {k}] x {n}", 2 * self.m * k * n
+        return "matmul", [self.m, k, self.variant, *self.a, 1, *product], f"[{self.m}, {k}] x {n}", 2 * self.m * k * n
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +116,7 @@ class _Conv(Product):
         return "conv", [*self.head, *epilogue], self.sizes, self.flops
 
 
-def matmul(schedule: Schedule, a: Item, b: Item, shape: tuple[int, ...]) -> Item:
+def matmul(schedule: Schedule, a: Item, b: Item, shape: tuple[int, ...], variant: int) -> Item:
     k, n = b.shape[-2:]
     if k == 0:
         return filled(0, torch.float32, shape)
@@ -125,24 +125,27 @@ def matmul(schedule: Schedule, a: Item, b: Item, shape: tuple[int, ...]) -> Item
     describe = (lambda view: _grouped(view, groups)) if groups > 1 else _matrix
     left = describe(schedule.suited(a, describe))
     assert left is not None
-    return defer(_Matmul(left, right, math.prod(shape[:-1])), torch.float32, shape)
+    return defer(_Matmul(left, right, math.prod(shape[:-1]), variant), torch.float32, shape)
 
 
-def conv(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
+def conv(
+    schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...], variant: int
+) -> Item:
     """A 1-d or 2-d convolution with one group."""
     x, weight, *bias = operands
     stride, padding, dilation = attrs["stride"], attrs["padding"], attrs["dilation"]
     if len(shape) == 3:
         x, weight = (schedule.reshape(item, (*item.shape[:2], 1, item.shape[2])) for item in (x, weight))
         taller = {"stride": (1, *stride), "padding": (0, *padding), "dilation": (1, *dilation)}
-        return schedule.reshape(conv(schedule, [x, weight, *bias], taller, (*shape[:2], 1, shape[2])), shape)
+        flat = conv(schedule, [x, weight, *bias], taller, (*shape[:2], 1, shape[2]), variant)
+        return schedule.reshape(flat, shape)
     image, low, stage, notes = _input_stage(schedule, x)
     kernel = schedule.plain(weight)
     filters, channels, *window = kernel.shape
-    head = [*image.shape, filters, *window, *shape[2:], *stride, padding[0] + low[0], padding[1] + low[1], *dilation, 0]
+    head = [*image.shape, filters, *window, *shape[2:], *stride, padding[0] + low[0], padding[1] + low[1], *dilation]
     sizes = " ".join([f"{list(image.shape)} x {list(kernel.shape)}", *notes])
     flops = 2 * math.prod(shape) * channels * math.prod(window)
-    product: Product | None = _Conv([*head, *stage, *tensor4(image), *tensor4(kernel)], sizes, flops)
+    product: Product | None = _Conv([*head, variant, *stage, *tensor4(image), *tensor4(kernel)], sizes, flops)
     if bias and product:
         offsets = schedule.plain(schedule.reshape(bias[0], (1, filters, 1, 1)))
         product = product.then("add", operand=offsets.broadcast(shape))

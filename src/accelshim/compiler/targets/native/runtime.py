@@ -6,7 +6,9 @@ import array
 import collections
 import ctypes
 import functools
+import os
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from accelshim.compiler.targets.native.libraries import open_library
 
 _CPU = torch.device("cpu")
 _data_ptr = torch.Tensor.data_ptr
+_OMP_PAUSE_SOFT = 1
 
 # By `as_status`. The types are those that eager raises.
 _ERRORS: dict[int, tuple[type[Exception], str]] = {
@@ -31,6 +34,18 @@ _ERRORS: dict[int, tuple[type[Exception], str]] = {
     ),
     3: (RuntimeError, "ZeroDivisionError: an integer is divided by zero in a compiled region"),
 }
+
+
+def _end_idle_threads() -> None:
+    """OpenMP's threads do not survive a fork, and a child that expects them hangs. We use them for work so small that
+    eager would not, so they are ended before a fork; parent and child each start new ones when they need them."""
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    if pause is not None and torch.get_num_threads() > 1:
+        pause(_OMP_PAUSE_SOFT)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_idle_threads)
 
 
 def _address(words: array.array[int]) -> int:
@@ -150,4 +165,5 @@ def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
                 tensors[slot] = None
         return outputs
 
+    weakref.finalize(run, kernels.as_release)  # the scratch memory may have grown for this program alone
     return Executable(run, dict(library_kernels), fallbacks)

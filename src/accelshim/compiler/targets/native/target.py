@@ -1,14 +1,16 @@
-"""The native target from end to end: plan, generate, build, load."""
+"""The native target from end to end: tune, plan, generate, build, load."""
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Collection, Mapping
 
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Context, Executable, Target
-from accelshim.compiler.targets.native import codegen, libraries, runtime
+from accelshim.compiler.targets.native import codegen, cpu, libraries, runtime
+from accelshim.compiler.targets.native.autotune import Tuner
 from accelshim.compiler.targets.native.binary import Binary, encode, loop_functions
-from accelshim.compiler.targets.native.planner import make_plan
+from accelshim.compiler.targets.native.planner import Plan, make_plan
 from accelshim.compiler.targets.native.toolchain import find_toolchain
 from accelshim.errors import UnavailableError
 
@@ -17,7 +19,14 @@ class NativeTarget(Target):
     """Generated C and our own kernels, on the CPU. docs/native.md explains it."""
 
     name = "native"
-    switches = ("native_loop_fusion", "native_epilogues", "native_siblings", "native_conv_input", "native_in_place")
+    switches = (
+        "native_loop_fusion",
+        "native_epilogues",
+        "native_siblings",
+        "native_conv_input",
+        "native_in_place",
+        "native_autotune",
+    )
 
     def unavailable(self, context: Context) -> str | None:
         if context.place.type != "cpu":
@@ -36,16 +45,30 @@ class NativeTarget(Target):
         return libraries.kernels_key(find_toolchain(context.cache))
 
     def build(self, program: Program, context: Context) -> bytes:
-        plan = make_plan(program, context.options.disable)
-        functions = loop_functions(plan)
+        plan = make_plan(program, context.options.disable, self._choices(program, context))
         context.dump("plan.txt", str(plan))
-        context.dump("loops.c", codegen.translation_unit(functions))
-        loops = libraries.fetch_loops(context.cache, functions)
-        key = self.fingerprint(context)
-        libraries.fetch_kernels(context.cache, key)
-        return encode(plan, key, loops).to_bytes()
+        context.dump("loops.c", codegen.translation_unit(loop_functions(plan)))
+        return self._encode(plan, context).to_bytes()
 
     def load(self, binary: bytes, program: Program, context: Context) -> Executable:
         decoded = Binary.from_bytes(binary)
-        kernels = libraries.open_library(libraries.fetch_kernels(context.cache, decoded.header["kernels"]))
-        return runtime.load(decoded, program, kernels)
+        return runtime.load(decoded, program, libraries.open_kernels(context.cache, decoded.header["kernels"]))
+
+    def machine(self, context: Context) -> Collection[str]:
+        return cpu.requirements()
+
+    def shared_entries(self, binary: bytes, context: Context) -> Mapping[tuple[str, str], bytes]:
+        key = Binary.from_bytes(binary).header["kernels"]
+        return {(libraries.KERNELS, key): libraries.fetch_kernels(context.cache, key)}
+
+    def _encode(self, plan: Plan, context: Context) -> Binary:
+        return encode(plan, self.fingerprint(context), libraries.fetch_loops(context.cache, loop_functions(plan)))
+
+    def _choices(self, program: Program, context: Context) -> dict[int, int]:
+        def prepare(trial: Program, choices: Mapping[int, int]) -> Executable:
+            return runtime.load(self._encode(make_plan(trial, (), choices), context), trial, kernels)
+
+        if "native_autotune" in context.options.disable:
+            return {}
+        kernels = libraries.open_kernels(context.cache, key := self.fingerprint(context))
+        return Tuner(context.cache, key, kernels, prepare).choices(program)

@@ -1,13 +1,11 @@
-"""The C compiler and the CPU: finding them, naming them for cache keys, and running one for the other."""
+"""The C compiler: finding it, naming it for cache keys, and running it."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import json
 import os
-import platform
 import shlex
 import shutil
 import subprocess
@@ -17,14 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from accelshim.compiler.cache import Cache
+from accelshim.compiler.targets.native.cpu import cpu_signature, extensions
 from accelshim.errors import CompileError, UnavailableError
-from accelshim.options import env_switch
 
 SOURCES = Path(__file__).with_name("csrc")
 
 _COMMON_FLAGS = ("-O2", "-fPIC", "-pipe", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv")
-_SANITIZER_FLAGS = ("-g", "-fsanitize=address", "-fno-omit-frame-pointer")
-_MACHINE_FLAGS = (("-march=native",), ("-mcpu=native",), ())
 _THREAD_FLAGS = (("-fopenmp",), ())
 _ADVICE = "Install gcc or clang, or name one in the environment variable CC."
 _PROBE = """#include <stdlib.h>
@@ -35,25 +31,6 @@ int threads(void) { return omp_get_max_threads(); }
 typedef float lanes __attribute__((vector_size(16)));
 lanes twice(lanes x) { return x + x; }
 """
-
-
-@functools.cache
-def cpu_signature() -> str:
-    """Equal on two machines only if code built for one runs on the other."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0].splitlines()
-    except OSError:
-        lines = []
-    fields = {name.strip(): value for name, _, value in (line.partition(":") for line in lines)}
-    features = sorted(fields.get("flags", fields.get("Features", "")).split()) or [
-        platform.processor(),
-        platform.node(),
-    ]
-    return f"{platform.system()}-{platform.machine()}-{hashlib.sha256(' '.join(features).encode()).hexdigest()[:16]}"
-
-
-def sanitizing() -> bool:
-    return env_switch("ACCELSHIM_SANITIZE")
 
 
 def _command() -> tuple[str, ...]:
@@ -113,8 +90,10 @@ def _cores() -> int:
 
 def _probe(bare: Toolchain) -> bytes:
     """The best flags that this compiler accepts, and its version."""
-    common = _COMMON_FLAGS + (_SANITIZER_FLAGS if sanitizing() else ())
-    for flags in (common + machine + threads for threads in _THREAD_FLAGS for machine in _MACHINE_FLAGS):
+    wanted = tuple(f"-m{name}" for name in extensions())
+    older = tuple(flag for flag in wanted if flag != "-mavx512bf16")
+    machines = dict.fromkeys([(*wanted, "-mtune=native"), older, ()])
+    for flags in (_COMMON_FLAGS + machine + threads for threads in _THREAD_FLAGS for machine in machines):
         try:
             dataclasses.replace(bare, flags=flags).build({"probe.c": _PROBE})
         except CompileError as error:
@@ -133,7 +112,7 @@ def find_toolchain(cache: Cache | None = None) -> Toolchain:
     command = _command()
     programs = [os.path.realpath(path) for word in command if (path := shutil.which(word))]  # as in "ccache gcc"
     files = [(path, os.path.getsize(path), os.path.getmtime(path)) for path in programs]
-    identity = json.dumps([files, command[1:], _COMMON_FLAGS, sanitizing(), cpu_signature()])
+    identity = json.dumps([files, command[1:], _COMMON_FLAGS, cpu_signature()])
     if identity not in _found:
         bare = Toolchain(command, hashlib.sha256(identity.encode()).hexdigest())
         probed = cache.fetch("toolchain", identity, lambda: _probe(bare)) if cache else _probe(bare)

@@ -1,0 +1,107 @@
+"""Chooses, by timing them, among our kernel's variants and torch's kernel for each op that is worth the trouble.
+
+A choice is cached under its trial and holds for any number of threads, so later runs repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+
+from accelshim.compiler.cache import Cache
+from accelshim.compiler.program import Input, Program
+from accelshim.compiler.targets.base import Executable
+from accelshim.compiler.targets.native.planner import LIBRARY, make_plan
+from accelshim.compiler.targets.native.steps import NativeStep
+from accelshim.compiler.targets.native.trials import WEIGHT_BYTES, trials
+
+# A challenger must take less than this share of the default's time. A trial does not show what the library's kernel
+# costs the ops around it, which can no longer be fused.
+_TO_BEAT = 0.94
+_LIBRARY_TO_BEAT = 0.85
+_HOPELESS = 1.3  # times the goal, in the first round; after it, whatever misses the goal is dropped
+_ROUNDS = 7
+
+_known: dict[str, bytes] = {}  # so that a process agrees with itself even where the cache cannot be written
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuner:
+    """`prepare` builds and loads a program under given choices. `machine` names the kernels and the CPU."""
+
+    cache: Cache
+    machine: str
+    kernels: ctypes.CDLL
+    prepare: Callable[[Program, Mapping[int, int]], Executable]
+
+    def choices(self, program: Program) -> dict[int, int]:
+        """For `make_plan`: by op number, a variant or LIBRARY."""
+        found = dict(trials(program))
+        best = {text: self._choice(trial) for text, trial in {t.text: t for t in found.values()}.items()}
+        return {index: best[trial.text] for index, trial in found.items()}
+
+    def _choice(self, trial: Program) -> int:
+        def decide() -> bytes:
+            with self.cache.lock("timing", self.machine):  # one race at a time, of all who share the cache
+                return _known.get(key) or str(self._race(trial)).encode()
+
+        key = f"{self.machine} {trial.text}"
+        _known[key] = choice = self.cache.fetch("choice", key, decide)
+        return int(choice)
+
+    def _race(self, trial: Program) -> int:
+        op = len(trial.ops) - 1
+        entrants = {
+            choice: self.prepare(trial, {op: choice}) for choice in (*range(1 + self._variants(trial)), LIBRARY)
+        }
+        arguments = _arguments(trial)
+        for choice in (0, LIBRARY):  # the first calls set up scratch memory and the library's kernel
+            entrants[choice].run(next(arguments))
+        return winner(list(entrants), lambda choice: _seconds(entrants[choice], next(arguments)))
+
+    def _variants(self, trial: Program) -> int:
+        for step in make_plan(trial).steps:
+            if isinstance(step, NativeStep) and hasattr(self.kernels, name := f"as_{step.kernel}_variants"):
+                words = (ctypes.c_int64 * len(step.words))(*(w if isinstance(w, int) else 0 for w in step.words))
+                return int(self.kernels[name](words))
+        return 0
+
+
+def winner(choices: list[int], seconds: Callable[[int], float]) -> int:
+    """Choice 0, unless another stays clearly ahead of it round after round: noise must not decide."""
+    best = dict.fromkeys(choices, math.inf)
+    for round_ in range(_ROUNDS):
+        best = {choice: min(time_, seconds(choice)) for choice, time_ in best.items()}
+        goals = {choice: best[0] * (_LIBRARY_TO_BEAT if choice == LIBRARY else _TO_BEAT) for choice in best if choice}
+        slack = _HOPELESS if round_ == 0 else 1
+        best = {choice: time_ for choice, time_ in best.items() if not choice or time_ < goals[choice] * slack}
+        if len(best) == 1:
+            break
+    return min(best, key=lambda choice: best[choice] / goals.get(choice, best[0]))
+
+
+def _seconds(executable: Executable, arguments: list[torch.Tensor]) -> float:
+    start = time.perf_counter()
+    executable.run(arguments)
+    return time.perf_counter() - start
+
+
+def _arguments(trial: Program) -> Iterator[list[torch.Tensor]]:
+    """Arguments for one call after another. A model's weights are not in the CPU's cache, so these move each time."""
+    first, moving, *rest = trial.inputs
+    count = math.prod(moving.value.shape)
+    places = min(_ROUNDS * 4, max(1, 3 * WEIGHT_BYTES // (count * moving.value.dtype.itemsize)))
+    pool = torch.full((places, count), 0.01, dtype=moving.value.dtype, device="cpu")
+    fixed = [_filled(item) for item in (first, *rest)]
+    for place in itertools.cycle(pool):
+        yield [fixed[0], place.view(moving.value.shape), *fixed[1:]]
+
+
+def _filled(item: Input) -> torch.Tensor:
+    return torch.full(item.value.shape, 0.01, dtype=item.value.dtype, device="cpu")

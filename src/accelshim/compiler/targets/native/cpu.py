@@ -1,0 +1,36 @@
+"""This CPU: the instructions that we build for, and a name for it in cache keys. None of it needs a compiler."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import platform
+
+import torch
+
+# torch's name for each extension, and the compiler's. Naming them, where `-march=native` would allow dozens more, lets
+# an exported package run on any maker's CPU that has these.
+_AVX2 = {"avx2": "avx2", "fma3": "fma", "f16c": "f16c", "bmi": "bmi", "bmi2": "bmi2"}
+_AVX512 = {f"avx512_{name}": f"avx512{name}" for name in ("f", "vl", "bw", "dq", "bf16")}
+_LEVELS = {"AVX2": _AVX2, "AVX512": _AVX2 | _AVX512}
+
+
+@functools.cache
+def extensions() -> tuple[str, ...]:
+    """What we use beyond the architecture's baseline. `ATEN_CPU_CAPABILITY` lowers it for us as it does for torch."""
+    present = torch.cpu.get_capabilities()
+    level = _LEVELS.get(torch.backends.cpu.get_cpu_capability(), {})
+    return tuple(name for known_as, name in level.items() if present.get(known_as))
+
+
+def requirements() -> list[str]:
+    """Code that is built here runs wherever all of these hold."""
+    return [platform.system(), platform.machine(), *extensions()]
+
+
+@functools.cache
+def cpu_signature() -> str:
+    """Equal on two machines only if code built for one runs on the other, and is likely to be as fast there."""
+    present = torch.cpu.get_capabilities()
+    traits = [present.get("cpu_name"), *sorted(name for name, value in present.items() if value is True), extensions()]
+    return f"{platform.system()}-{platform.machine()}-{hashlib.sha256(repr(traits).encode()).hexdigest()[:16]}"

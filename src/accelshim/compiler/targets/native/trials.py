@@ -1,0 +1,96 @@
+"""The small programs that stand for heavy ops in the autotuner: one op each, cut down until it is quick to time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from accelshim.compiler.program import Op, Program, Value
+from accelshim.compiler.program.builder import Builder
+from accelshim.compiler.program.sizes import dense_strides
+from accelshim.compiler.targets.native.planner import has_kernel
+
+WEIGHT_BYTES = 16 << 20  # the most in one trial
+
+_LEAST_MULTIPLY_ADDS = 1 << 27  # about a millisecond; below it, noise is larger than any difference
+_MOST_MULTIPLY_ADDS = 1 << 31
+_LEAST_ROWS = 16  # with fewer, reading the other operand is the whole cost
+
+
+def trials(program: Program) -> Iterator[tuple[int, Program]]:
+    """The number of each op that is worth tuning, with a program whose last op is like it."""
+    permuted = {op.results[0] for op in program.ops if op.kind == "permute"}
+    for index, op in enumerate(program.ops):
+        if op.kind not in ("matmul", "conv", "attention") or not has_kernel(op):
+            continue
+        b = Builder()
+        if op.kind == "matmul":
+            result = _matmul(b, op, transposed=op.operands[1] in permuted)
+        else:
+            result = _conv(b, op) if op.kind == "conv" else _attention(b, op)
+        if result is not None:
+            yield index, b.finish([result])
+
+
+def _input(b: Builder, dtype: torch.dtype, *shape: int) -> Value:
+    return b.input(dtype, shape, dense_strides(shape))
+
+
+def _rounded(size: int) -> int:
+    """Upwards, to three significant bits, so that nearby lengths share a trial."""
+    unit = 1 << max(0, size.bit_length() - 3)
+    return -(-size // unit) * unit
+
+
+def _halved(size: int, most: float, least: int = 1) -> int:
+    while size > most and size // 2 >= least:
+        size = -(-size // 2)
+    return size
+
+
+def _matmul(b: Builder, op: Op, transposed: bool) -> Value | None:
+    left, right = op.operands
+    *groups, k, n = right.shape
+    m = math.prod(left.shape[len(groups) : -1])
+    if m < _LEAST_ROWS or math.prod(groups) * m * k * n < _LEAST_MULTIPLY_ADDS:
+        return None
+    n = _halved(n, WEIGHT_BYTES / (k * left.dtype.itemsize))
+    m = _rounded(_halved(m, _MOST_MULTIPLY_ADDS / (k * n), least=512))
+    n = _halved(n, _MOST_MULTIPLY_ADDS / (m * k), least=256)
+    batch = [_halved(math.prod(groups), _MOST_MULTIPLY_ADDS / (m * k * n))] if groups else []
+    x = _input(b, left.dtype, *batch, m, k)
+    weight = b.transpose(_input(b, left.dtype, *batch, n, k)) if transposed else _input(b, left.dtype, *batch, k, n)
+    return b.matmul(x, weight)
+
+
+def _conv(b: Builder, op: Op) -> Value | None:
+    (x, weight, *_), (batch, filters, rows, *columns) = op.operands, op.results[0].shape
+    depth, across = math.prod(weight.shape[1:]), math.prod(columns)
+    if batch * rows * across * filters * depth < _LEAST_MULTIPLY_ADDS:
+        return None
+    filters = _halved(filters, WEIGHT_BYTES / (depth * x.dtype.itemsize))
+    pixels = max(1024, _MOST_MULTIPLY_ADDS / (filters * depth))
+    batch = _halved(batch, pixels / (rows * across))
+    kept = _halved(rows, pixels / (batch * across), least=8)
+    height = max(1, x.shape[2] - (rows - kept) * op.attrs["stride"][0])
+    if height == 1 and kept < rows:  # the rows that were cut were padding
+        return None
+    image = _input(b, x.dtype, batch, x.shape[1], height, *x.shape[3:])
+    kernel = _input(b, x.dtype, filters, *weight.shape[1:])
+    return b.emit("conv", [image, kernel], x.dtype, (batch, filters, kept, *columns), **op.attrs)
+
+
+def _attention(b: Builder, op: Op) -> Value | None:
+    """Where there is a causal or boolean mask, our kernel skips hidden keys, which no trial would show."""
+    query, _, value, *mask = op.operands
+    (batch, heads, queries, depth), (*_, keys, value_depth) = query.shape, value.shape
+    skips = op.attrs["causal"] or any(item.dtype is torch.bool for item in mask)
+    if skips or queries < _LEAST_ROWS or batch * heads * queries * keys * (depth + value_depth) < _LEAST_MULTIPLY_ADDS:
+        return None
+    queries, keys = _rounded(_halved(queries, 1024)), _rounded(_halved(keys, 4096))
+    heads = _halved(batch * heads, _MOST_MULTIPLY_ADDS / (2 * queries * keys * (depth + value_depth)))
+    shapes = (queries, depth), (keys, depth), (keys, value_depth)
+    q, k, v = (_input(b, query.dtype, 1, heads, *shape) for shape in shapes)
+    return b.attention(q, k, v, None, 1.0, False)

@@ -1,0 +1,94 @@
+"""The autotuner, on made-up times: what it tries, whom it believes, and that it decides once."""
+
+import itertools
+
+import pytest
+import torch
+
+from accelshim.compiler.cache import Cache
+from accelshim.compiler.program import cost
+from accelshim.compiler.program.verify import verify
+from accelshim.compiler.targets.native import NativeTarget, autotune, trials
+from accelshim.compiler.targets.native.planner import LIBRARY
+from tests.native.harness import assert_close, context, reference, trace
+from tests.native.test_fusion import block, block_inputs, conv, linear, resnet, resnet_inputs
+
+
+@pytest.mark.parametrize(
+    ("times", "wanted"),
+    [
+        ({0: [1], 1: [0.97], LIBRARY: [0.9]}, 0),
+        ({0: [1], 1: [0.9], 2: [0.8], LIBRARY: [0.8]}, 2),
+        ({0: [1], 1: [0.9], LIBRARY: [0.3]}, LIBRARY),
+        ({0: [3, 3, 3, 3, 1], 1: [1.1], LIBRARY: [1.2]}, 0),  # the default was disturbed
+        ({0: [1], 1: [1.1, 0.5], LIBRARY: [2]}, 1),  # the challenger was
+    ],
+)
+def test_only_a_clear_and_lasting_lead_wins(times, wanted):
+    clocks = {choice: itertools.cycle(seconds) for choice, seconds in times.items()}
+    assert autotune.winner(list(times), lambda choice: next(clocks[choice])) == wanted
+
+
+def attention(b, q, k):
+    return b.attention(q, k, k, None, 0.1, False)
+
+
+def trials_of(write, *shapes):
+    program = trace(write, *(torch.empty(shape, device="meta") for shape in shapes))
+    return [trial for _, trial in trials.trials(program)]
+
+
+@pytest.mark.parametrize(
+    ("write", "shapes"),
+    [
+        (linear, [(2, 4001, 3072), (27648, 3072)]),
+        (lambda b, x, y: b.matmul(x, y), [(64, 900, 64), (64, 64, 900)]),
+        (lambda b, x, w: conv(b, x, w, padding=1), [(3, 512, 255, 129), (512, 512, 3, 3)]),
+        (lambda b, x, w: conv(b, x, w, stride=2), [(1, 2560, 65, 64), (1280, 2560, 3, 3)]),
+        (lambda b, x, w: conv(b, x, w, padding=2), [(2, 256, 90001), (256, 256, 5)]),
+        (attention, [(2, 24, 9000, 128), (2, 8, 9000, 128)]),
+    ],
+)
+def test_a_trial_is_a_small_valid_program(write, shapes):
+    (trial,) = trials_of(write, *shapes)
+    verify(trial)
+    assert cost.arithmetic(trial) < 10**10
+    assert all(4 * torch.Size(item.value.shape).numel() < 64 << 20 for item in trial.inputs)
+
+
+def test_small_ops_and_decoding_steps_are_not_tuned_and_nearby_lengths_share():
+    assert not trials_of(linear, (64, 64), (64, 64))
+    assert not trials_of(linear, (8, 4096), (128000, 4096))
+    assert trials_of(linear, (500, 1024), (1024, 1024)) == trials_of(linear, (505, 1024), (1024, 1024))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("pick", [max, min], ids=["a variant", "the library"])
+@pytest.mark.parametrize(("write", "make"), [(block, block_inputs), (resnet, resnet_inputs)])
+def test_any_choice_is_right_and_is_made_once(write, make, pick, dtype, tmp_path, monkeypatch):
+    races = []
+
+    def winner(choices, seconds):
+        races.append([seconds(choice) for choice in choices])
+        return pick(choices)
+
+    target, inputs = NativeTarget(), make(dtype)
+    program, told = trace(write, *inputs), context(Cache(tmp_path))
+    target.build(program, context())  # so that the kernels are not built again
+    monkeypatch.setattr(trials, "_LEAST_MULTIPLY_ADDS", 1)
+    monkeypatch.setattr(autotune, "winner", winner)
+    monkeypatch.setattr(autotune, "_known", {})
+    target.build(program, context(told.cache, disable=["native_autotune"]))
+    assert not races
+
+    binary = target.build(program, told)
+    executable = target.load(binary, program, told)
+    assert bool(executable.library_kernels) == (pick is min)
+    assert not executable.fallbacks
+    assert_close(executable.run(inputs)[0], reference(program, inputs)[0][0])
+
+    assert races
+    races.clear()
+    monkeypatch.setattr(autotune, "_known", {})
+    assert target.build(program, told) == binary
+    assert not races
