@@ -109,7 +109,6 @@ def _run(graph: GraphModule, node: Node, values: dict[Node, Any], recorder: Reco
                 return getattr(args[0], target)(*args[1:], **kwargs)
             return spelling(target)(*args, **kwargs)
     except Exception as error:
-        where = " ".join(filter(None, recorder.tape.origin))
         reason = str(error) if isinstance(error, AccelError) else f"{type(error).__name__}: {error}"
         name = getattr(target, "__name__", target)
-        raise CompileError(f"Could not trace {name}{f' at {where}' * bool(where)}: {reason}") from error
+        raise CompileError(f"Could not trace {name}{recorder.tape.origin.at}: {reason}") from error

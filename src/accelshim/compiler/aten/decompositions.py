@@ -12,7 +12,7 @@ from torch import Tensor
 from accelshim._torch_private import aten as private
 from accelshim.compiler.aten.operators import all_overloads, overloads, written
 from accelshim.compiler.passes import fused_ops
-from accelshim.errors import OptionError
+from accelshim.errors import CompileError, OptionError
 from accelshim.options import Options
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -32,8 +32,11 @@ BORROWED = (
     *(aten.softshrink, aten.hardshrink, aten.xlogy, aten.sinc, aten.heaviside, aten.deg2rad, aten.rad2deg),
     *(aten.aminmax, aten.nansum, aten.count_nonzero, aten.trace, aten.rot90, aten.addr, aten.linalg_cross, aten.take),
     *(aten.native_layer_norm, aten.native_group_norm, aten.affine_grid_generator, aten._euclidean_dist, aten.col2im),
-    *(aten.mse_loss, aten.block_diag, aten.diagonal_scatter, aten.unsafe_split_with_sizes),
+    *(aten.mse_loss, aten.nll_loss_forward, aten.block_diag, aten.unsafe_split_with_sizes, aten.logaddexp2),
 )
+
+# Each has a twin, such as `diagonal_copy`, that is the view and then a copy.
+COPIED_VIEWS = (aten.diagonal, aten.narrow, aten.expand, aten.permute, aten.unfold, aten.unsqueeze, aten.t)
 
 
 def decompositions(options: Options) -> dict[Any, Callable[..., Any] | None]:
@@ -57,6 +60,8 @@ def _defaults() -> dict[Any, Callable[..., Any] | None]:
         **{op: theirs[op] for op in borrowed if op in theirs and not written(op)},
         aten.scaled_dot_product_attention.default: _attention,
         aten.batch_norm.default: _batch_norm,
+        aten.native_batch_norm.default: _refuse_hidden_update,
+        **{getattr(aten, f"{view.__name__}_copy").default: functools.partial(_copied, view) for view in COPIED_VIEWS},
         aten.one_hot.default: _one_hot,
         aten.dropout.default: lambda x, p, train: NotImplemented if train and p else x,
         aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,
@@ -109,6 +114,16 @@ def _batch_norm(
     scale = torch.rsqrt(variance.to(wide.dtype) + eps)
     result = (wide - mean.reshape(channels)) * (scale if weight is None else scale * weight).reshape(channels)
     return (result if bias is None else result + bias.reshape(channels)).to(x.dtype)
+
+
+def _refuse_hidden_update(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any) -> Any:
+    if training and mean is not None:
+        raise CompileError("it updates running statistics without declaring it")
+    return NotImplemented
+
+
+def _copied(view: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return view(*args, **kwargs).clone(memory_format=torch.contiguous_format)
 
 
 def _upsample_nearest(op: Any, x: Tensor, sizes: list[int] | None, scales: list[float] | None) -> Tensor:

@@ -43,6 +43,11 @@ def parameters(op: Any) -> tuple[tuple[str, Any], ...]:
     return tuple((argument.name, argument.default_value) for argument in private.schema(op).arguments)
 
 
+def required(op: Any) -> list[str]:
+    """The names of the parameters that have no default."""
+    return [argument.name for argument in private.schema(op).arguments if not argument.has_default_value()]
+
+
 def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """Every argument in the schema's order, defaults included."""
     return [*args, *(kwargs.get(name, default) for name, default in parameters(op)[len(args) :])]

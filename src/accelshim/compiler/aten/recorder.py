@@ -15,7 +15,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from accelshim._torch_private import aten as private
-from accelshim.compiler.aten.operators import by_name, functional_variant, written
+from accelshim.compiler.aten.operators import by_name, functional_variant, required, written
 from accelshim.compiler.aten.tape import Tape
 from accelshim.errors import CompileError
 
@@ -75,7 +75,8 @@ class Recorder(private.TorchDispatchMode):  # type: ignore[name-defined]
         named = by_name(op, args, kwargs)
         targets = [named[name] for name in written(op)]
         if variant is not None:
-            values = self._dispatch(variant, args, {k: v for k, v in kwargs.items() if k not in written(op)})
+            needed = {*kwargs, *required(variant)[len(args) :]} - set(written(op))  # its defaults may be fewer
+            values = self._dispatch(variant, args, {name: item for name, item in named.items() if name in needed})
             values = values if isinstance(values, tuple) else (values,)
         else:
             named = {name: item for name, item in named.items() if name in kwargs or name in list(named)[: len(args)]}

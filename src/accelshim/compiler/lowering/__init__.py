@@ -69,7 +69,7 @@ class _Lowering:
                 try:
                     self._values[node] = self._placeholder(node) if node.op == "placeholder" else self._node(node)
                 except GuardOnDataDependentSymNode as error:
-                    raise CompileError(f"{node.target} at {' '.join(b.origin)} depends on the data.") from error
+                    raise CompileError(f"{node.target}{b.origin.at} depends on the data.") from error
         outputs = [self._output(node) for node in end.args[0]]
         names = [f"s{number}" for number in range(len(self._sizes))]
         program = b.finish(outputs, self._updates.values(), names, _Naming(self._sizes, names))
@@ -111,7 +111,7 @@ class _Lowering:
         if op is private.auto_functionalized:
             op, args = args[0], ()
         if not isinstance(op, private.OpOverload):
-            raise CompileError(f"{op} at {' '.join(b.origin)} is not an operator that can be compiled.")
+            raise CompileError(f"{op}{b.origin.at} is not an operator that can be compiled.")
         if op.namespace == BOUNDARIES:
             return call(b, op, args, kwargs, "boundary", "it is a declared boundary")
         if op.namespace == COLLECTIVES:  # the call itself waits, so that a target may copy its result

@@ -20,7 +20,7 @@ from accelshim.errors import CompileError
 def call(b: Context, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], role: str, reason: str) -> Any:
     """Add a `call` for the node being lowered, and return its results in the form that the node has them."""
     if op.overloadpacket.__name__.startswith("as_strided") or (written(op) and b.node.target is op):
-        raise CompileError(f"{op} at {' '.join(b.origin)} cannot be compiled: it depends on how memory is laid out.")
+        raise CompileError(f"{op}{b.origin.at} cannot be compiled: it depends on how memory is laid out.")
     operands: list[Value] = []
     lists: dict[str, list[int]] = {"contiguous": [], "complex": []}
 

@@ -97,6 +97,17 @@ def _pow(b: Context, x: Value, exponent: Any) -> Value:
     return power if exponent > 0 else b.div(1, power)
 
 
+def _shift(kind: str, b: Context, x: Value, bits: Any) -> Value:
+    """How weights of a few bits are unpacked."""
+    if not isinstance(bits, int) or bits < 0 or 1 << bits > torch.iinfo(b.device.narrowed(b.dtype)).max:
+        raise Decline("it shifts by a varying or a very large count")
+    return b.binary(kind, x, 1 << bits)
+
+
+rule(aten.__lshift__.Scalar, aten.bitwise_left_shift.Tensor_Scalar)(functools.partial(_shift, "mul"))
+rule(aten.__rshift__.Scalar, aten.bitwise_right_shift.Tensor_Scalar)(functools.partial(_shift, "floor_divide"))
+
+
 @rule(aten.reciprocal.default)
 def _reciprocal(b: Context, x: Value) -> Value:
     return b.div(*b.operands(1, x))

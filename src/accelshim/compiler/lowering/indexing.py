@@ -100,6 +100,13 @@ rule(aten.scatter.src, aten.scatter.value)(functools.partial(_scatter, False))
 rule(aten.scatter_add.default)(functools.partial(_scatter, True))
 
 
+@rule(aten.scatter_reduce.two)
+def _scatter_reduce(b: Context, x: Value, dim: int, index: Value, source: Value, how: str, keeps: bool) -> Value:
+    if how != "sum":
+        raise Decline("it reduces by something other than a sum")
+    return _scatter(True, b, x if keeps else _scatter(False, b, x, dim, index, 0), dim, index, source)
+
+
 @rule(aten.masked_scatter.default)
 def _masked_scatter(b: Context, x: Value, mask: Value, source: Value) -> Value:
     """How multimodal models put image tokens among the text: the n-th true place gets the n-th element."""

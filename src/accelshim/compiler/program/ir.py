@@ -51,6 +51,11 @@ class Origin(NamedTuple):
     module: str = ""
     line: str = ""
 
+    @property
+    def at(self) -> str:
+        """The words to put after a name in a message; none if nothing is known."""
+        return f" at {' '.join(filter(None, self))}" if any(self) else ""
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Op:

@@ -24,7 +24,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
 def _pow(a: Any, b: Any) -> Any:
     if _is_float(a):
         return jnp.power(a, b)
-    return jnp.where((b < 0) & (jnp.abs(a) != 1), 0, lax.pow(*jnp.broadcast_arrays(a, jnp.abs(b))))
+    return jnp.where((b < 0) & (jnp.abs(a) != 1), 0, jnp.power(a, jnp.abs(b)))
 
 
 def _reduce(x: Any, how: str, dims: Shape) -> Any:

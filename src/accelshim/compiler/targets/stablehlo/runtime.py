@@ -64,7 +64,7 @@ class Loaded:
         *arrays, failed = jax.block_until_ready([array for (array,) in results])  # it reads the inputs in place
         if (number := int(failed)) >= 0:
             op = self._piece.ops[number]
-            where = f" at {' '.join(filter(None, op.origin))}" if any(op.origin) else ""
+            where = op.origin.at
             if op.kind.startswith("index"):
                 raise IndexError(f"An index is out of range for a tensor of shape {list(op.operands[0].shape)}{where}.")
             raise RuntimeError(f"ZeroDivisionError: an integer is divided by zero{where}.")

@@ -1,0 +1,55 @@
+import functools
+import itertools
+
+import pytest
+import torch
+
+from accelshim.compiler.lowering.complex_numbers import COMPLEX_RULES
+from accelshim.compiler.lowering.registry import RULES
+from accelshim.compiler.program import serialize
+from tests.lowering.harness import EVERYTHING, TARGETS, lowered, mismatches
+from tests.lowering.operands import FORMS, N, make
+from tests.lowering.rows import ROWS
+
+aten = torch.ops.aten
+# Tracing never leaves these two in a graph, but a pass may.
+SWAPS = {"infinite": {aten.view.default: aten.reshape.default, aten.alias.default: aten.detach.default}}
+
+
+@functools.cache
+def cases(family):
+    found = []
+    for number, (function, *operands) in enumerate(ROWS[family]):
+        line = getattr(getattr(function, "__code__", None), "co_firstlineno", "")
+        for form in FORMS:
+            if form != "empty" or any(N in operand.shape for operand in operands):
+                torch.manual_seed(number)
+                name = f"row {number} ({function.__name__} {line}), {form}"
+                found.append(
+                    lowered(function, *(make(operand, form) for operand in operands), name=name, swaps=SWAPS.get(form))
+                )
+    return found
+
+
+def share(found):
+    """Each row empty, and in one other form. Strides matter least: XLA's inputs are made dense for it."""
+    rows = itertools.groupby(found, lambda case: case.name.partition(",")[0])
+    return [case for n, (_, row) in enumerate(rows) for at, case in enumerate(row) if at in ((1, 2, 1, 0)[n % 4], 3)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("family", ROWS)
+def test_rows_match_eager(family, target):
+    assert not [(case.name, case.calls) for case in cases(family) if case.calls]
+    assert not mismatches(target, cases(family) if EVERYTHING or target != "stablehlo" else share(cases(family)))
+
+
+def test_every_rule_has_a_row():
+    used = {op for family in ROWS for case in cases(family) for op in case.overloads}
+    own = [op for op in (*RULES, *COMPLEX_RULES) if not isinstance(op, str)]  # the others run in test_models.py
+    assert not sorted(str(op) for op in own if op not in used)
+
+
+def test_every_row_survives_being_stored():
+    for program in (case.program for family in ROWS for case in cases(family)):
+        assert serialize.loads(serialize.dumps(program)).text == program.text
