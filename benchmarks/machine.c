@@ -8,7 +8,8 @@ int64_t flops_per_round(void) { return 2 * CHAINS * AS_LANES; }
 float multiply_add(int64_t rounds, float factor) {
     as_vec sums[CHAINS], total = {0};
     AS_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = as_splat(factor * (float)i);
-    while (rounds--) AS_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * factor + factor;
+    for (int64_t round = 0; round < rounds; round++)
+        AS_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * factor + factor;
     AS_UNROLL for (int i = 0; i < CHAINS; i++) total += sums[i];
     return as_sum_lanes(total);
 }

@@ -9,7 +9,7 @@ ACTIVATIONS = {"relu": F.relu, "silu": F.silu, "gelu": F.gelu, "gelu_tanh": lamb
 
 
 def noise(rng, shape, order=None, dtype=None, scale=1.0, gaps=True):
-    """`order` lists dimensions from the outermost. The storage is misaligned, has NaN in its gaps, and ends with the data."""
+    """`order` lists dimensions from the outermost. The storage is misaligned, has NaN in its gaps and no slack."""
     order = range(len(shape)) if order is None else order
     strides, step = [0] * len(shape), 1
     for dim in reversed(order):

@@ -137,10 +137,17 @@ static void copy_weight(const as_team *team, const as_conv_args *args) {
     as_barrier(team);
 }
 
-int64_t as_conv_variants(const void *args) { return 0; }
+enum { DIRECT = 1, WINOGRAD = 2 }; /* the variants */
+
+static int uses_winograd(const as_conv_args *args) {
+    return as_winograd_suits(args) && args->variant != DIRECT && (args->variant == WINOGRAD || as_winograd_wins(args));
+}
+
+int64_t as_conv_variants(const void *args) { return as_winograd_suits(args) ? WINOGRAD : 0; }
 
 int64_t as_conv_workspace(const void *given, int64_t threads) {
     as_conv_args args = with_weight_at(*(const as_conv_args *)given, 0);
+    if (uses_winograd(&args)) return copy_bytes(given) + as_winograd_bytes(&args, threads);
     as_matmul_args matmul = matmul_of(&args);
     as_row_source windows = {write_windows, &args};
     return copy_bytes(given) + as_blocked_bytes(&matmul, is_pointwise(&args) ? 0 : &windows, threads);
@@ -151,6 +158,10 @@ void as_conv(const as_team *whole, const void *given) {
     as_team team = *whole;
     team.workspace += copy_bytes(given);
     if (copy_bytes(given)) copy_weight(whole, given);
+    if (uses_winograd(&args)) {
+        as_winograd(&team, &args);
+        return;
+    }
     as_matmul_args matmul = matmul_of(&args);
     as_row_source windows = {write_windows, &args};
     as_blocked_matmul(&team, &matmul, is_pointwise(&args) ? 0 : &windows);

@@ -15,6 +15,11 @@ typedef struct {
    Each pixel is written as whole vectors, `step` floats after the one before. */
 void as_read_pixels(float *to, int64_t step, const as_conv_args *args, as_pixels run, int64_t channel, int64_t channels);
 
+/* The Winograd form, for a weight that is dense in torch's order or channels last. */
+int as_winograd_suits(const as_conv_args *args), as_winograd_wins(const as_conv_args *args);
+int64_t as_winograd_bytes(const as_conv_args *args, int64_t threads);
+void as_winograd(const as_team *team, const as_conv_args *args);
+
 #pragma GCC visibility pop
 
 #endif

@@ -7,16 +7,9 @@
 
 enum { PART_ROWS = 48, THIN_ROWS = 12, PACKED_FLOATS = 4 << 20, LEAST_BLOCK_ROWS = 96 };
 
-typedef struct {
-    int64_t rows, panel_floats, cols;
-} blocking;
-
-#ifdef TUNE
-blocking BLOCKINGS[AS_BLOCKINGS + 1] = {
-#else
-static const blocking BLOCKINGS[AS_BLOCKINGS + 1] = {
-#endif
-    {528, 4096, 64}, {264, 4096, 128}, {528, 8192, 64}, {1056, 2048, 64}};
+enum { M_ROWS = 528 };
+enum { M_SLICE = 8192/AS_PANEL > 256 ? 256 : 8192/AS_PANEL };
+enum { M_COLS = 64 };
 
 typedef struct {
     as_stages stages;
@@ -115,16 +108,10 @@ static void multiply_columns(const as_stages *stages, int64_t block, int64_t tas
     as_finish(&columns.product->epilogue, sums, row_step, span.row, columns.col, span.rows, columns.cols);
 }
 
-/* The size of near equal pieces of `total`, none above `most` unless `grain` is. */
-static int64_t even_pieces(int64_t total, int64_t most, int64_t grain) {
-    return as_max(grain, as_round_up(as_ceil_div(total, as_max(1, as_ceil_div(total, most))), grain));
-}
-
 static layout lay_out(const as_matmul_args *args, const as_row_source *source, int64_t threads) {
     layout plan = {.stages = {.pack = pack_rows, .use = multiply_columns}, .args = args, .source = source};
     if (args->m == 0) return plan;
-    blocking sizes = BLOCKINGS[args->variant <= AS_BLOCKINGS ? args->variant : 0];
-    plan.task_panels = as_max(1, sizes.cols / AS_PANEL);
+    plan.task_panels = as_max(1, M_COLS / AS_PANEL);
     plan.group_rows = args->m;
     int64_t panels = 0, whole_tasks = 0, k = as_round_up(args->k, AS_LANES);
     for (const as_product *product = args->products; product < args->products + args->count; product++) {
@@ -133,11 +120,11 @@ static layout lay_out(const as_matmul_args *args, const as_row_source *source, i
         if (product->b_group_stride) plan.group_rows = as_min(args->m, args->a.group_rows);
     }
     int64_t groups = as_ceil_div(args->m, plan.group_rows);
-    int64_t most_rows = as_min(sizes.rows, PACKED_FLOATS / as_max(k, 1));
+    int64_t most_rows = as_min(M_ROWS, PACKED_FLOATS / as_max(k, 1));
     most_rows = as_min(most_rows, args->m * panels / (4 * threads)); /* few columns: share out rows instead */
-    plan.block_rows = even_pieces(plan.group_rows, as_max(most_rows, LEAST_BLOCK_ROWS), AS_BAND);
+    plan.block_rows = as_even_pieces(plan.group_rows, as_max(most_rows, LEAST_BLOCK_ROWS), AS_BAND);
     plan.blocks_per_group = as_ceil_div(plan.group_rows, plan.block_rows);
-    plan.slice_depth = even_pieces(k, as_max(128, sizes.panel_floats / AS_PANEL), 16);
+    plan.slice_depth = as_even_pieces(k, M_SLICE, 16);
 
     plan.stages.blocks = groups * plan.blocks_per_group;
     int64_t narrow = threads == 1 || plan.stages.blocks >= 8 * threads ? 0 : threads * plan.task_panels;
@@ -161,14 +148,15 @@ void as_blocked_matmul(const as_team *team, const as_matmul_args *args, const as
     as_run_stages(team, &plan.stages);
 }
 
-/* The variant after the blockings is the thin form, where that is possible but not the first choice. */
+enum { BLOCKED = 1, THIN = 2 }; /* the variants */
+
 static int is_thin(const as_matmul_args *args) {
-    return (args->variant == 0 ? args->m <= THIN_ROWS : args->variant > AS_BLOCKINGS) && as_thin_suits(args);
+    return as_thin_suits(args) && args->variant != BLOCKED && (args->variant == THIN || args->m <= THIN_ROWS);
 }
 
 int64_t as_matmul_variants(const void *pointer) {
     const as_matmul_args *args = pointer;
-    return args->m <= 4 ? 0 : AS_BLOCKINGS + (args->m > THIN_ROWS && as_thin_suits(args));
+    return args->m > 4 && as_thin_suits(args) ? THIN : 0;
 }
 
 int64_t as_matmul_workspace(const void *args, int64_t threads) {

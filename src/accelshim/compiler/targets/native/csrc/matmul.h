@@ -12,8 +12,6 @@ typedef struct {
     const void *context;
 } as_row_source;
 
-enum { AS_BLOCKINGS = 3 }; /* variants 1 to 3 of the blocked form */
-
 /* The form for many rows. With a source, args->a is not looked at. */
 int64_t as_blocked_bytes(const as_matmul_args *args, const as_row_source *source, int64_t threads);
 void as_blocked_matmul(const as_team *team, const as_matmul_args *args, const as_row_source *source);

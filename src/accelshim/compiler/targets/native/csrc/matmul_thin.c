@@ -3,11 +3,7 @@
 #include "matmul.h"
 
 enum { MOST_ROWS = 32, ROW_TILE = 4, DOT_COLS = 96, SWEEP_FLOATS = 4096, SWEEP_DEPTH = 4 };
-#ifdef TUNE
-int64_t FETCH_AHEAD_BYTES = 2048;
-#else
 enum { FETCH_AHEAD_BYTES = 2048 };
-#endif
 
 int as_thin_suits(const as_matmul_args *args) {
     if (args->m == 0 || args->m > MOST_ROWS || args->k == 0) return 0;

@@ -1,7 +1,6 @@
 #include "multiply.h"
 
-/* Fewer than four rows take as long as four: each sum waits for its previous multiply-add. */
-enum { SHORT_BAND = 4, BAND_LOOKAHEAD_BYTES = 1536 };
+enum { BAND_LOOKAHEAD_BYTES = 1536, UNROLL = AS_PANEL_VECTORS * AS_BAND > 12 ? 1 : 4 };
 
 as_lookahead as_look_ahead(const as_view *view, int64_t rows, int64_t cols, int64_t chunks) {
     int by_row = view->col_stride == 1;
@@ -14,17 +13,6 @@ as_lookahead as_look_ahead(const as_view *view, int64_t rows, int64_t cols, int6
     return (as_lookahead){start, start + run_bytes, run_bytes, stride, lines, as_ceil_div(lines, as_max(chunks, 1))};
 }
 
-AS_INLINE void fetch_some(as_lookahead *ahead) {
-    for (int64_t i = as_min(ahead->lines_per_chunk, ahead->lines); i > 0; i--, ahead->lines--) {
-        __builtin_prefetch((const void *)ahead->next, 0, 2);
-        ahead->next += AS_LINE;
-        if (ahead->next == ahead->run_end) {
-            ahead->run_end += ahead->stride;
-            ahead->next = ahead->run_end - ahead->run_bytes;
-        }
-    }
-}
-
 AS_INLINE void add_products(as_vec sum[][AS_PANEL_VECTORS], const float *band, int rows, const float *panel) {
     as_vec column[AS_PANEL_VECTORS];
     AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) column[j] = as_load(panel + j * AS_LANES);
@@ -32,35 +20,45 @@ AS_INLINE void add_products(as_vec sum[][AS_PANEL_VECTORS], const float *band, i
         AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] += band[i * AS_LANES] * column[j];
 }
 
+/* Keeps the compiler from working out every address ahead of the loop, for which there are no registers. */
+#define FORGET(pointer) __asm__("" : "+r"(pointer))
+
 AS_INLINE void multiply_band(float *sums, int64_t row_step, int add, const float *band, int rows, const float *panel,
                              int64_t depth, as_lookahead *ahead) {
     as_vec sum[AS_BAND][AS_PANEL_VECTORS];
-    AS_UNROLL for (int i = 0; i < rows; i++) {
+    float *row = sums;
+    AS_UNROLL for (int i = 0; i < rows; i++, row += row_step) {
+        FORGET(row);
         AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] = (as_vec){0};
-        AS_UNROLL for (int j = 0; j < AS_PANEL; j += AS_LINE / 4) __builtin_prefetch(sums + i * row_step + j, 1);
+        AS_UNROLL for (int j = 0; j < AS_PANEL; j += AS_LINE / 4) __builtin_prefetch(row + j, 1);
     }
-    for (; depth >= AS_LANES; depth -= AS_LANES, band += AS_CHUNK, panel += AS_LANES * AS_PANEL) {
-        fetch_some(ahead);
+    for (; depth >= AS_LANES; depth -= AS_LANES, band += AS_CHUNK - AS_LANES) {
+        as_fetch_some(ahead);
         AS_UNROLL for (int i = 0; i < AS_CHUNK * 4; i += AS_LINE)
             __builtin_prefetch((const void *)((uintptr_t)band + BAND_LOOKAHEAD_BYTES + i));
-        _Pragma("GCC unroll 8") for (int k = 0; k < AS_LANES; k++) add_products(sum, band + k, rows, panel + k * AS_PANEL);
+        for (const float *end = band + AS_LANES; band != end; band += UNROLL, panel += UNROLL * AS_PANEL) {
+            AS_UNROLL for (int k = 0; k < UNROLL; k++) add_products(sum, band + k, rows, panel + k * AS_PANEL);
+        }
     }
-    for (int64_t k = 0; k < depth; k++) add_products(sum, band + k, rows, panel + k * AS_PANEL);
-    if (add)
-        AS_UNROLL for (int i = 0; i < rows; i++)
-            AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] += as_load(sums + i * row_step + j * AS_LANES);
-    AS_UNROLL for (int i = 0; i < rows; i++)
-        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) as_store(sums + i * row_step + j * AS_LANES, sum[i][j]);
+    for (; depth > 0; depth--, band++, panel += AS_PANEL) add_products(sum, band, rows, panel);
+    AS_UNROLL for (int i = 0; i < rows; i++, sums += row_step) {
+        FORGET(sums);
+        if (add) {
+            AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] += ((as_vec *)sums)[j];
+        }
+        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) ((as_vec *)sums)[j] = sum[i][j];
+    }
 }
 
 void as_multiply(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
                  int64_t depth, as_lookahead *ahead) {
     int64_t band_floats = AS_BAND * as_round_up(depth, AS_LANES);
-    as_lookahead cursor = ahead ? *ahead : (as_lookahead){0};
-    for (; rows > SHORT_BAND; rows -= AS_BAND, sums += AS_BAND * row_step, bands += band_floats)
+    as_lookahead cursor = *ahead;
+    for (; rows > 2 * AS_BAND / 3; rows -= AS_BAND, sums += AS_BAND * row_step, bands += band_floats)
         multiply_band(sums, row_step, add, bands, AS_BAND, panel, depth, &cursor);
-    if (rows > 0) multiply_band(sums, row_step, add, bands, SHORT_BAND, panel, depth, &cursor);
-    if (ahead) *ahead = cursor;
+    if (rows > AS_BAND / 3) multiply_band(sums, row_step, add, bands, 2 * AS_BAND / 3, panel, depth, &cursor);
+    else if (rows > 0) multiply_band(sums, row_step, add, bands, AS_BAND / 3, panel, depth, &cursor);
+    *ahead = cursor;
 }
 
 void as_pack_bands(float *bands, const as_view *from, int64_t rows, int64_t depth) {

@@ -27,6 +27,17 @@ typedef struct {
 /* Spreads the fetching of a view's first rows x cols over `chunks` chunks of bands. */
 as_lookahead as_look_ahead(const as_view *view, int64_t rows, int64_t cols, int64_t chunks);
 
+AS_INLINE void as_fetch_some(as_lookahead *ahead) {
+    for (int64_t i = as_min(ahead->lines_per_chunk, ahead->lines); i > 0; i--, ahead->lines--) {
+        __builtin_prefetch((const void *)ahead->next, 0, 2);
+        ahead->next += AS_LINE;
+        if (ahead->next == ahead->run_end) {
+            ahead->run_end += ahead->stride;
+            ahead->next = ahead->run_end - ahead->run_bytes;
+        }
+    }
+}
+
 /* sums = bands x panel, or += with `add`. Bands and sums have room for `rows` rounded up to whole bands. */
 void as_multiply(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
                  int64_t depth, as_lookahead *ahead);

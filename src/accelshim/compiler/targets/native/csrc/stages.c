@@ -1,7 +1,5 @@
 #include "stages.h"
 
-#include "vec.h"
-
 enum { TASKS_PER_THREAD = 8, LINE_FLOATS = 16, SHARED_FLOATS = 8 << 20 };
 
 static int takes_whole_blocks(const as_stages *stages, int64_t threads) {

@@ -6,6 +6,7 @@
 #define AS_STAGES_H
 
 #include "team.h"
+#include "vec.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -17,6 +18,11 @@ struct as_stages {
     /* `next` is the task that this thread does afterwards, or -1. */
     void (*use)(const as_stages *self, int64_t block, int64_t task, int64_t next, const float *packed, float *own);
 };
+
+/* The size of near equal pieces of `total`, none above `most` unless `grain` is. */
+AS_INLINE int64_t as_even_pieces(int64_t total, int64_t most, int64_t grain) {
+    return as_max(grain, as_round_up(as_ceil_div(total, as_max(1, as_ceil_div(total, most))), grain));
+}
 
 int64_t as_stages_bytes(const as_stages *stages, int64_t threads);
 void as_run_stages(const as_team *team, const as_stages *stages);
