@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from accelshim.devices import Device, device_count, get_device, randn_tensor, register_device, synchronize
     from accelshim.enable import accel_report, disable_accel, enable_accel
     from accelshim.errors import AccelError, AccelWarning, StrictError
+    from accelshim.exporting import export
     from accelshim.warm import warmup
 
 # Each is imported on first use, so that `accelshim --help` does not wait for torch.
@@ -18,6 +19,7 @@ _HOMES = {
     "devices": ("Device", "device_count", "get_device", "randn_tensor", "register_device", "synchronize"),
     "enable": ("accel_report", "disable_accel", "enable_accel"),
     "errors": ("AccelError", "AccelWarning", "StrictError"),
+    "exporting": ("export",),
     "warm": ("warmup",),
 }
 
@@ -31,6 +33,7 @@ __all__ = [
     "device_count",
     "disable_accel",
     "enable_accel",
+    "export",
     "get_device",
     "randn_tensor",
     "register_device",

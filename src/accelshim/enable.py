@@ -15,7 +15,7 @@ from accelshim.adapters.base import Subject, apply_all
 from accelshim.adapters.components import execution_device, kind_of, move
 from accelshim.compiler.backend import Compiler
 from accelshim.devices import Device, resolve_device
-from accelshim.errors import AccelError
+from accelshim.errors import AccelError, OptionError
 from accelshim.options import Options
 from accelshim.report import Ledger, Report
 
@@ -58,9 +58,11 @@ def enable_accel(
         cache_dir: The folder for traces and binaries, in place of the user's cache folder.
         attention: The attention kernel; "auto" takes the best that works on the device.
     """
-    kind_of(obj)
+    kind = kind_of(obj)
     named = {"compile": compile, "target": target, "strict": strict, "cache_dir": cache_dir, "attention": attention}
     settings = Options.parse({**named, **options})
+    if (settings.batch_buckets or settings.sequence_buckets) and not kind.name.startswith("DIFFUSERS"):
+        raise OptionError(f"Shape buckets are for diffusers models, and this is {kind.value}. `generate` has its own.")
     origin = execution_device(obj)
     place = origin if device is None else resolve_device(device)
     select_kernel(settings.attention, place)

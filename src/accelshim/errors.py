@@ -26,6 +26,10 @@ class CompileError(AccelError):
     """A region could not be traced, lowered or built."""
 
 
+class PackageError(AccelError):
+    """An exported package cannot be written, read or used here."""
+
+
 class StrictError(AccelError):
     """Something would have fallen back to eager, and `strict=True` forbids that."""
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from accelshim.errors import OptionError, unknown_choice
 
+Buckets = Sequence[int] | str  # sizes, or "pow2"
+
 _SWITCH_VALUES = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
@@ -40,6 +42,9 @@ class Options:
     leave_on_aten: Collection[Any] = ()
     dump_dir: str | os.PathLike[str] | None = None
     verify: bool = False
+    batch_buckets: Buckets = ()
+    sequence_buckets: Buckets = ()
+    package: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         for name, kinds, wanted in _KINDS:
@@ -48,6 +53,11 @@ class Options:
                 raise OptionError(f"{name}={value!r} is not valid: pass {wanted}.")
         if self.text_encoders not in ("device", "host"):
             raise unknown_choice("text_encoders value", self.text_encoders, ("device", "host"))
+        for name in ("batch_buckets", "sequence_buckets"):
+            value = getattr(self, name)
+            sizes = isinstance(value, list | tuple | range) and all(type(size) is int and size > 0 for size in value)
+            if not sizes and value != "pow2":
+                raise OptionError(f"{name}={value!r} is not valid: pass a list of sizes above 0, or 'pow2'.")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -77,6 +87,7 @@ _KINDS: tuple[tuple[str, Any, str], ...] = (
     ("attention", str, "a name"),
     ("cache_dir", _PATH, "a folder"),
     ("dump_dir", _PATH, "a folder"),
+    ("package", _PATH, "a file that `export` wrote"),
     ("disable", _LIST, "a list of names"),
     ("leave_on_aten", _LIST, "a list of ops"),
     ("passes_before", (list, tuple), "a list of functions"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -30,26 +30,37 @@ def warmup(obj: T, /, *calls: Mapping[str, Any], forbid_compile: bool = False, *
     With `forbid_compile`, a later call that would need a trace or a build runs eager, and is in the report's fallbacks.
     The next `warmup` lifts that.
     """
+    for call in planned_calls(obj, calls, common):
+        rehearse(obj, call)
+    for shared in compiled.models(obj):
+        shared.compiler.forbidden = forbid_compile
+    return obj
+
+
+def planned_calls(obj: Any, calls: Sequence[Mapping[str, Any]], common: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The keywords of each call. Raises if `obj` is not enabled."""
     kind_of(obj)
     if not is_enabled(obj):
         raise not_enabled(obj)
     for call in calls:
         if not isinstance(call, Mapping):
-            raise OptionError(f"warmup got {call!r}. Give each call as keywords, such as {{'height': 512}}.")
-    place, compilers = execution_device(obj), compiled.compilers(obj)
+            raise OptionError(f"{call!r} is not a call. Give each call as keywords, such as {{'height': 512}}.")
+    return [{**common, **call} for call in calls or ({},)]
+
+
+def rehearse(obj: Any, call: Mapping[str, Any]) -> None:
+    """Make one call for what it compiles, even if compiling is forbidden, and leave the random state alone."""
+    place, compilers = execution_device(obj), [shared.compiler for shared in compiled.models(obj)]
     forbidden = [compiler.forbidden for compiler in compilers]
     try:
         for compiler in compilers:
             compiler.forbidden = False
         with torch.no_grad(), torch.random.fork_rng([place.index or 0] * (place.type != "cpu"), device_type=place.type):
-            for call in calls or ({},):
-                function, keywords = _call(obj, {**common, **call})
-                function(**keywords)
-        forbidden = [forbid_compile] * len(compilers)
+            function, keywords = _call(obj, dict(call))
+            function(**keywords)
     finally:
         for compiler, state in zip(compilers, forbidden, strict=True):
             compiler.forbidden = state
-    return obj
 
 
 def _call(obj: Any, given: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:

@@ -12,6 +12,7 @@ from accelshim._torch_private import lazy
 
 NAMES = {
     "OptimizedModule": "torch._dynamo.eval_frame:OptimizedModule",
+    "tree_map": "torch.utils._pytree:tree_map",
 }
 __getattr__ = lazy(globals(), NAMES)
 

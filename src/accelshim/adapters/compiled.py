@@ -6,6 +6,7 @@ options are in force, and the model is stock again when the last claim goes.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 import weakref
@@ -16,10 +17,11 @@ import torch
 
 from accelshim.adapters import interception
 from accelshim.adapters.base import Adapter, Subject, Undo
+from accelshim.adapters.buckets import Bucketing
 from accelshim.adapters.components import Kind, components, find_kind, kind_of
 from accelshim.compiler.backend import Compiler
 from accelshim.compiler.capture.finder import Shared
-from accelshim.compiler.capture.intercept import compiled_by_user
+from accelshim.compiler.capture.intercept import compiled_by_user, intercept
 from accelshim.compiler.capture.tree import compile_regions
 from accelshim.options import Options
 from accelshim.report import Ledger
@@ -43,7 +45,7 @@ class _Installation:
     claims: list[_Claim] = dataclasses.field(default_factory=list)
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
     options: Options | None = None
-    compiler: Callable[[], Compiler | None] = lambda: None
+    shared: Callable[[], Shared | None] = lambda: None
     undo: Undo = lambda: None
 
     def settle(self, model: torch.nn.Module) -> None:
@@ -55,7 +57,7 @@ class _Installation:
         if claim is None or shared is None:
             del _installations[model]
             return
-        self.options, self.ledger, self.compiler = claim.options, shared.compiler.ledger, weakref.ref(shared.compiler)
+        self.options, self.ledger, self.shared = claim.options, shared.compiler.ledger, weakref.ref(shared)
         self.undo = claim.install(model, claim.where, shared)
 
 
@@ -89,8 +91,9 @@ def ledgers(obj: Any) -> list[Ledger]:
     return [installation.ledger for installation in _of(obj)]
 
 
-def compilers(obj: Any) -> list[Compiler]:
-    return [compiler for installation in _of(obj) if (compiler := installation.compiler()) is not None]
+def models(obj: Any) -> list[Shared]:
+    """The compiler and the traces of each of the object's compiled models."""
+    return [shared for installation in _of(obj) if (shared := installation.shared()) is not None]
 
 
 def _of(obj: Any) -> list[_Installation]:
@@ -104,17 +107,32 @@ def _models(obj: Any, ledger: Ledger) -> dict[torch.nn.Module, tuple[str, Instal
         where, kind = name or type(module).__name__, find_kind(module)
         if compiled_by_user(module):
             ledger.note(where, "left alone: it has been through torch.compile")
-        elif (kind is Kind.TRANSFORMERS_MODEL and kind_of(obj) is not Kind.DIFFUSERS_PIPELINE) or (
-            kind is Kind.DIFFUSERS_MODEL and not hasattr(module, "decode")
-        ):
-            found[module] = where, compile_regions
+        elif kind is Kind.TRANSFORMERS_MODEL and kind_of(obj) is not Kind.DIFFUSERS_PIPELINE:
+            found[module] = where, _compile_generate if hasattr(module, "generate") else compile_regions
+        elif kind is Kind.DIFFUSERS_MODEL and not hasattr(module, "decode"):
+            found[module] = where, _compile_in_buckets
         elif kind is Kind.DIFFUSERS_MODEL:
             decoder = getattr(module, "decoder", None)
             if isinstance(decoder, torch.nn.Module) and not _is_video(decoder) and not compiled_by_user(decoder):
-                found[decoder] = f"{where}.decoder", compile_regions
+                found[decoder] = f"{where}.decoder", _compile_in_buckets
             else:
                 ledger.note(where, "left eager: of the autoencoders, only image decoders are compiled")
     return found
+
+
+def _compile_in_buckets(model: torch.nn.Module, where: str, shared: Shared) -> Undo:
+    options = shared.compiler.options
+    with contextlib.ExitStack() as undo:
+        undo.callback(compile_regions(model, where, shared))
+        if options.batch_buckets or options.sequence_buckets:
+            undo.callback(intercept(model, Bucketing(where, options, shared.compiler.ledger)))
+        return undo.pop_all().close
+
+
+def _compile_generate(model: torch.nn.Module, where: str, shared: Shared) -> Undo:
+    from accelshim.adapters.generate import compile_generate  # it imports transformers
+
+    return compile_generate(model, where, shared)
 
 
 def _is_video(decoder: torch.nn.Module) -> bool:

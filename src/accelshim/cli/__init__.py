@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "make a picture or a video with an accelerated pipeline",
     "bench": "time a pipeline's denoiser: eager, Inductor and accelshim",
     "check": "show what would break or stall on a device, with or without the hardware",
+    "export": "write a package that runs compiled where there is no C compiler",
     "doctor": "show the devices, the toolchain, the cache and what is missing",
     "cache": "show, verify or clear the compile cache",
 }

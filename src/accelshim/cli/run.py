@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompts", type=Path, metavar="FILE", help="one prompt a line; `accelerate launch` shares them out")
     add("--out", type=Path, help="the file (default: out.png or out.gif); with --prompts, the folder (default: out)")
     add("--fps", type=pipeline.positive, default=16, metavar="N", help="of a video (default: %(default)s)")
+    add("--package", type=Path, metavar="FILE", help="run what `accelshim export` wrote; it needs no C compiler")
     add("--no-compile", action="store_true", help="apply the device adapters alone")
     add("--quiet", action="store_true", help="print the saved files only")
 
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
         talks = process.rank == 0 and not args.quiet
         pipe.set_progress_bar_config(disable=not talks)
-        enable_accel(pipe, device=process.device, compile=not args.no_compile, **options)
+        enable_accel(pipe, device=process.device, compile=not args.no_compile, package=args.package, **options)
         for prompt, path in list(zip(prompts, paths, strict=True))[process.rank :: process.count]:
             call = {**keywords, "output_type": "pil"} | ({"prompt": prompt} if args.prompts else {})
             if "generator" in parameters:

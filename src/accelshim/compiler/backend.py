@@ -19,11 +19,12 @@ from accelshim.compiler.cache import Cache
 from accelshim.compiler.dump import dumper, graph_text
 from accelshim.compiler.executor import Compiled, Loaded
 from accelshim.compiler.fingerprint import own_source
+from accelshim.compiler.package import Package
 from accelshim.compiler.passes import PASS_NAMES, run_passes
 from accelshim.compiler.program import Origin, Program, cost
 from accelshim.compiler.targets.base import Context, Delegate, Executable, Target
 from accelshim.devices import get_device
-from accelshim.errors import AccelError, CompileError, StrictError, unknown_choice
+from accelshim.errors import AccelError, CompileError, PackageError, StrictError, UnavailableError, unknown_choice
 from accelshim.options import Options
 from accelshim.report import Ledger, Timing
 
@@ -34,9 +35,11 @@ class Compiler:
     def __init__(self, options: Options, ledger: Ledger) -> None:
         self.options = options
         self.ledger = ledger
-        self.cache = Cache(options.cache_dir)
+        self.package = None if options.package is None else Package.read(options.package)
+        self.cache = Cache(options.cache_dir, self.package and self.package.entries)
         self.forbidden = False  # after a warm-up, a server may rule out tracing and building
         self._targets: dict[torch.device, tuple[Target | Delegate, Context]] = {}
+        self._packaged: set[torch.device] = set()  # where the package's binaries run
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any], where: str) -> Compiled:
         """Raises CompileError. Binaries are built later, for the sizes of each call."""
@@ -85,15 +88,26 @@ class Compiler:
         """Raises if the options name a target or a switch that cannot be had."""
         if place not in self._targets:
             context = Context(get_device(place), place, self.options, self.cache)
-            target, passed_over = targets.choose(context)
+            target, remark = self._package_target(self.package, context) if self.package else targets.choose(context)
             for name in self.options.disable:
                 if name not in (known := (*PASS_NAMES, *target.switches, "warm_start")):
                     raise unknown_choice("name in disable=", name, known)
-            if passed_over:
-                self.ledger.note("target", passed_over)
+            if remark:
+                self.ledger.note("target", remark)
             self._targets[place] = target, context
         self.ledger.target = self._targets[place][0].name
         return self._targets[place]
+
+    def exported_binary(self, compiled: Compiled, sizes: tuple[int, ...]) -> dict[tuple[str, str], bytes]:
+        """A package's entries for one program at one set of sizes."""
+        target, context = self.target(compiled.place)
+        assert isinstance(target, Target) and compiled.program is not None
+        program = compiled.program.specialize(sizes)
+        binary, _ = self._binary(target, program, context, "the package")
+        return {
+            ("binary", self._portable_key(target, program, context)): binary,
+            **target.shared_entries(binary, context),
+        }
 
     @contextlib.contextmanager
     def working(self, text: str) -> Iterator[None]:
@@ -112,6 +126,24 @@ class Compiler:
         finally:
             self.ledger.add("compile_seconds", time.perf_counter() - start)
 
+    def _package_target(self, package: Package, context: Context) -> tuple[Target | Delegate, str | None]:
+        target = targets.find(package.target if self.options.target == "auto" else self.options.target)
+        if not isinstance(target, Target):
+            raise PackageError(f"The {target.name} target keeps its own cache, and cannot run a package.")
+        lacks = target.unavailable(context)
+        try:
+            misfit = package.misfit(target.name, target.machine(context))
+        except (ImportError, UnavailableError):
+            misfit = f"it needs the {target.name} target"
+        if misfit is None:
+            self._packaged.add(context.place)
+            return target, None
+        if lacks:
+            raise PackageError(
+                f"The package {self.options.package} cannot run here: {misfit}. Nor can it be rebuilt: {lacks}"
+            )
+        return target, f"the package's programs are rebuilt, because {misfit}"
+
     def _load(self, binding: Binding, program: Program, context: Context, sizes: tuple[int, ...], where: str) -> Loaded:
         target, _ = self.target(context.place)
         assert isinstance(target, Target)
@@ -121,7 +153,7 @@ class Compiler:
             executable, built = self._executable(target, program, context, where)
         except ForbiddenError:
             raise
-        except CompileError as error:
+        except (CompileError, UnavailableError) as error:
             reason = f"the {target.name} target failed, so the program runs on ATen: {error}"
             fallback: Any = targets.find("torch")
             executable, built = self._executable(fallback, program, context, where)
@@ -143,7 +175,17 @@ class Compiler:
         return Loaded(run, timing, [*on_aten, *executable.fallbacks], built)
 
     def _executable(self, target: Target, program: Program, context: Context, where: str) -> tuple[Executable, bool]:
-        built = False
+        with _as_compile_error():
+            binary, built = self._binary(target, program, context, where)
+            self.ledger.add("builds" if built else "cache_hits")
+            with self.charged():
+                return target.load(binary, program, context), built
+
+    def _binary(self, target: Target, program: Program, context: Context, where: str) -> tuple[bytes, bool]:
+        """The package's, the cache's or a new one; and whether it is new."""
+        key, built = self._portable_key(target, program, context), False
+        if context.place in self._packaged and (binary := self.cache.given.get(("binary", key))) is not None:
+            return binary, built
 
         def build() -> bytes:
             nonlocal built
@@ -152,15 +194,14 @@ class Compiler:
             built = True
             return binary
 
-        with _as_compile_error():
-            switches = sorted(set(self.options.disable) & set(target.switches))
-            key = repr(
-                (own_source(), target.name, target.fingerprint(context), context.device, switches, program.digest)
-            )
-            binary = build() if self.options.dump_dir else self.cache.fetch("binary", key, build)
-            self.ledger.add("builds" if built else "cache_hits")
-            with self.charged():
-                return target.load(binary, program, context), built
+        key = repr((own_source(), target.fingerprint(context), key))
+        binary = build() if self.options.dump_dir else self.cache.fetch("binary", key, build)
+        return binary, built
+
+    def _portable_key(self, target: Target, program: Program, context: Context) -> str:
+        """What decides a binary, other than the toolchain, the machine and our release."""
+        switches = sorted(set(self.options.disable) & set(target.switches))
+        return repr((target.name, context.device, switches, program.digest))
 
 
 class ForbiddenError(CompileError):

@@ -14,7 +14,7 @@ import stat
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import filelock
@@ -50,9 +50,15 @@ def _unwrap(name: str, data: bytes) -> bytes | None:
 
 
 class Cache:
-    """Bytes by `kind` (lower-case letters) and `key` (any text). Threads and processes may share a folder."""
+    """Bytes by `kind` (lower-case letters) and `key` (any text). Threads and processes may share a folder.
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+    `given` entries, a package's, are found before the folder's.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str] | None = None, given: Mapping[tuple[str, str], bytes] | None = None
+    ) -> None:
+        self.given = given or {}
         self.folder = (Path(folder).expanduser() if folder else default_folder()).absolute()
         self.limit = _limit_bytes()
         self._warned: set[str] = set()
@@ -60,6 +66,8 @@ class Cache:
         self._check_folder()
 
     def get(self, kind: str, key: str) -> bytes | None:
+        if (kind, key) in self.given:
+            return self.given[kind, key]
         path = self._path(kind, key)
         try:
             payload = _unwrap(path.name, path.read_bytes())

@@ -58,7 +58,7 @@ class Compiled:
         """Raises CompileError if this call cannot be run compiled; nothing has happened then."""
         if self._updated:
             self._refuse_overlap(args)
-        sizes = tuple([args[position] for position in self.binding.sizes.values()])
+        sizes = self._sizes(args)
         if (loaded := self._loaded.get(sizes)) is None:
             with self._lock:
                 if (loaded := self._loaded.get(sizes)) is None:
@@ -66,6 +66,14 @@ class Compiled:
                     if len(self._loaded) > _MOST_SIZES:
                         del self._loaded[next(iter(self._loaded))]
         return loaded
+
+    def is_loaded(self, args: Sequence[Any]) -> bool:
+        return self._sizes(args) in self._loaded
+
+    def calls(self) -> dict[tuple[int, ...], int]:
+        """How often it has run at each set of sizes."""
+        with self._lock:
+            return {sizes: loaded.timing.calls for sizes, loaded in self._loaded.items()}
 
     def run(self, loaded: Loaded, args: Sequence[Any]) -> list[Any]:
         """The graph's results."""
@@ -80,6 +88,9 @@ class Compiled:
         if timing.calls <= _TIMED_CALLS:
             timing.seconds = min(timing.seconds, time.perf_counter() - start)
         return self.binding.assemble(args, outputs)
+
+    def _sizes(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([args[position] for position in self.binding.sizes.values()])
 
     def _refuse_overlap(self, args: Sequence[Any]) -> None:
         """A program reads its inputs as they were before the call, which is wrong if it writes to one's alias."""

@@ -12,7 +12,7 @@ from accelshim._torch_private import capture as private
 from accelshim.compiler.backend import Compiler, located, strict_error
 from accelshim.compiler.capture.ambient import NEEDS_GRADIENTS, need_gradients
 from accelshim.compiler.targets import warn_once
-from accelshim.errors import CompileError
+from accelshim.errors import CompileError, OptionError
 from accelshim.options import Options
 from accelshim.report import Ledger
 
@@ -21,7 +21,10 @@ def backend(
     graph: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """`options` are those of `enable_accel`. A `mode` tunes Inductor, and means nothing here."""
-    compiler = Compiler(Options.parse(options or {}), Ledger())
+    settings = Options.parse(options or {})
+    if settings.batch_buckets or settings.sequence_buckets or settings.package:
+        raise OptionError("Buckets and packages work on a whole model, not on one graph. Use enable_accel for them.")
+    compiler = Compiler(settings, Ledger())
     if not compiler.options.compile:
         return graph.forward
     if reason := _why_eager(graph):

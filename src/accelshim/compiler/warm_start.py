@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import collections
 import dataclasses
 import functools
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ from accelshim.compiler.fingerprint import describe, own_source
 from accelshim.compiler.program import serialize
 from accelshim.compiler.targets.base import Delegate
 from accelshim.devices import attention
+from accelshim.errors import PackageError
 
 _MOST_STORED = 48  # traces of one kind of module
+_PACKAGED = "regions"  # the kind of entry that holds a package's traces, which come before the cache's
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,6 +39,8 @@ class Trace:
     result: Any
     revive: Callable[[], Compiled | None]
     stored: bool = False  # it came from the disk, and has not been compared with a fresh trace
+    record: tuple[str, str] | None = None  # its family and its line, as stored
+    why_not_stored: str | None = None
 
     @functools.cached_property
     def guard(self) -> Guard:
@@ -46,6 +51,11 @@ class Trace:
         """None if the program has left the cache."""
         return self.revive()
 
+    def calls(self) -> dict[tuple[int, ...], int]:
+        """How often its program has run at each set of sizes."""
+        compiled = vars(self).get("compiled")
+        return compiled.calls() if compiled else {}
+
 
 class Traces:
     """All the traces of one compiler. Modules of one class and the same weight shapes share theirs."""
@@ -55,15 +65,19 @@ class Traces:
         self._families: dict[tuple[str, torch.device], list[Trace]] = {}
         self._known: set[str] = set()
 
+    def __iter__(self) -> Iterator[Trace]:
+        return iter([trace for traces in list(self._families.values()) for trace in traces])
+
     def environment(self, place: torch.device) -> dict[str, str]:
         """What decides a module's program, other than the module, the call and the thread's settings."""
         options = self.compiler.options
         target, context = self.compiler.target(place)
         return {
-            "Python's version": sys.version.split()[0],
+            "Python's version": "{}.{}".format(*sys.version_info),
             "torch's version": str(torch.__version__),
             "accelshim's source": own_source(),
-            "the device": f"{place} {context.device}",
+            "the device": str(place),
+            "the device's record": str(context.device),
             "the kind of target": "delegate" if isinstance(target, Delegate) else "program",
             "the attention kernel": f"{options.attention}: {attention.select(options.attention, place).name}",
             "disable=": describe(sorted(options.disable)),
@@ -71,21 +85,21 @@ class Traces:
         }
 
     def of(self, module: torch.nn.Module, place: torch.device) -> list[Trace]:
-        """The traces that might fit `module`, oldest first. Other processes may have stored more since the last look."""
+        """The traces that might fit `module`, oldest first. Other processes may have stored more since last time."""
         family = _family(module)
         traces = self._families.setdefault((family, place), [])
         if self._why_not_stored(place) is None:
             traces += self._read(family, place)
         return traces
 
-    def add(self, module: torch.nn.Module, trace: Trace, compiled: Compiled) -> str | None:
-        """Keep a new trace, and store it. Returns the reason if it cannot be stored."""
+    def add(self, module: torch.nn.Module, trace: Trace, compiled: Compiled) -> None:
+        """Keep a new trace, and store it or tell it why not."""
         family, cache = _family(module), self.compiler.cache
         self._families.setdefault((family, compiled.place), []).append(trace)
-        if reason := self._why_not_stored(compiled.place):
-            return reason
-        if trace.facts.held:
-            return f"it reads a {type(trace.facts.held[0]).__name__} that has no fingerprint"
+        held = trace.facts.held and f"it reads a {type(trace.facts.held[0]).__name__} that has no fingerprint"
+        trace.why_not_stored = self._why_not_stored(compiled.place) or held or None
+        if trace.why_not_stored:
+            return
         assert compiled.program is not None
         program = serialize.dumps(compiled.program)
         record = {
@@ -101,12 +115,12 @@ class Traces:
             "program": compiled.program.digest,
         }
         line = json.dumps(record)
+        trace.record = family, line
         self._known.add(line)
         cache.put("program", compiled.program.digest, program.encode())
         with cache.lock("traces", family):
-            lines = dict.fromkeys([*self._lines(family), line])
+            lines = dict.fromkeys([*self._lines("traces", family), line])
             cache.put("traces", family, "\n".join(list(lines)[-_MOST_STORED:]).encode())
-        return None
 
     def _why_not_stored(self, place: torch.device) -> str | None:
         options = self.compiler.options
@@ -117,15 +131,19 @@ class Traces:
             return "your own passes and decompositions have no fingerprint"
         return "warm starts are off" if options.dump_dir or "warm_start" in options.disable else None
 
-    def _lines(self, family: str) -> list[str]:
-        return (self.compiler.cache.get("traces", family) or b"").decode().splitlines()
+    def _lines(self, kind: str, family: str) -> list[str]:
+        return (self.compiler.cache.get(kind, family) or b"").decode().splitlines()
 
     def _read(self, family: str, place: torch.device) -> Iterator[Trace]:
-        for line in self._lines(family):
+        packaged, package = self._lines(_PACKAGED, family), self.compiler.package
+        for line in packaged + self._lines("traces", family):
             if line in self._known:
                 continue
             self._known.add(line)
             record = json.loads(line)
+            if line in packaged and package and package.source != own_source():  # a package outlives our releases
+                here = self.environment(place)
+                record["environment"] |= {name: here[name] for name in ("accelshim's source", "the device's record")}
             yield Trace(
                 Facts(record["paths"], [Fact(*fact) for fact in record["facts"]], record["inputs"]),
                 record["environment"],
@@ -134,7 +152,21 @@ class Traces:
                 ast.literal_eval(record["result"]),
                 functools.partial(_revive, self.compiler, record, place),
                 stored=True,
+                record=(family, line),
             )
+
+
+def exported_entries(traces: Iterable[Trace]) -> dict[tuple[str, str], bytes]:
+    """A package's entries for these traces and their programs. Raises PackageError if one cannot be stored."""
+    entries, families = {}, collections.defaultdict(list)
+    for trace in traces:
+        if trace.record is None:
+            raise PackageError(f"A region cannot be exported, because {trace.why_not_stored}.")
+        assert trace.compiled is not None and trace.compiled.program is not None
+        family, line = trace.record
+        families[family].append(line)
+        entries["program", json.loads(line)["program"]] = serialize.dumps(trace.compiled.program).encode()
+    return entries | {(_PACKAGED, family): "\n".join(lines).encode() for family, lines in families.items()}
 
 
 def _revive(compiler: Compiler, record: dict[str, Any], place: torch.device) -> Compiled | None:
@@ -145,6 +177,6 @@ def _revive(compiler: Compiler, record: dict[str, Any], place: torch.device) -> 
 
 
 def _family(module: torch.nn.Module) -> str:
-    """It only narrows the search; facts decide. The 1 changes with the layout of a record."""
+    """It only narrows the search; facts decide. The 1 changes with the layout of a record, as `package.FORMAT` does."""
     shapes = [tuple(parameter.shape) for parameter in module.parameters()]
     return f"1 {type(module).__module__}.{type(module).__qualname__} {shapes}"

@@ -61,13 +61,14 @@ class Capture:
     sources: list[Any]
 
     def facts(self) -> Facts:
-        return self.reader.read(self.sources)
+        return self.reader.read(self.sources, self.graph)
 
 
 def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variables) -> Capture:
     """Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line."""
     # Dynamo installs names in the globals of the function that it traces, so each trace gets its own.
     namespace = {"__name__": "accelshim_region", "__builtins__": vars(builtins), "_outputs": _outputs}
+    namespace["_forget_undone_changes"] = private.forget_undone_changes
     function = types.FunctionType(_region.__code__, namespace)
     state, key = private.code_state(), private.CodeId.make(_region.__code__, ())
     for name in variables.floats:
@@ -115,7 +116,9 @@ def fill(result: Any, values: Any) -> Any:
 
 
 def _region(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    return _outputs(module.forward(*args, **kwargs))
+    outputs = _outputs(module.forward(*args, **kwargs))
+    _forget_undone_changes()  # type: ignore[name-defined]  # noqa: F821
+    return outputs
 
 
 def _outputs(result: Any) -> Any:

@@ -24,7 +24,7 @@ _ARGUMENTS = ("args", "kwargs")
 
 
 class Fact(NamedTuple):
-    """`varies` is "size", "int" or "float" if a later trace could take this as a variable, by Dynamo's name `source`."""
+    """`varies` is "size", "int" or "float" if a later trace could make it a variable; Dynamo calls it `source`."""
 
     expr: str
     expected: str

@@ -20,6 +20,7 @@ from accelshim.errors import AccelError, CompileError
 
 MOST_TRACES = 64
 MOST_STATIC_TRACES = 16  # where each one is a build by a slow compiler
+_MOST_COMPARED = 8  # stored traces, of which the nearest explains a miss
 
 
 class Call(NamedTuple):
@@ -60,7 +61,10 @@ class Finder:
         """Raises CompileError if there is none and none can be made."""
         if self._kernels != (kernels := attention.registered()):
             self._used, self._kernels = (), kernels
-        match = self._first(self._used, call) or self._search(call)
+        match = self._first(self._used, call)
+        # At new sizes, an older trace may fit as well. Its binary is the one that the cache or a package holds.
+        if match is None or (match.compiled.binding.sizes and not match.compiled.is_loaded(match.inputs)):
+            match = self._search(call, match)
         if match.trace is not self._last:
             self._last, self.shared.changed = match.trace, True
         return match
@@ -78,23 +82,23 @@ class Finder:
                 return Match(trace, trace.compiled, trace.guard.inputs(of_arguments, of_state))
         return None
 
-    def _search(self, call: Call) -> Match:
+    def _search(self, call: Call, known: Match | None) -> Match:
         shared, compiler = self.shared, self.shared.compiler
         failure_key = outline(*call), *ambient.settings(self._place.type).values()
-        if failure_key in shared.failures:
+        if known is None and failure_key in shared.failures:
             raise CompileError(shared.failures[failure_key])
         with dynamo.tracing():
             with compiler.charged():
                 self._place = place_of([*ambient.tensors_in(call[1:]), *itertools.islice(call.module.parameters(), 1)])
                 environment = shared.traces.environment(self._place)
                 family = shared.traces.of(call.module, self._place)
-                match = self._first((trace for trace in family if trace.environment == environment), call)
+                match = self._first((trace for trace in family if trace.environment == environment), call) or known
             if match is None:
                 match = self._trace(call, environment, family)
             elif match.trace.stored and compiler.options.verify:
                 self._verify(call, match)
             if match.trace not in self._used:
-                self._used = (*self._used, match.trace)
+                self._used = (match.trace, *self._used) if known else (*self._used, match.trace)
             return match
 
     def remember(self, call: Call, reason: str) -> None:
@@ -113,21 +117,29 @@ class Finder:
         with compiler.working(f"tracing {self.where}"):
             target.prepare(context)
             variables = dynamo.Variables()
-            if previous := self._last or (family[-1] if family else None):
-                changes = previous.facts.changes(*call)
+            earlier = [self._last] if self._last else [trace for trace in family if trace.stored][-_MOST_COMPARED:]
+            if earlier:
+                previous, changes = min(((t, t.facts.changes(*call)) for t in earlier), key=lambda pair: len(pair[1]))
                 compiler.ledger.note(self.where, _why(previous, {**environment, **settings}, changes))
                 if previous is self._last:
                     floats = isinstance(target, Target)
                     variables = previous.variables.widened(
                         changes, sizes=not context.device.static_shapes, floats=floats
                     )
-            captured, compiled = self._capture(call, variables)
+            try:
+                captured, compiled = self._capture(call, variables)
+            except CompileError as error:
+                if variables == (fixed := dynamo.Variables()):
+                    raise
+                captured, compiled = self._capture(call, variables := fixed)
+                compiler.ledger.note(self.where, f"it is traced for each size and number, because otherwise: {error}")
             trace = Trace(captured.facts(), environment, settings, variables, captured.result, lambda: compiled)
             if (match := self._first([trace], call)) is None:
                 changes = trace.facts.changes(*call)
                 raise CompileError(f"what it reads changes by itself: {changes and trace.facts.explain(changes)}")
-            if reason := self.shared.traces.add(call.module, trace, compiled):
-                compiler.ledger.note(self.where, f"each start traces it again, because {reason}")
+            self.shared.traces.add(call.module, trace, compiled)
+            if trace.why_not_stored:
+                compiler.ledger.note(self.where, f"each start traces it again, because {trace.why_not_stored}")
         return match
 
     def _capture(self, call: Call, variables: dynamo.Variables) -> tuple[dynamo.Capture, Compiled]:

@@ -22,7 +22,9 @@ from accelshim.compiler.fingerprint import OpaqueError, describe
 from accelshim.errors import CompileError
 
 # What is read from these is fixed by the versions of Python, torch and accelshim, which are checked anyway.
-_FIXED = re.compile(r"(torch\._dynamo|torch\.utils\._(cxx_)?pytree|accelshim\.compiler|inspect|typing|enum)(\.|$)")
+_FIXED = re.compile(
+    r"(torch\._dynamo|torch\.utils\._(cxx_)?pytree|accelshim\.(compiler|_torch_private)|inspect|typing|enum)(\.|$)"
+)
 # Guards on the state of the thread, which `ambient.py` covers, and on the hooks that it rules out.
 _AMBIENT = {
     *("SHAPE_ENV", "GRAD_MODE", "DEFAULT_DEVICE", "GLOBAL_STATE", "TORCH_FUNCTION_STATE", "DETERMINISTIC_ALGORITHMS"),
@@ -43,6 +45,7 @@ _EXPRESSIONS = {
 _BY_VALUE = {"CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "CONSTANT_SUBCLASS_MATCH"}
 _BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "CLOSURE_MATCH", "BUILTIN_MATCH"}
 _BY_KEYS = {"DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"}
+_OPAQUE = {"FAKE_SCRIPT_TYPE_MATCH", "OPAQUE_OBJ_GUARD_FN_MATCH"}
 
 
 class Reader:
@@ -64,7 +67,7 @@ class Reader:
         self.classes: dict[type, str] = {}
         self.argument_tensors: dict[int, str] = {}
 
-    def read(self, inputs: Iterable[Any]) -> Facts:
+    def read(self, inputs: Iterable[Any], graph: torch.fx.GraphModule) -> Facts:
         """`inputs` are the sources of the graph's arguments. Call it last: lowering may add to the shape guards."""
         for guard in sorted(self.output.guards, key=lambda guard: (guard.name, guard.create_fn_name())):
             if guard.create_fn_name() not in _AMBIENT and not self._is_fixed(guard.name):
@@ -74,6 +77,7 @@ class Reader:
                 self._keys(self.path(source))
         if len(self.argument_tensors) > 1:
             self.add(f"distinct({', '.join(self.argument_tensors.values())})")
+        self._tensor_methods(graph)
         self._shapes()
         self._versions()
         fetched = [self.path(source) for source in inputs]
@@ -109,6 +113,8 @@ class Reader:
                 self.add(f"len({path})")
         elif kind == "TENSOR_MATCH":
             self._tensor(path, source)
+        elif kind in _OPAQUE and _names_processes(self._evaluate(path)):
+            self._hold(path)
         elif kind == "DUPLICATE_INPUT":
             self.add(f"{path} is {self.path(details['source_b'])}")
         else:
@@ -185,6 +191,15 @@ class Reader:
                 member = inspect.getattr_static(cls.__mro__[depth], name, None)
                 if _code_of(member) is not None:
                     self.add(f"{owner}.{name}{'.fget' * isinstance(member, property)}.__code__")
+
+    def _tensor_methods(self, graph: torch.fx.GraphModule) -> None:
+        names = {node.target for node in graph.graph.nodes if node.op == "call_method"}
+        functions = (node.target for node in graph.graph.nodes if node.op == "call_function")
+        names |= {f"__{f.__name__.rstrip('_')}__" for f in functions if getattr(f, "__module__", "") == "_operator"}
+        tensor = self._name("modules['torch'].Tensor")
+        for name in sorted(names):
+            if callable(getattr(torch.Tensor, name, None)):
+                self._identity(self._name(f"{tensor}.{name}"), name)
 
     def _tensor(self, path: str, source: Any) -> None:
         if source.name.startswith(("L['args']", "L['kwargs']")):
@@ -277,6 +292,12 @@ def _has_fingerprint(value: Any) -> bool:
     except OpaqueError:
         return False
     return True
+
+
+def _names_processes(value: Any) -> bool:
+    """A mesh or a group, as context parallelism reads them. Neither changes, so its identity says all."""
+    distributed = torch.distributed
+    return distributed.is_available() and isinstance(value, distributed.DeviceMesh | distributed.ProcessGroup)
 
 
 def _compares_exactly(value: Any) -> bool:

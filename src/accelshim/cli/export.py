@@ -1,0 +1,67 @@
+"""`accelshim export`: a package for a pipeline at some sizes, or for a language model at some prompt lengths."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from accelshim.cli import pipeline
+from accelshim.errors import OptionError
+
+_NEW_TOKENS = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pipeline.add_pipeline_arguments(parser)
+    pipeline.add_accel_arguments(parser)
+    add, positive = parser.add_argument, pipeline.positive
+    add("--out", type=Path, required=True, metavar="FILE", help="the package to write")
+    add("--sizes", type=pipeline.size, nargs="+", metavar="WxH", help="several sizes, in place of --size")
+    add("--prompt-lengths", type=positive, nargs="+", metavar="N", help="in tokens; MODEL is then a language model")
+    add("--max-new-tokens", type=positive, metavar="N", help=f"of a language model (default: {_NEW_TOKENS})")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.sizes and args.size:
+        raise OptionError("Give --size or --sizes, not both.")
+    if args.prompt_lengths and any(
+        (args.sizes, args.size, args.width, args.height, args.steps, args.prompt, args.image)
+    ):
+        raise OptionError("--prompt-lengths is for a language model, which takes no size, steps, prompt or image here.")
+    if args.max_new_tokens and not args.prompt_lengths:
+        raise OptionError("--max-new-tokens is for a language model: add --prompt-lengths.")
+
+    from accelshim import accel_report, enable_accel
+    from accelshim.exporting import checked_destination, export
+
+    checked_destination(args.out)
+    options = pipeline.accel_options(args)
+    obj, calls = _language_model(args) if args.prompt_lengths else _pipeline(args)
+    enable_accel(obj, device=args.device, **options)
+    with pipeline.refusals_explained(obj):
+        file = export(obj, args.out, *calls)
+    print(accel_report(obj))
+    print(f"Saved {file} ({file.stat().st_size / 1000:.0f} kB)")
+    return 0
+
+
+def _pipeline(args: argparse.Namespace) -> tuple[Any, list[dict[str, Any]]]:
+    pipe = pipeline.load_pipeline(args)
+    pipe.set_progress_bar_config(disable=True)
+    each = [argparse.Namespace(**{**vars(args), "size": size}) for size in args.sizes or [args.size]]
+    return pipe, [pipeline.call_arguments(pipe, one, default_prompt="a") for one in each]
+
+
+def _language_model(args: argparse.Namespace) -> tuple[Any, list[dict[str, Any]]]:
+    import transformers
+
+    source = str(Path(args.model).expanduser()) if args.model.startswith("~") else args.model
+    try:
+        translates = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
+        loader = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
+        model = loader.from_pretrained(source, dtype=args.dtype)
+    except Exception as error:  # the hub's client, the config readers and safetensors each have their own classes
+        raise OptionError(f"{args.model!r} cannot be loaded as a language model: {error}") from error
+    common = {"max_new_tokens": args.max_new_tokens or _NEW_TOKENS, **dict(args.set)}
+    return model, [{"prompt_length": length, **common} for length in args.prompt_lengths]
