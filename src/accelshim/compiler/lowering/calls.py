@@ -13,7 +13,7 @@ from accelshim.compiler.aten.operators import written
 from accelshim.compiler.lowering.complex_numbers import Complex, join, real_view, split
 from accelshim.compiler.lowering.registry import Context
 from accelshim.compiler.program import Value
-from accelshim.compiler.program.sizes import dense_strides, same
+from accelshim.compiler.program.sizes import dense_strides, hint, same
 from accelshim.errors import CompileError
 
 
@@ -40,6 +40,7 @@ def call(b: Context, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], ro
     attrs = {name: tuple(numbers) for name, numbers in lists.items()}
     attrs |= {"args": encoded, "kwargs": tuple(sorted(named.items())), "mutates": mutates}
     fake = b.node.meta.get("val")
+    attrs["orders"] = tuple(_order(*real_view(tensor)[1:]) for tensor in _tensors(fake))
     types = [real_view(tensor)[:2] for tensor in _tensors(fake)]
     results = iter(b.append("call", operands, {"op": str(op), "role": role, "reason": reason, **attrs}, types))
 
@@ -54,6 +55,11 @@ def call(b: Context, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], ro
 def _row_major(fake: private.FakeTensor) -> bool:
     strides = zip(fake.shape, fake.stride(), dense_strides(fake.shape), strict=True)
     return all(same(size, 1) or same(has, wanted) for size, has, wanted in strides)
+
+
+def _order(shape: Sequence[Any], strides: Sequence[Any]) -> tuple[int, ...]:
+    """The dimensions as they are expected to lie in memory, outermost first."""
+    return tuple(sorted(range(len(shape)), key=lambda dim: -(hint(strides[dim]) or 0)))
 
 
 def _numbers(encoded: Any) -> list[int]:

@@ -96,6 +96,7 @@ SIGNATURES: dict[str, Signature] = {
     # hold ("%", i) where the i-th operand goes. `role` is "fallback", "library" or "boundary"; `reason` says why.
     # Three attributes list operands by number: those that must be passed `contiguous`; those that are pairs of reals
     # standing for a `complex` tensor (a complex result is such pairs too); and those that the operator `mutates`, whose
-    # new values follow its own results. Calls run in order, and none is dropped.
-    "call": Signature("*operands?", "op args kwargs role reason contiguous complex mutates"),
+    # new values follow its own results. `orders` has each result's dimensions as they are expected to lie in memory,
+    # outermost first; it is a hint. Calls run in order, and none is dropped.
+    "call": Signature("*operands?", "op args kwargs role reason contiguous complex mutates orders"),
 }

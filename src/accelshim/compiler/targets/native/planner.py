@@ -158,15 +158,17 @@ class _Planner:
             private = number in changed and changed[number].id not in in_place
             views.append(self._tensor(item, value, dense=dense, private=private))
         step = TorchStep(index, views, [], f"torch {op.attrs['op']}", mutates=[views[n].buffer for n in changed])
-        self._emit_torch(step, op.results[:own])
+        self._emit_torch(step, op.results[:own], op.attrs["orders"])
         for number, value in changed.items():
             self._define(value, views[number])
 
-    def _emit_torch(self, step: TorchStep, results: tuple[Value, ...]) -> None:
+    def _emit_torch(
+        self, step: TorchStep, results: tuple[Value, ...], orders: tuple[tuple[int, ...], ...] = ()
+    ) -> None:
         step.results = [Buffer(value.dtype, math.prod(value.shape), Role.RESULT) for value in results]
         self.schedule.steps.append(step)
-        for value, buffer in zip(results, step.results, strict=True):
-            self._define(value, View.dense(buffer, value.shape))
+        for number, (value, buffer) in enumerate(zip(results, step.results, strict=True)):
+            self._define(value, View.dense(buffer, value.shape, orders[number] if orders else None))
 
     def _tensor(self, item: Item, value: Value, dense: bool = False, private: bool = False) -> View:
         """`item` as torch can take it: in its declared type, with ordinary strides."""

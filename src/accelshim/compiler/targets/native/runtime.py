@@ -104,7 +104,7 @@ class _TorchStage:
         operands = [_view(tensors[slot], *layout) for slot, *layout in self._operands]
         with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the program has its casts written out
             results = self._kernel(*operands)
-        results = results if self._op.kind == "call" else (results,)
+        results = map(torch.permute, results, self._op.attrs["orders"]) if self._op.kind == "call" else (results,)
         for slot, result in zip(self._results, results, strict=False):  # the rest are the operands that it mutated
             tensors[slot] = dense = result.contiguous()
             addresses[slot] = dense.data_ptr()
