@@ -22,15 +22,9 @@ class Processor:
         return attn.to_out[0](watched_attention(query, key, value).transpose(1, 2).flatten(2))
 
 
-def main():
-    pipe = accelshim.enable_accel(tiny_pipeline("pixart-sigma"), strict=True)
-    for block in pipe.transformer.transformer_blocks:
-        block.attn1.set_processor(Processor())
-    picture = pipe(**tiny_inputs("pixart-sigma"), generator=torch.Generator().manual_seed(0))[0]
-    print(f"{len(largest_scores)} calls of the boundary; the largest score was {max(largest_scores):.2f}")
-    print(accelshim.accel_report(pipe))
-    return picture
-
-
-if __name__ == "__main__":
-    main()
+pipe = accelshim.enable_accel(tiny_pipeline("pixart-sigma"), strict=True)
+for block in pipe.transformer.transformer_blocks:
+    block.attn1.set_processor(Processor())
+picture = pipe(**tiny_inputs("pixart-sigma"), generator=torch.Generator().manual_seed(0))[0]
+print(f"{len(largest_scores)} calls of the boundary; the largest score was {max(largest_scores):.2f}")
+print(accelshim.accel_report(pipe))

@@ -17,18 +17,12 @@ def drop_division_by_one(graph, device):
     return len(ones)
 
 
-def main():
-    pipe = enable_accel(
-        tiny_pipeline("pixart-sigma"),
-        passes_before=[drop_division_by_one],
-        decompositions={aten.silu.default: lambda x: x * torch.sigmoid(x)},
-        leave_on_aten=[aten.gelu.default],
-        disable=["mul_add"],
-    )
-    pipe(**tiny_inputs("pixart-sigma"))
-    print(accel_report(pipe))
-    return pipe
-
-
-if __name__ == "__main__":
-    main()
+pipe = enable_accel(
+    tiny_pipeline("pixart-sigma"),
+    passes_before=[drop_division_by_one],
+    decompositions={aten.silu.default: lambda x: x * torch.sigmoid(x)},
+    leave_on_aten=[aten.gelu.default],
+    disable=["mul_add"],
+)
+pipe(**tiny_inputs("pixart-sigma"))
+print(accel_report(pipe))

@@ -16,24 +16,19 @@ def wrong_pass(graph, device):
     return len(nodes)
 
 
-def main(out=Path("accelshim-debug")):
-    inputs = tiny_inputs("pixart-sigma")
-    pipe = enable_accel(tiny_pipeline("pixart-sigma"), dump_dir=out / "stages")
+out, inputs = Path("out", "debugging"), tiny_inputs("pixart-sigma")
+pipe = enable_accel(tiny_pipeline("pixart-sigma"), dump_dir=out / "stages")
+pipe(**inputs)
+print("Dumped", *sorted(path.name for path in (out / "stages").iterdir()))
+
+with profile() as times:
     pipe(**inputs)
-    print("Dumped", *sorted(path.name for path in (out / "stages").iterdir()))
+print(times)
+times.export_chrome_trace(out / "trace.json")
 
-    with profile() as times:
+pipe = enable_accel(tiny_pipeline("pixart-sigma"), passes_before=[wrong_pass])
+try:
+    with check_accuracy(out / "accuracy"):
         pipe(**inputs)
-    print(times)
-    times.export_chrome_trace(out / "trace.json")
-
-    pipe = enable_accel(tiny_pipeline("pixart-sigma"), passes_before=[wrong_pass])
-    try:
-        with check_accuracy(out / "accuracy"):
-            pipe(**inputs)
-    except AccuracyError as error:
-        print(error)
-
-
-if __name__ == "__main__":
-    main()
+except AccuracyError as error:
+    print(error)

@@ -6,10 +6,11 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from accelshim import accel_report
-from accelshim.testing.pipelines import tiny_pipeline
+from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
 from tests.cli.support import free_port, levels_apart, python, stock
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -67,9 +68,31 @@ def test_the_demo_works_offline_and_says_so(example, monkeypatch, capsys):
     assert np.abs(left - right).max() <= 1
 
 
+def test_the_boundary_example_gives_the_stock_picture(example):
+    found = example("boundary.py")
+    assert len(found["largest_scores"]) == 4
+    expected = tiny_pipeline("pixart-sigma")(**tiny_inputs("pixart-sigma"), generator=torch.Generator().manual_seed(0))
+    np.testing.assert_allclose(found["picture"], expected.images, atol=1e-4)
+
+
+def test_the_custom_pass_example_steers_the_compiler(example):
+    report = accel_report(example("custom_pass.py")["pipe"]).to_dict()
+    assert report["fusions"]["drop_division_by_one"] > 0
+    assert "mul_add" not in report["fusions"]
+    assert "aten.gelu.default" in report["library_kernels"]
+
+
+def test_the_debugging_example_uses_all_three_tools(example, capsys):
+    example("debugging.py")
+    assert "differs from eager" in capsys.readouterr().out
+    for pattern in ("stages/*/*_program.txt", "trace.json", "accuracy/*/reproduce.py"):
+        assert list(Path("out/debugging").glob(pattern))
+
+
 def test_context_parallelism_composes_with_compiled_blocks(tmp_path):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     words = ["--tiny", "--prompt", "fog"]
     out = python(*launch, "--master-port", free_port(), EXAMPLES / "context_parallel.py", *words, cwd=tmp_path)
     assert levels_apart(tmp_path / "out/flux.png", stock("flux", prompt="fog")) <= 1
     assert "all_to_all" in out
+    assert re.search(r"fallbacks +none", out)

@@ -58,12 +58,13 @@ def add_accel_arguments(parser: argparse.ArgumentParser) -> None:
 
 def accel_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keywords for `enable_accel`, checked now: a typing error should not wait for a model to load."""
-    from accelshim.devices import attention, resolve_device
+    from accelshim.adapters.attention import select_kernel
+    from accelshim.devices import resolve_device
     from accelshim.options import Options
 
     options = {"target": args.target, "attention": args.attention, "strict": args.strict}
     check_target(Options.parse(options).target)
-    attention.select(args.attention, resolve_device(args.device))
+    select_kernel(args.attention, resolve_device(args.device))
     return options
 
 

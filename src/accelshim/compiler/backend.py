@@ -21,6 +21,7 @@ from accelshim.compiler.executor import Compiled, Loaded
 from accelshim.compiler.fingerprint import own_source
 from accelshim.compiler.package import Package
 from accelshim.compiler.passes import PASS_NAMES, run_passes
+from accelshim.compiler.passes.user import check_additions
 from accelshim.compiler.program import Origin, Program, cost
 from accelshim.compiler.targets.base import Context, Delegate, Executable, Target
 from accelshim.devices import get_device
@@ -78,6 +79,7 @@ class Compiler:
 
     def check(self, place: torch.device) -> str | None:
         """Refuse options that cannot work there. Returns the target's name, or None if compiling is off."""
+        check_additions(self.options)
         if self.options.compile:
             return self.target(place)[0].name
         if self.options.target != "auto":

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from accelshim.compiler.lowering.calls import call
 from accelshim.compiler.lowering.registry import Context, rule
 from accelshim.compiler.passes import fused_ops
 from accelshim.compiler.program.ir import Value
@@ -24,7 +25,7 @@ def attention(
 
     def folded(x: Value, count: Any, rows: Any, columns: Any) -> Value:
         own = x.shape[-3] if len(x.shape) > 2 else 1
-        if not (same(own, count) or same(own, 1)):
+        if own != count and own != 1:  # not `same`: two symbols may be equal, and the trace must then guard on it
             x = b.reshape(x, (*x.shape[:-2], 1, rows, columns))
             x = b.broadcast(x, (*batch, own, count // own, rows, columns))
         else:
@@ -38,6 +39,11 @@ def attention(
     query = folded(query, heads, *query.shape[-2:])
     key, value = (folded(x, groups, *x.shape[-2:]) for x in (key, value))
     return b.reshape(b.attention(query, key, value, mask, scale, causal), b.shape)
+
+
+@rule("accelshim.attention_kernel.default")
+def attention_kernel(b: Context, *args: Any) -> Any:
+    return call(b, b.node.target, args, {}, "library", "it is the kernel that attention= selects")
 
 
 @rule(fused_ops.rms_norm)

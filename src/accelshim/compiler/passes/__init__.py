@@ -7,7 +7,7 @@ it fired.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
@@ -49,15 +49,19 @@ def run_passes(
     def record(name: str, count: int) -> None:
         fired[name] += count
         if count and dump is not None and options.dump_dir is not None:
-            dump(f"after_{name}.txt", graph_text(graph))
+            dump(f"after_{name}.py", graph_text(graph))
 
-    for function in options.passes_before:
-        record(user.name_of(function), user.run_user_pass(function, graph, device))
-    stages = {"repairs": REPAIRS, "fusions": FUSIONS if fuse else ()}
-    for stage, passes in stages.items():
+    def run_stage(stage: str, passes: Sequence[Callable[[GraphModule, Device], int]]) -> None:
         for each in passes:
             if stage not in options.disable and each.__name__ not in options.disable:
                 record(each.__name__, each(graph, device))
+
+    for function in options.passes_before:
+        record(user.name_of(function), user.run_user_pass(function, graph, device))
+    run_stage("repairs", REPAIRS)
+    if fuse:
+        with user.hiding(graph, options.leave_on_aten):
+            run_stage("fusions", FUSIONS)
     for function in options.passes_after:
         record(user.name_of(function), user.run_user_pass(function, graph, device))
     if any(nodes(graph, fused_ops.attention)) and is_pinned(options.attention, device):

@@ -12,6 +12,7 @@ from accelshim._torch_private import passes as private
 
 aten = torch.ops.aten
 
+HIDDEN = "hidden_from_passes"  # a node with this key in its `meta` matches nothing
 TO_COPY = private.TO_COPY
 ADD = (aten.add.Tensor, aten.add.Scalar)
 SUB = (aten.sub.Tensor, aten.sub.Scalar)
@@ -32,12 +33,12 @@ def nodes(graph: GraphModule, *targets: Any) -> Iterator[Node]:
     """The live calls of `targets`. The graph may be edited between one and the next."""
     for target in targets:
         for node in graph.graph.find_nodes(op="call_function", target=target):
-            if node.users:
+            if node.users and HIDDEN not in node.meta:
                 yield node
 
 
 def is_op(node: Any, *targets: Any) -> bool:
-    return isinstance(node, Node) and node.target in targets
+    return isinstance(node, Node) and node.target in targets and HIDDEN not in node.meta
 
 
 def val(node: Any) -> Any:

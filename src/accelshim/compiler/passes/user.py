@@ -1,9 +1,10 @@
-"""Runs a user's pass, and makes good what a short pass leaves out: fake values, origins, and ATen spellings."""
+"""What a user adds to the compiler: passes, decompositions and ops to leave on ATen."""
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +14,32 @@ from accelshim._torch_private import passes as private
 from accelshim.compiler.passes import match as m
 from accelshim.compiler.passes.edit import Rewrite, callee, evaluate, faking, origin
 from accelshim.devices.record import Device
-from accelshim.errors import CompileError
+from accelshim.errors import CompileError, OptionError
+from accelshim.options import Options
+
+
+def check_additions(options: Options) -> None:
+    """Raise now what the first trace would."""
+    for name in ("passes_before", "passes_after"):
+        if not all(map(callable, given := getattr(options, name))):
+            raise OptionError(f"{name}={given!r} is not valid: pass a list of functions.")
+    if options.decompositions or options.leave_on_aten:
+        from accelshim.compiler.aten.decompositions import decompositions  # slow to import, for a warm start
+
+        decompositions(options)
+
+
+@contextlib.contextmanager
+def hiding(graph: GraphModule, ops: Collection[Any]) -> Iterator[None]:
+    """Inside the block no pass of ours matches a call of `ops`."""
+    from accelshim.compiler.aten.operators import all_overloads
+
+    hidden = [*m.nodes(graph, *all_overloads(ops, "leave_on_aten"))]
+    for node in hidden:
+        node.meta[m.HIDDEN] = True
+    yield
+    for node in hidden:
+        del node.meta[m.HIDDEN]
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -21,6 +47,8 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def run_user_pass(function: Callable[..., int], graph: GraphModule, device: Device) -> int:
+    """Also makes good what a short pass leaves out: fake values, origins, and ATen spellings."""
+
     def spelling(node: Node) -> Any:
         return node.target, node.args, node.kwargs
 

@@ -35,7 +35,7 @@ class InductorTarget(Delegate):
         # To Inductor an op of ours would be a wall. Spelled out, it joins the loops on both sides of it.
         expand_fused(graph)
         if context.options.dump_dir is not None:
-            context.dump("for_inductor.txt", graph_text(graph))
+            context.dump("for_inductor.py", graph_text(graph))
         # The fake inputs carry the symbolic sizes; the real ones would fix them.
         fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
         try:
