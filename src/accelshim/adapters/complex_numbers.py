@@ -108,6 +108,16 @@ def _gather(function: Callable[..., torch.Tensor], extra: int) -> Callable[..., 
     return gather
 
 
+def _partwise(op: Any) -> Callable[..., torch.Tensor]:
+    """An operator that only picks, moves or negates the elements of its first operand."""
+    return lambda x, *args, **kwargs: _join(*(op(part, *args, **kwargs) for part in _parts(x)))
+
+
+def _where(condition: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return _join(*(torch.where(condition, a, b) for a, b in zip(_parts(x), _parts(y), strict=True)))
+
+
+_PARTWISE = (aten.repeat, aten.gather, aten.index_select, aten.roll, aten.flip, aten.neg)
 _REWRITES: dict[Any, Callable[..., Any]] = {
     private.TO_COPY: _copy_of,
     aten.clone.default: _copy_of,
@@ -119,8 +129,9 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     aten.mul.Tensor: _multiply,
     aten.cat.default: _gather(torch.cat, 0),
     aten.stack.default: _gather(torch.stack, 1),
-    aten.repeat.default: lambda x, times: torch.view_as_complex(_pairs(x).repeat(*times, 1)),
-    aten.index.Tensor: lambda x, indices: torch.view_as_complex(aten.index(_pairs(x), indices).contiguous()),
+    aten.where.self: _where,
+    aten.index.Tensor: _partwise(aten.index.Tensor),
+    **{op.default: _partwise(op.default) for op in _PARTWISE},
 }
 
 COMPLEX = Repair("complex", _skip, _begin, on_moves=True).adapter()

@@ -39,6 +39,7 @@ class EagerRepairs(RepairMode):
         dtypes: or if it names one of these dtypes, or has an operand of one,
         mixed: or, with this, if it has operands on both the host and the device,
         uploads: or, with this, if it names a device.
+        names_device: Whether the call that is running does, as opposed to just having an operand there.
     """
 
     def __init__(self, place: torch.device, ledger: Ledger) -> None:
@@ -48,7 +49,7 @@ class EagerRepairs(RepairMode):
         self.rules: list[Rule] = []
         self.functions: set[str] = set()
         self.dtypes: set[Any] = set()
-        self.mixed = self.uploads = False
+        self.mixed = self.uploads = self.names_device = False
 
     def has_work(self) -> bool:
         return bool(self.rules or self.replacements)
@@ -60,7 +61,10 @@ class EagerRepairs(RepairMode):
         if func in self.replacements:
             return self.replacements[func](*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name == "__get__" or not self.rules or not self._is_suspect(name, args, kwargs):
+        if name == "__get__" or not self.rules:
+            return func(*args, **kwargs)
+        self.names_device = name in ("to", "type_as", "new_tensor", self.place.type) or "device" in kwargs
+        if not self._is_suspect(name, args, kwargs):
             return func(*args, **kwargs)
         with literals_on_host(), _OperatorRepairs(self.rules):
             return func(*args, **kwargs)
@@ -68,7 +72,6 @@ class EagerRepairs(RepairMode):
     def _is_suspect(self, name: str, args: Args, kwargs: Kwargs) -> bool:
         if name in self.functions:
             return True
-        names_device = name in ("to", "type_as", "new_tensor", self.place.type) or "device" in kwargs
         on_device = on_host = wide = False
         for item in _leaves(args, kwargs):
             if isinstance(item, torch.Tensor):
@@ -79,7 +82,7 @@ class EagerRepairs(RepairMode):
                     on_host = True
             elif isinstance(item, torch.dtype | type):
                 wide = wide or item in self.dtypes
-        if names_device and (wide or self.uploads or name in ("tensor", "as_tensor", "asarray")):
+        if self.names_device and (wide or self.uploads or name in ("tensor", "as_tensor", "asarray")):
             return True
         return on_device and (wide or (on_host and self.mixed))
 

@@ -5,6 +5,7 @@ It is the operators that are redirected, so it does not matter how a pipeline or
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -36,6 +37,14 @@ def _skip(subject: Subject, device: Device) -> str | None:
 def _begin(call: Call) -> None:
     call.mode.functions |= _FUNCTIONS | _FILLS | _LIKES
     call.mode.rules.append(_draw_on_host)
+    # The SDE solvers make generators of their own, on the device of the sample that their Brownian tree is given.
+    if (sde := sys.modules.get("diffusers.schedulers.scheduling_dpmsolver_sde")) is not None:
+        call.intercept(sde.BatchedBrownianTree, "__init__", _tree_on_host)
+        call.intercept(sde.BatchedBrownianTree, "__call__", lambda draw, *args: draw(*args).to(call.place))
+
+
+def _tree_on_host(original: Any, tree: Any, sample: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:
+    original(tree, torch.empty_like(sample, device=CPU), *args, **kwargs)
 
 
 def _draw_on_host(proceed: Proceed, op: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -84,7 +84,7 @@ def _place_operands(mode: EagerRepairs, proceed: Proceed, op: Any, args: Args, k
         return proceed(op, args, kwargs)
     operands = tensors_of(args, kwargs)
     if all(tensor.is_cpu for tensor in operands):
-        if not mode.uploads or (op is private.TO_COPY and args[0].dim() > 1) or is_random(op):
+        if not (mode.uploads and mode.names_device) or (op is private.TO_COPY and args[0].dim() > 1) or is_random(op):
             return proceed(op, args, kwargs)
         made = proceed(op, args, {**kwargs, "device": CPU})
         return map_tensors(lambda tensor: tensor if tensor.dim() <= 1 else convert(proceed, tensor, device=place), made)

@@ -31,7 +31,7 @@ def _skip(subject: Subject, device: Device) -> str | None:
 
 def _begin(call: Call) -> None:
     call.mode.dtypes |= {torch.int64, int}
-    call.mode.functions.add("arange")
+    call.mode.functions |= {"arange", "quantile", "nanquantile"}  # these make int64 without being given any
     call.mode.rules.append(functools.partial(_narrow, call.mode))
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
+from accelshim._torch_private import capture as private_capture
 from accelshim._torch_private import passes as private
 from accelshim.compiler.dump import graph_text
 from accelshim.compiler.passes import expand_fused
@@ -38,18 +40,28 @@ class VendorTarget(Delegate):
             context.dump(f"for_{self.name}.txt", graph_text(graph))
 
         def compile_piece(piece: GraphModule) -> Callable[..., Any]:
+            piece = GraphModule(piece, piece.graph)  # Dynamo's own kind writes its code only when first called
             return torch.compile(piece.forward, fullgraph=True, dynamic=False, **self.arguments(piece, context))
 
         run = _around_custom_ops(graph, compile_piece)
         # A trial call makes the build happen now, where a failure can still become a fallback.
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[], device_type="cpu"):
+            with _as_in_a_real_call(inputs), torch.random.fork_rng(devices=[], device_type="cpu"):
                 run(*_safe_to_write(graph, inputs))
             synchronize(context.place)  # builds may be asynchronous
         except Exception as error:  # the vendors' errors share no class
             cause = getattr(error, "inner_exception", error)
-            raise CompileError(f"The {self.name} compiler failed: {type(cause).__name__}: {cause}") from error
+            said = str(cause).strip().partition("\n")[0]
+            raise CompileError(f"the {self.name} compiler failed: {type(cause).__name__}: {said}") from error
         return run
+
+
+@contextlib.contextmanager
+def _as_in_a_real_call(inputs: Sequence[Any]) -> Iterator[None]:
+    """Under other modes than the trial's, the vendor would build again."""
+    inference = any(isinstance(value, torch.Tensor) and value.is_inference() for value in inputs)
+    with torch.inference_mode(inference), torch.no_grad(), private_capture.DisableAutocast():
+        yield
 
 
 def _around_custom_ops(graph: GraphModule, compile_piece: Callable[[GraphModule], Any]) -> Callable[..., Any]:

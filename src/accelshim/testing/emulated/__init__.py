@@ -25,10 +25,10 @@ def emulate(name: str) -> Emulation:
     torch has room for one such device, and it stays until the process ends; asking again for the same one returns it.
     A type that is built into torch, such as "mps", cannot be taken over, and is emulated as "emulated_mps".
     """
-    if name in _emulations:
-        return _emulations[name]
     if not isinstance(name, str) or name == "cpu":
         raise OptionError(f"Cannot emulate {name!r}: pass a device type other than the CPU, such as 'neuron'.")
+    if name in _emulations:
+        return _emulations[name]
     record = get_device(Device(name).name)
     if (taken := private.spare_backend_name()) != "privateuseone":
         raise UnavailableError(
