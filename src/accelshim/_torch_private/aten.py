@@ -16,7 +16,6 @@ NAMES = {
     "LazyGraphModule": "torch.fx._lazy_graph_module:_LazyGraphModule",
     "OpOverload": "torch._ops:OpOverload",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
-    "PythonReferenceAnalysis": "torch.utils._sympy.reference:PythonReferenceAnalysis",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "auto_functionalized": "torch._higher_order_ops.auto_functionalize:auto_functionalized",
     "decomposition_table": "torch._decomp:decomposition_table",
@@ -26,7 +25,6 @@ NAMES = {
     "fake_log": "torch._subclasses.fake_tensor:log",
     "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "safe_softmax": "torch:_safe_softmax",
-    "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
 }
 
 __getattr__ = lazy(globals(), NAMES)

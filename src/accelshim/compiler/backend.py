@@ -23,6 +23,7 @@ from accelshim.compiler.package import Package
 from accelshim.compiler.passes import PASS_NAMES, run_passes
 from accelshim.compiler.passes.user import check_additions
 from accelshim.compiler.program import Origin, Program, cost
+from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.base import Context, Delegate, Executable, Target
 from accelshim.devices import get_device
 from accelshim.errors import AccelError, CompileError, PackageError, StrictError, UnavailableError, unknown_choice
@@ -192,6 +193,7 @@ class Compiler:
         def build() -> bytes:
             nonlocal built
             with self.working(f"building {where}"):
+                verify(program)  # with numbers for its sizes, every check applies
                 binary = target.build(program, context)
             built = True
             return binary

@@ -7,16 +7,17 @@ when they are next read. That is all it takes to make the graph functional.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, Proxy
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
-from torch.fx.proxy import GraphAppendingTracer
 
 from accelshim._torch_private import aten as private
+from accelshim.compiler.aten.numbers import FUNCTIONS
 from accelshim.compiler.aten.operators import bind
 from accelshim.compiler.program import Origin
 from accelshim.compiler.program.sizes import SYMBOLIC, inverse_permutation, same
@@ -125,17 +126,16 @@ class Tape:
 
     def _number(self, number: Any) -> Any:
         expr = number.node.expr
+        return self._expression(expr) if expr.free_symbols else number.node.pytype(expr)
+
+    def _expression(self, expr: Any) -> Any:
         if not expr.free_symbols:
-            return number.node.pytype(expr)
+            return int(expr) if expr.is_integer else float(expr)
         if expr not in self._numbers:
-            tracer = GraphAppendingTracer(self.graph)
-            scope = {node.meta["val"].node.expr: Proxy(node, tracer) for node in reversed(self._numbers.values())}
-            if not expr.free_symbols <= scope.keys():
-                raise CompileError(f"the size {expr} depends on the data, or on nothing that is passed in")
-            last = next(reversed(self.graph.nodes))
-            self._numbers[expr] = private.sympy_interp(private.PythonReferenceAnalysis, scope, expr).node
-            while (last := last.next).op != "root":
-                self._described(last, last.target(*map_arg(last.args, lambda node: node.meta["val"])))
+            if (function := FUNCTIONS.get(type(expr).__name__)) is None:
+                raise CompileError(f"the number {expr} cannot be worked out from the sizes that are passed in")
+            parts, call = list(map(self._expression, expr.args)), functools.partial(self._call, function)
+            self._numbers[expr] = functools.reduce(call, parts) if len(parts) > 1 else call(*parts)
         return self._numbers[expr]
 
     def _slot(self, tensor: torch.Tensor) -> _Slot:

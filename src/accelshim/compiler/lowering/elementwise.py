@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from accelshim.compiler.lowering.registry import Context, rule
+from accelshim.compiler.lowering.registry import Context, Decline, rule
 from accelshim.compiler.program import Value
 from accelshim.compiler.program.ops import COMPARISONS
 
