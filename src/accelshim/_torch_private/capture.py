@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -10,17 +14,18 @@ from accelshim._torch_private import lazy
 
 NAMES = {
     "ChainedSource": "torch._guards:ChainedSource",
-    "CodeId": "torch._dynamo.pgo:CodeId",
+    "CodeState": "torch._dynamo.pgo:CodeState",
     "DeviceContext": "torch.utils._device:DeviceContext",
     "DisableAutocast": "torch._C:_DisableAutocast",
     "FrameStateSizeEntry": "torch._dynamo.pgo:FrameStateSizeEntry",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "any_autocast": "torch._C:_is_any_autocast_enabled",
     "auto_dynamic": "torch._dynamo.pgo:auto_dynamic",
-    "code_state": "torch._dynamo.pgo:get_code_state",
+    "code_states": "torch._dynamo.pgo:_CODE_STATE",
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
     "dynamo_config": "torch._dynamo:config",
+    "forget_undone_changes": "accelshim._torch_private.effects:forget_undone_changes",
     "fullgraph_capture": "torch._dynamo.convert_frame:fullgraph_capture",
     "function_mode_count": "torch._C:_len_torch_function_stack",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
@@ -40,6 +45,16 @@ __getattr__ = lazy(globals(), NAMES)
 def source_template(source: Any) -> str:
     """The Python expression of a chained source, with `{0}` where its base goes."""
     return source._name_template
+
+
+@contextlib.contextmanager
+def own_history(varying: Iterable[str]) -> Iterator[None]:
+    """Dynamo sees none of what it has learnt about sizes and numbers, only that those named do vary."""
+    state = __getattr__("CodeState")()
+    for name in varying:
+        state.automatic_dynamic[name] = __getattr__("FrameStateSizeEntry")(scalar=__getattr__("auto_dynamic"))
+    with mock.patch(NAMES["code_states"].replace(":", "."), collections.defaultdict(lambda: state)):
+        yield
 
 
 def in_forward_ad() -> bool:

@@ -21,7 +21,7 @@ from accelshim.errors import CompileError
 
 _SETTINGS = {
     "assume_static_by_default": True,
-    "automatic_dynamic_shapes": False,  # `Variables` decides, from this module's own history
+    "automatic_dynamic_shapes": True,  # by a history that holds only `Variables.floats`
     "specialize_float": False,
     "specialize_int": False,
     "capture_scalar_outputs": False,
@@ -70,21 +70,17 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     namespace = {"__name__": "accelshim_region", "__builtins__": vars(builtins), "_outputs": _outputs}
     namespace["_forget_undone_changes"] = private.forget_undone_changes
     function = types.FunctionType(_region.__code__, namespace)
-    state, key = private.code_state(), private.CodeId.make(_region.__code__, ())
-    for name in variables.floats:
-        state[key].automatic_dynamic[name] = private.FrameStateSizeEntry(scalar=private.auto_dynamic)
     try:
         with (
             private.dynamo_config.patch(_SETTINGS),
             torch.compiler.config.patch(dynamic_sources=",".join(variables.sizes)),  # type: ignore[attr-defined]
+            private.own_history(variables.floats),
             private.metrics_context(),
             private.function_modes_lifted,
         ):
             output = private.fullgraph_capture(function, (module, args, kwargs))
     except Exception as error:
         raise CompileError(_reason(error)) from error
-    finally:
-        state.pop(key, None)
     if output.backend_input is None:
         raise CompileError("it computes nothing")
     graph = output.backend_input.graph_module

@@ -66,6 +66,7 @@ class Reader:
         self.found: dict[str, Fact] = {}
         self.classes: dict[type, str] = {}
         self.argument_tensors: dict[int, str] = {}
+        self.identified: list[str] = []
 
     def read(self, inputs: Iterable[Any], graph: torch.fx.GraphModule) -> Facts:
         """`inputs` are the sources of the graph's arguments. Call it last: lowering may add to the shape guards."""
@@ -102,6 +103,8 @@ class Reader:
             self.add(_EXPRESSIONS[kind].format(path, **details))
         elif kind in _BY_VALUE:
             self._value(path, source.name)
+        elif kind == "ID_MATCH" and isinstance(self._evaluate(path), torch.nn.Module):
+            self._module_identity(path)
         elif kind in _BY_IDENTITY or kind == "NN_MODULE":
             self._identity(path, source.name)
         elif kind in _BY_KEYS:
@@ -149,6 +152,13 @@ class Reader:
             self.add(path)
         else:
             self._hold(path)
+
+    def _module_identity(self, path: str) -> None:
+        """What is read from a module has guards of its own, so `id(module)` only tells it from other modules."""
+        self._type(path)
+        for other in self.identified:
+            self.add(f"{path} is {other}")
+        self.identified.append(path)
 
     def _hold(self, path: str) -> None:
         self.held.append(self._evaluate(path))
