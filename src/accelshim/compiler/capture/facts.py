@@ -169,7 +169,12 @@ def _distinct(*tensors: torch.Tensor) -> int:
     return len(set(map(id, tensors)))
 
 
+def _scalar(number: float) -> torch.Tensor:
+    """A float that varies, as a graph takes it."""
+    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
+
+
 @functools.cache
 def _helpers() -> dict[str, Any]:
-    ours = {"modules": sys.modules, "math": math, "layout": _layout, "distinct": _distinct, "describe": describe}
-    return {**private.shape_helpers, **private.guard_helpers(), **ours}
+    ours = {"layout": _layout, "distinct": _distinct, "describe": describe, "scalar": _scalar}
+    return {**private.shape_helpers, **private.guard_helpers(), "modules": sys.modules, "math": math, **ours}

@@ -81,7 +81,8 @@ class Reader:
         self._tensor_methods(graph)
         self._shapes()
         self._versions()
-        fetched = [self.path(source) for source in inputs]
+        paths = map(self.path, inputs)
+        fetched = [f"scalar({path})" if isinstance(self._evaluate(path), float) else path for path in paths]
         return Facts({name: expr for expr, name in self.names.items()}, list(self.found.values()), fetched, self.held)
 
     def path(self, source: Any) -> str:
