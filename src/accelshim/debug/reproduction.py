@@ -39,9 +39,7 @@ options = case["options"]  # to find the cause, try options["disable"] = ["fusio
 
 def run(compiled):
     module, (args, kwargs) = copy.deepcopy((case["module"], case["inputs"]))
-    function = getattr(module, case["method"])
-    if compiled:
-        function = torch.compile(function, backend="accelshim", options=options)
+    function = torch.compile(module.forward, backend="accelshim", options=options) if compiled else module.forward
     torch.manual_seed(0)
     with torch.no_grad(), torch.autocast(**case["autocast"]):
         return outcome(function(*args, **kwargs), module, args, kwargs)
@@ -61,6 +59,8 @@ class _Pickler(cloudpickle.Pickler):
             return pkgutil.resolve_name, (f"torch:ops.{item}",)
         if isinstance(item, private.OpNamespace):
             return pkgutil.resolve_name, (f"torch:ops.{item.name}",)
+        if item is torch.ops:
+            return pkgutil.resolve_name, ("torch:ops",)
         return super().reducer_override(item)
 
 
@@ -79,9 +79,8 @@ def write(
         case = {
             "where": call.where,
             "module": copy.deepcopy(call.module, memo),
-            "method": "forward",
             "inputs": inputs,
-            "options": options | {"cache_dir": None, "dump_dir": None},
+            "options": options | {"cache_dir": None, "dump_dir": None, "package": None},
             "autocast": {"device_type": place, "dtype": torch.get_autocast_dtype(place)}
             if autocast
             else {"device_type": "cpu", "enabled": False},
