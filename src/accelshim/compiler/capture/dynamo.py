@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import dataclasses
+import gc
 import re
 import types
 import warnings
@@ -15,6 +16,7 @@ import torch
 from torch.fx import GraphModule
 
 from accelshim._torch_private import capture as private
+from accelshim._torch_private.aten import unguarded_conv_choice
 from accelshim.compiler.capture.facts import Change, Facts
 from accelshim.compiler.capture.reading import Reader
 from accelshim.errors import CompileError
@@ -99,7 +101,19 @@ def tracing() -> Iterator[None]:
     with private.compile_lock, torch.inference_mode(False), torch.set_grad_enabled(grad), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"torch\.")  # advice on torch.compile, which the user did not call
         warnings.filterwarnings("ignore", "Dynamo ")
+        with unguarded_conv_choice(), _rare_collections():
+            yield
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A trace makes a great many objects that live to its end. Searching them for cycles takes a tenth of its time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000), *thresholds[1:])
+    try:
         yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def fill(result: Any, values: Any) -> Any:
