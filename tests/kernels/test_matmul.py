@@ -54,6 +54,15 @@ def test_long_and_empty_sizes(run, shape, threads):
     check(run, noise(rng, (1, m, k)), [product(rng, 1, m, k, n)], threads)
 
 
+@pytest.mark.parametrize("shape", [(1, 20, 34), (2, 75, 900)], ids=str)
+def test_bfloat16_on_both_sides(run, shape):
+    rng = random.Random(0)
+    groups, rows, k = shape
+    a = noise(rng, shape, dtype=torch.bfloat16, gaps=False)
+    weights = [noise(rng, (groups, k, n), (0, 2, 1), torch.bfloat16, k**-0.5, gaps=False) for n in (5, 130)]
+    check(run, a, [(b, noise(rng, (groups, rows, b.shape[2])), [("silu",)]) for b in weights], 2)
+
+
 @pytest.mark.parametrize("m", [1, 8, 130])
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["gpt2", "linear"])
 def test_the_threads_do_not_change_a_bit(run, m, order):

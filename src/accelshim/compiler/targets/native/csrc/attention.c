@@ -138,15 +138,15 @@ static void weigh(as_vec *scores, int64_t keys, as_vec *peaks, as_vec *totals, a
 }
 
 static void attend(const as_attention_args *args, const layout *at, float *own, const as_head *head, float *state,
-                   tile part, as_lookahead ahead[2]) {
+                   tile part, as_lookahead *ahead) {
     float *scores = own + at->scores;
     as_vec decays[AS_PANEL_VECTORS];
-    as_multiply(scores, AS_PANEL, 0, own + at->keys, part.keys, state, args->depth, &ahead[0]);
+    as_multiply(scores, AS_PANEL, 0, own + at->keys, part.keys, state, args->depth, ahead);
     if (head->mask.data) add_mask(scores, own + at->mask, &head->mask, part);
     if (args->causal) hide_future(scores, part);
     weigh((as_vec *)scores, part.keys, (as_vec *)(state + at->peaks), (as_vec *)(state + at->totals), decays);
     if (part.key) scale_rows(state + at->sums, args->value_depth, decays);
-    as_multiply(state + at->sums, AS_PANEL, part.key > 0, own + at->values, args->value_depth, scores, part.keys, &ahead[1]);
+    as_multiply(state + at->sums, AS_PANEL, part.key > 0, own + at->values, args->value_depth, scores, part.keys, ahead);
 }
 
 static void start_panel(const as_attention_args *args, const layout *at, float *state, as_view query, int64_t queries) {
@@ -169,7 +169,28 @@ static void finish_panel(const as_attention_args *args, const layout *at, float 
     as_write_block(&out, state + at->sums, AS_PANEL, args->value_depth, queries);
 }
 
-static void run_task(const as_attention_args *args, const layout *at, float *own, const as_head *head, int64_t first) {
+/* The queries of one head from `first` on. */
+typedef struct {
+    as_head head;
+    int64_t first;
+} task;
+
+static task task_at(const as_attention_args *args, const layout *at, int64_t index) {
+    int64_t last_first = at->head_tasks - 1 - index % at->head_tasks; /* under a causal mask the last are the longest */
+    return (task){as_head_at(args, index / at->head_tasks), last_first * at->task_queries};
+}
+
+static void fetch_start(const as_attention_args *args, const layout *at, as_lookahead *ahead, const task *next) {
+    as_view query = as_view_from(next->head.query, next->first, 0);
+    as_fetch_later(ahead, &query, as_min(at->task_queries, args->queries - next->first), args->depth);
+    as_fetch_later(ahead, &next->head.key, as_min(KEY_BLOCK, args->keys), args->depth);
+    as_fetch_later(ahead, &next->head.value, as_min(KEY_BLOCK, args->keys), args->value_depth);
+}
+
+static void run_task(const as_attention_args *args, const layout *at, float *own, const task *self, const task *following) {
+    const as_head *head = &self->head;
+    int64_t first = self->first;
+    as_view out_rows = as_view_from(head->out, first, 0);
     int64_t end = as_min(first + at->task_queries, args->queries), panels = as_ceil_div(end - first, AS_PANEL);
     int64_t visible[MOST_QUERIES / AS_PANEL] = {0}, keys = 0;
     int alike = !head->mask.data || (head->mask.row_stride == 0 && !args->causal); /* then the last query sees most */
@@ -186,12 +207,16 @@ static void run_task(const as_attention_args *args, const layout *at, float *own
         as_pack_bands(own + at->keys, &key_rows, count, args->depth);
         as_pack_bands(own + at->values, &value_rows, args->value_depth, count);
         key_rows = as_view_from(head->key, key + count, 0), value_rows = as_view_from(head->value, key + count, 0);
-        int64_t chunks = panels * KEY_BLOCK * args->depth / AS_CHUNK;
-        as_lookahead ahead[2] = {as_look_ahead(&key_rows, next, args->depth, chunks),
-                                 as_look_ahead(&value_rows, next, args->value_depth, chunks)};
+        as_lookahead ahead;
+        as_fetch_nothing(&ahead);
+        as_fetch_later(&ahead, &key_rows, next, args->depth);
+        as_fetch_later(&ahead, &value_rows, next, args->value_depth);
+        if (!next) as_fetch_later(&ahead, &out_rows, end - first, args->value_depth);
+        if (!next && following) fetch_start(args, at, &ahead, following);
+        as_set_pace(&ahead, panels * (as_fetch_calls(count, args->depth) + as_fetch_calls(args->value_depth, count)));
         for (int64_t p = 0; p < panels; p++) {
             tile part = {first + p * AS_PANEL, as_min(AS_PANEL, end - first - p * AS_PANEL), key, count};
-            if (key < visible[p]) attend(args, at, own, head, own + at->states + p * at->state, part, ahead);
+            if (key < visible[p]) attend(args, at, own, head, own + at->states + p * at->state, part, &ahead);
         }
     }
     for (int64_t p = 0, query = first; p < panels; p++, query += AS_PANEL)
@@ -213,9 +238,12 @@ void as_attention(const as_team *team, const void *pointer) {
     }
     layout at = lay_out(args, team->size);
     float *own = (float *)team->workspace + team->id * at.floats;
-    for (int64_t task = team->id; task < args->batch * args->heads * at.head_tasks; task = as_next_task(team)) {
-        as_head head = as_head_at(args, task / at.head_tasks);
-        int64_t last_first = at.head_tasks - 1 - task % at.head_tasks; /* under a causal mask the last are the longest */
-        run_task(args, &at, own, &head, last_first * at.task_queries);
+    int64_t tasks = args->batch * args->heads * at.head_tasks;
+    for (int64_t index = team->id; index < tasks;) {
+        int64_t next = as_claim_early(team, index, tasks);
+        int known = next >= 0 && next < tasks;
+        task self = task_at(args, &at, index), following = task_at(args, &at, known ? next : index);
+        run_task(args, &at, own, &self, known ? &following : 0);
+        index = next >= 0 ? next : as_next_task(team);
     }
 }

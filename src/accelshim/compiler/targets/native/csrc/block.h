@@ -56,6 +56,8 @@ void as_write_block(const as_view *to, const float *from, int64_t row_step, int6
 
 void as_zero_block(float *to, int64_t row_step, int64_t rows, int64_t cols);
 
+AS_INLINE int as_has_operand(const as_post *post) { return post->kind == AS_ADD || post->kind == AS_MUL; }
+
 /* Applies the epilogue to `tile`, which it overwrites, and stores it from (row, col) of the output on. */
 void as_finish(const as_epilogue *epilogue, float *tile, int64_t row_step, int64_t row, int64_t col, int64_t rows,
                int64_t cols);

@@ -37,17 +37,15 @@ static void activate(const as_post *post, float *tile, int64_t row_step, int64_t
     }
 }
 
-static int has_operand(const as_post *post) { return post->kind == AS_ADD || post->kind == AS_MUL; }
-
 /* Returns how many of the rows it did: a strip ends where any of its matrices starts a new group. */
 static int64_t finish_strip(const as_epilogue *epilogue, float *tile, int64_t row_step, int64_t row, int64_t col,
                             int64_t rows, int64_t cols) {
     as_view operands[AS_MAX_POSTS], out = as_matrix_from(&epilogue->out, row, col, &rows);
     for (int64_t i = 0; i < epilogue->count; i++)
-        if (has_operand(&epilogue->posts[i])) operands[i] = as_matrix_from(&epilogue->posts[i].operand, row, col, &rows);
+        if (as_has_operand(&epilogue->posts[i])) operands[i] = as_matrix_from(&epilogue->posts[i].operand, row, col, &rows);
     for (int64_t i = 0; i < epilogue->count; i++) {
         const as_post *post = &epilogue->posts[i];
-        if (has_operand(post)) combine(post->kind, operands[i], tile, row_step, rows, cols);
+        if (as_has_operand(post)) combine(post->kind, operands[i], tile, row_step, rows, cols);
         else activate(post, tile, row_step, rows, cols);
     }
     as_write_block(&out, tile, row_step, rows, cols);

@@ -7,8 +7,9 @@
 
 enum { PART_ROWS = 48, THIN_ROWS = 12, PACKED_FLOATS = 4 << 20, LEAST_BLOCK_ROWS = 96 };
 
+enum { BLOCKED = 1, THIN = 2 }; /* the variants; the first also widens bfloat16 where it could be paired */
 enum { M_ROWS = 528 };
-enum { M_SLICE = 8192/AS_PANEL > 256 ? 256 : 8192/AS_PANEL };
+enum { M_SLICE = AS_LANES == 16 ? 384 : 256 };
 enum { M_COLS = 64 };
 
 typedef struct {
@@ -16,7 +17,7 @@ typedef struct {
     const as_matmul_args *args;
     const as_row_source *source;
     int64_t group_rows, block_rows, blocks_per_group; /* no block crosses into a group with another b */
-    int64_t slice_depth, task_panels;
+    int64_t slice_depth, task_panels, paired;
     int64_t wide_tasks; /* the tasks after these have one panel each, so that the threads finish together */
 } layout;
 
@@ -75,11 +76,15 @@ static void pack_rows(const as_stages *stages, int64_t block, int64_t part, floa
         }
 }
 
-static as_lookahead look_ahead(const layout *plan, row_block span, column_block columns, int64_t start, int64_t col,
-                               int64_t depth_now) {
-    as_view slice = as_view_from(as_weights(columns.product, span.group), start, columns.col + col);
-    return as_look_ahead(&slice, as_min(plan->slice_depth, plan->args->k - start), as_min(AS_PANEL, columns.cols - col),
-                         as_ceil_div(span.rows, AS_BAND) * depth_now / AS_LANES);
+enum { STRIP_ROWS = 132 };
+
+static as_view weights_at(row_block span, column_block columns, int64_t start) {
+    return as_view_from(as_weights(columns.product, span.group), start, columns.col);
+}
+
+static void fetch_weights(const layout *plan, as_lookahead *ahead, row_block span, column_block columns, int64_t start) {
+    as_view slice = weights_at(span, columns, start);
+    as_fetch_later(ahead, &slice, as_min(plan->slice_depth, plan->args->k - start), columns.cols);
 }
 
 static void multiply_columns(const as_stages *stages, int64_t block, int64_t task, int64_t next, const float *packed,
@@ -88,24 +93,33 @@ static void multiply_columns(const as_stages *stages, int64_t block, int64_t tas
     row_block span = rows_of(plan, block);
     if (span.rows <= 0) return;
     column_block columns = columns_of(plan, task);
-    as_view weights = as_view_from(as_weights(columns.product, span.group), 0, columns.col);
-    int64_t k = plan->args->k, row_step = as_round_up(columns.cols, AS_PANEL);
-    float *panel = own, *sums = own + plan->slice_depth * AS_PANEL;
-    if (k == 0) as_zero_block(sums, row_step, span.rows, row_step);
-    for (int64_t start = 0; start < k; start += plan->slice_depth) {
-        int64_t depth = as_min(plan->slice_depth, k - start), padded = as_round_up(depth, AS_LANES);
-        for (int64_t col = 0; col < columns.cols; col += AS_PANEL) {
-            as_view slice = as_view_from(weights, start, col);
-            as_pack_panel(panel, &slice, depth, as_min(AS_PANEL, columns.cols - col));
-            as_lookahead ahead = {0};
-            if (col + AS_PANEL < columns.cols) ahead = look_ahead(plan, span, columns, start, col + AS_PANEL, padded);
-            else if (start + depth < k) ahead = look_ahead(plan, span, columns, start + depth, 0, padded);
-            else if (next >= 0) ahead = look_ahead(plan, span, columns_of(plan, next), 0, 0, padded);
-            as_multiply(sums + col, row_step, start > 0, packed + start * plan->block_rows, span.rows, panel, depth,
-                        &ahead);
+    const as_epilogue *epilogue = &columns.product->epilogue;
+    int64_t k = plan->args->k, width = as_round_up(columns.cols, AS_PANEL), start = 0;
+    int64_t strip = as_even_pieces(span.rows, STRIP_ROWS, AS_BAND);
+    float *panels = own, *sums = own + plan->slice_depth * width;
+    do {
+        int64_t depth = as_min(plan->slice_depth, k - start), padded = as_round_up(depth, AS_LANES), is_last = start + depth == k;
+        for (int64_t col = 0; col < width; col += AS_PANEL) {
+            as_view slice = as_view_from(weights_at(span, columns, start), 0, col);
+            as_pack_panel(panels + col * depth, &slice, depth, as_min(AS_PANEL, columns.cols - col));
         }
-    }
-    as_finish(&columns.product->epilogue, sums, row_step, span.row, columns.col, span.rows, columns.cols);
+        for (int64_t row = 0; row < span.rows; row += strip) {
+            int64_t rows = as_min(strip, span.rows - row), is_bottom = row + rows == span.rows;
+            const float *bands = packed + start * plan->block_rows + row * padded;
+            float *strip_sums = k > plan->slice_depth ? sums + row * width : sums;
+            as_lookahead ahead;
+            as_fetch_nothing(&ahead);
+            if (is_last) as_fetch_for_finish(&ahead, epilogue, span.row + row, columns.col, rows, columns.cols);
+            /* The next weights come last, or the bands would push them out of the cache again. */
+            if (is_bottom && !is_last) fetch_weights(plan, &ahead, span, columns, start + depth);
+            if (is_bottom && is_last && next >= 0) fetch_weights(plan, &ahead, span, columns_of(plan, next), 0);
+            as_set_pace(&ahead, width / AS_PANEL * as_fetch_calls(rows, depth));
+            for (int64_t col = 0; col < width; col += AS_PANEL)
+                (plan->paired ? as_multiply_pairs : as_multiply)(strip_sums + col, width, start > 0, bands, rows,
+                                                                 panels + col * depth, depth, &ahead);
+            if (is_last) as_finish(epilogue, strip_sums, width, span.row + row, columns.col, rows, columns.cols);
+        }
+    } while ((start += plan->slice_depth) < k);
 }
 
 static layout lay_out(const as_matmul_args *args, const as_row_source *source, int64_t threads) {
@@ -133,22 +147,43 @@ static layout lay_out(const as_matmul_args *args, const as_row_source *source, i
     plan.stages.parts = as_ceil_div(plan.block_rows, PART_ROWS);
     plan.stages.packed_floats = plan.block_rows * k;
     int staged = source || args->a.group_rows < args->m;
-    plan.stages.private_floats = as_max((plan.slice_depth + plan.block_rows * plan.task_panels) * AS_PANEL,
+    plan.stages.private_floats = as_max((plan.slice_depth + plan.block_rows) * plan.task_panels * AS_PANEL,
                                         staged ? PART_ROWS * staging_step(k) : 0);
     return plan;
 }
 
+/* Whether both operands are bfloat16 that lie two by two along the depth. */
+static int can_pair(const as_matmul_args *args) {
+    const as_matrix *a = &args->a;
+    int can = AS_PAIRS && a->dtype == AS_BF16 && a->col_stride == 1 && (args->k | a->row_stride | a->group_stride) % 2 == 0;
+    for (const as_product *p = args->products; p < args->products + args->count; p++)
+        can = can && p->b_dtype == AS_BF16 && p->b_k_stride == 1 && (p->b_n_stride | p->b_group_stride) % 2 == 0;
+    return can;
+}
+
+/* Packing only moves bits, so a pair can go through it as one float. `copy` gets the arguments so described. */
+static layout choose_layout(as_matmul_args *copy, const as_matmul_args *args, const as_row_source *source, int64_t threads) {
+    if (source || args->variant == BLOCKED || !can_pair(args)) return lay_out(args, source, threads);
+    *copy = *args;
+    copy->k /= 2, copy->a.dtype = AS_F32, copy->a.row_stride /= 2, copy->a.group_stride /= 2;
+    for (as_product *p = copy->products; p < copy->products + copy->count; p++)
+        p->b_dtype = AS_F32, p->b_n_stride /= 2, p->b_group_stride /= 2;
+    layout plan = lay_out(copy, 0, threads);
+    plan.paired = 1;
+    return plan;
+}
+
 int64_t as_blocked_bytes(const as_matmul_args *args, const as_row_source *source, int64_t threads) {
-    layout plan = lay_out(args, source, threads);
+    as_matmul_args copy;
+    layout plan = choose_layout(&copy, args, source, threads);
     return as_stages_bytes(&plan.stages, threads);
 }
 
 void as_blocked_matmul(const as_team *team, const as_matmul_args *args, const as_row_source *source) {
-    layout plan = lay_out(args, source, team->size);
+    as_matmul_args copy;
+    layout plan = choose_layout(&copy, args, source, team->size);
     as_run_stages(team, &plan.stages);
 }
-
-enum { BLOCKED = 1, THIN = 2 }; /* the variants */
 
 static int is_thin(const as_matmul_args *args) {
     return as_thin_suits(args) && args->variant != BLOCKED && (args->variant == THIN || args->m <= THIN_ROWS);
@@ -156,7 +191,7 @@ static int is_thin(const as_matmul_args *args) {
 
 int64_t as_matmul_variants(const void *pointer) {
     const as_matmul_args *args = pointer;
-    return args->m > 4 && as_thin_suits(args) ? THIN : 0;
+    return args->m > 4 && as_thin_suits(args) ? THIN : args->m > 4 && can_pair(args) ? BLOCKED : 0;
 }
 
 int64_t as_matmul_workspace(const void *args, int64_t threads) {

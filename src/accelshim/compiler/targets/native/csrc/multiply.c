@@ -1,30 +1,21 @@
 #include "multiply.h"
 
-enum { BAND_LOOKAHEAD_BYTES = 1536, UNROLL = AS_PANEL_VECTORS * AS_BAND > 12 ? 1 : 4 };
+enum { BAND_LOOKAHEAD_BYTES = 1536, UNROLL = AS_LANES == 16 ? 2 : AS_LANES };
 
-as_lookahead as_look_ahead(const as_view *view, int64_t rows, int64_t cols, int64_t chunks) {
-    int by_row = view->col_stride == 1;
-    if (!by_row && view->row_stride != 1) return (as_lookahead){0};
-    int64_t size = as_size_of(view->dtype), stride = (by_row ? view->row_stride : view->col_stride) * size;
-    uintptr_t start = (uintptr_t)view->data;
-    int64_t slack = stride % AS_LINE ? AS_LINE - size : (int64_t)(start % AS_LINE);
-    int64_t run_bytes = as_round_up((by_row ? cols : rows) * size + slack, AS_LINE);
-    int64_t lines = (by_row ? rows : cols) * run_bytes / AS_LINE;
-    return (as_lookahead){start, start + run_bytes, run_bytes, stride, lines, as_ceil_div(lines, as_max(chunks, 1))};
-}
-
-AS_INLINE void add_products(as_vec sum[][AS_PANEL_VECTORS], const float *band, int rows, const float *panel) {
+AS_INLINE void add_products(as_vec sum[][AS_PANEL_VECTORS], const float *band, int rows, const float *panel, int paired) {
     as_vec column[AS_PANEL_VECTORS];
     AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) column[j] = as_load(panel + j * AS_LANES);
-    AS_UNROLL for (int i = 0; i < rows; i++)
-        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] += band[i * AS_LANES] * column[j];
+    AS_UNROLL for (int i = 0; i < rows; i++) {
+        as_vec row = as_splat(band[i * AS_LANES]);
+        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] = as_multiply_add(sum[i][j], row, column[j], paired);
+    }
 }
 
 /* Keeps the compiler from working out every address ahead of the loop, for which there are no registers. */
 #define FORGET(pointer) __asm__("" : "+r"(pointer))
 
 AS_INLINE void multiply_band(float *sums, int64_t row_step, int add, const float *band, int rows, const float *panel,
-                             int64_t depth, as_lookahead *ahead) {
+                             int64_t depth, as_lookahead *ahead, int paired) {
     as_vec sum[AS_BAND][AS_PANEL_VECTORS];
     float *row = sums;
     AS_UNROLL for (int i = 0; i < rows; i++, row += row_step) {
@@ -33,14 +24,14 @@ AS_INLINE void multiply_band(float *sums, int64_t row_step, int add, const float
         AS_UNROLL for (int j = 0; j < AS_PANEL; j += AS_LINE / 4) __builtin_prefetch(row + j, 1);
     }
     for (; depth >= AS_LANES; depth -= AS_LANES, band += AS_CHUNK - AS_LANES) {
-        as_fetch_some(ahead);
+        if ((depth & (AS_FETCH_DEPTH - 1)) < AS_LANES) as_fetch_some(ahead);
         AS_UNROLL for (int i = 0; i < AS_CHUNK * 4; i += AS_LINE)
             __builtin_prefetch((const void *)((uintptr_t)band + BAND_LOOKAHEAD_BYTES + i));
-        for (const float *end = band + AS_LANES; band != end; band += UNROLL, panel += UNROLL * AS_PANEL) {
-            AS_UNROLL for (int k = 0; k < UNROLL; k++) add_products(sum, band + k, rows, panel + k * AS_PANEL);
+        for (int first = 0; first < AS_LANES; first += UNROLL, band += UNROLL, panel += UNROLL * AS_PANEL) {
+            AS_UNROLL for (int k = 0; k < UNROLL; k++) add_products(sum, band + k, rows, panel + k * AS_PANEL, paired);
         }
     }
-    for (; depth > 0; depth--, band++, panel += AS_PANEL) add_products(sum, band, rows, panel);
+    for (; depth > 0; depth--, band++, panel += AS_PANEL) add_products(sum, band, rows, panel, paired);
     AS_UNROLL for (int i = 0; i < rows; i++, sums += row_step) {
         FORGET(sums);
         if (add) {
@@ -53,12 +44,18 @@ AS_INLINE void multiply_band(float *sums, int64_t row_step, int add, const float
 void as_multiply(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
                  int64_t depth, as_lookahead *ahead) {
     int64_t band_floats = AS_BAND * as_round_up(depth, AS_LANES);
-    as_lookahead cursor = *ahead;
     for (; rows > 2 * AS_BAND / 3; rows -= AS_BAND, sums += AS_BAND * row_step, bands += band_floats)
-        multiply_band(sums, row_step, add, bands, AS_BAND, panel, depth, &cursor);
-    if (rows > AS_BAND / 3) multiply_band(sums, row_step, add, bands, 2 * AS_BAND / 3, panel, depth, &cursor);
-    else if (rows > 0) multiply_band(sums, row_step, add, bands, AS_BAND / 3, panel, depth, &cursor);
-    *ahead = cursor;
+        multiply_band(sums, row_step, add, bands, AS_BAND, panel, depth, ahead, 0);
+    if (rows > AS_BAND / 3) multiply_band(sums, row_step, add, bands, 2 * AS_BAND / 3, panel, depth, ahead, 0);
+    else if (rows > 0) multiply_band(sums, row_step, add, bands, AS_BAND / 3, panel, depth, ahead, 0);
+}
+
+void as_multiply_pairs(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
+                       int64_t depth, as_lookahead *ahead) {
+#if AS_PAIRS
+    for (; rows > 0; rows -= AS_BAND, sums += AS_BAND * row_step, bands += AS_BAND * as_round_up(depth, AS_LANES))
+        multiply_band(sums, row_step, add, bands, AS_BAND, panel, depth, ahead, 1);
+#endif
 }
 
 void as_pack_bands(float *bands, const as_view *from, int64_t rows, int64_t depth) {

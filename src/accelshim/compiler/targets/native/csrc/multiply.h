@@ -6,7 +6,7 @@
 #ifndef AS_MULTIPLY_H
 #define AS_MULTIPLY_H
 
-#include "block.h"
+#include "fetch.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -16,31 +16,38 @@
 #else
 #define AS_PANEL_VECTORS 2
 #endif
-enum { AS_BAND = 6, AS_PANEL = AS_PANEL_VECTORS * AS_LANES, AS_CHUNK = AS_BAND * AS_LANES, AS_LINE = 64 };
+enum { AS_BAND = 6, AS_PANEL = AS_PANEL_VECTORS * AS_LANES, AS_CHUNK = AS_BAND * AS_LANES, AS_FETCH_DEPTH = 16 };
 
-/* Memory that will be needed next, which the product loop fetches a few lines at a time while it computes. */
-typedef struct {
-    uintptr_t next, run_end;
-    int64_t run_bytes, stride, lines, lines_per_chunk;
-} as_lookahead;
-
-/* Spreads the fetching of a view's first rows x cols over `chunks` chunks of bands. */
-as_lookahead as_look_ahead(const as_view *view, int64_t rows, int64_t cols, int64_t chunks);
-
-AS_INLINE void as_fetch_some(as_lookahead *ahead) {
-    for (int64_t i = as_min(ahead->lines_per_chunk, ahead->lines); i > 0; i--, ahead->lines--) {
-        __builtin_prefetch((const void *)ahead->next, 0, 2);
-        ahead->next += AS_LINE;
-        if (ahead->next == ahead->run_end) {
-            ahead->run_end += ahead->stride;
-            ahead->next = ahead->run_end - ahead->run_bytes;
-        }
-    }
-}
+/* Whether one instruction multiplies two bfloat16s by two others and adds both products to a float. */
+#if defined(__AVX512BF16__) && AS_X86
+#define AS_PAIRS 1
+#else
+#define AS_PAIRS 0
+#endif
 
 /* sums = bands x panel, or += with `add`. Bands and sums have room for `rows` rounded up to whole bands. */
 void as_multiply(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
                  int64_t depth, as_lookahead *ahead);
+
+/* In assembly on x86, because compilers reorder these into a loop that needs more registers than there are. */
+AS_INLINE as_vec as_multiply_add(as_vec sum, as_vec a, as_vec b, int paired) {
+#if AS_PAIRS
+    if (paired) __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+#if AS_X86 && defined(__FMA__)
+    if (!paired) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
+/* How often that calls as_fetch_some. */
+AS_INLINE int64_t as_fetch_calls(int64_t rows, int64_t depth) { return as_ceil_div(rows, AS_BAND) * (depth / AS_FETCH_DEPTH); }
+
+/* The same where each float is really two bfloat16s. Only with AS_PAIRS. */
+void as_multiply_pairs(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
+                       int64_t depth, as_lookahead *ahead);
 
 /* Where row `row` of bands of this depth starts. Its vectors are AS_CHUNK apart. */
 AS_INLINE int64_t as_band_row(int64_t row, int64_t depth) {

@@ -33,7 +33,7 @@ void as_run_stages(const as_team *team, const as_stages *stages) {
         for (int64_t block = team->id; block < stages->blocks; block = as_next_task(team)) {
             for (int64_t part = 0; part < parts; part++) stages->pack(stages, block, part, packed, own);
             for (int64_t task = 0; task < tasks; task++)
-                stages->use(stages, block, task, task + 1 < tasks ? task + 1 : -1, packed, own);
+                stages->use(stages, block, task, (task + 1) % tasks, packed, own);
         }
         return;
     }
@@ -44,9 +44,8 @@ void as_run_stages(const as_team *team, const as_stages *stages) {
         for (int64_t i = team->id; i < count * parts; i = as_next_task(team))
             stages->pack(stages, first + i / parts, i % parts, buffers + i / parts * floats, own);
         as_barrier(team);
-        /* A thread claims a task early, to fetch its weights ahead, but not near the end, where that would unbalance. */
         for (int64_t i = team->id, total = count * tasks; i < total;) {
-            int64_t next = i + 3 * team->size < total ? as_next_task(team) : -1;
+            int64_t next = as_claim_early(team, i, total);
             stages->use(stages, first + i % count, i / count, next >= 0 && next < total ? next / count : -1,
                         buffers + i % count * floats, own);
             i = next >= 0 ? next : as_next_task(team);

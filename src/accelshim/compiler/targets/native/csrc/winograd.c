@@ -1,29 +1,16 @@
-/* 3 x 3 convolution by Winograd's F(4 x 4, 3 x 3), which needs 36 multiplications where the direct form needs 144.
+/* The image's side of Winograd convolution: pixels to points, points to pixels, and the sharing out of the work. */
+#include "winograd.h"
 
-   The output is cut into tiles of 4 x 4 pixels. The 6 x 6 inputs of a tile, and each 3 x 3 filter, are evaluated at
-   6 x 6 points, the pairs from 0, 1, -1, 2, -2 and infinity. Each point is then a matmul of tiles by channels by filters.
-   A block of tiles is evaluated once, into bands. Weights are evaluated a slice at a time, just before they are used. */
-#include "conv.h"
-#include "multiply.h"
-#include "stages.h"
-
-enum { TILE = 4, SIDE = 6, POINTS = SIDE * SIDE, TAPS = 9, MINUS_ONE = 2, LINE_FLOATS = AS_LINE / 4 };
+enum { MINUS_ONE = 2, LINE_FLOATS = AS_LINE / 4 };
 enum { RUN_TILES = 8, RUN_WIDTH = RUN_TILES * TILE + 2, RUN_CHANNELS = 32, PART_TILES = 16, PART_CHANNELS = 256 };
 enum { W_SLICE = 64 };
+enum { W_NSLICE = 32 };
 enum { W_TILES = 132 };
 enum { W_PACKED = 1 << 20 };
 enum { W_LEAST = 66 };
 enum { W_COLS = 32 };
 
-typedef struct {
-    as_stages stages;
-    const as_conv_args *args;
-    int64_t across, down, tiles;  /* tiles along and down an image, and in the whole batch */
-    int64_t block_tiles, slice;   /* a packed block is [slice of channels][point][band] */
-    int64_t task_filters;
-    int64_t band_step, sum_step, panel_step; /* from one point to the next, never a multiple of a cache's way */
-    int skipped; /* a point at which the input is always 0, or -1 */
-} layout;
+typedef as_winograd_plan layout;
 
 /* Tiles that lie side by side: as many from `tile` on as there are before `end` and the image's edge. */
 static as_pixels run_of(const layout *plan, int64_t tile, int64_t end) {
@@ -41,13 +28,6 @@ AS_INLINE void evaluate_input(as_vec *to, int64_t to_step, const as_vec *d, int6
     to[3 * to_step] = even_two + 2 * odd_two, to[4 * to_step] = even_two - 2 * odd_two;
 }
 
-/* Without the usual factors 1/4, -1/6, -1/6, 1/24, 1/24 and 1, which cost nothing in `interpolate`. */
-AS_INLINE void evaluate_weight(as_vec *to, int64_t step, as_vec g0, as_vec g1, as_vec g2) {
-    as_vec even_one = g0 + g2, even_two = g0 + 4 * g2;
-    to[0] = g0, to[step] = even_one + g1, to[2 * step] = even_one - g1;
-    to[3 * step] = even_two + 2 * g1, to[4 * step] = even_two - 2 * g1, to[5 * step] = g2;
-}
-
 AS_INLINE void interpolate(as_vec *to, int64_t to_step, const as_vec *m, int64_t step) {
     as_vec even_one = (m[step] + m[2 * step]) * (-1.0f / 6), odd_one = (m[step] - m[2 * step]) * (-1.0f / 6);
     as_vec even_two = m[3 * step] + m[4 * step], odd_two = m[3 * step] - m[4 * step], first = m[0], last = m[5 * step];
@@ -57,14 +37,10 @@ AS_INLINE void interpolate(as_vec *to, int64_t to_step, const as_vec *m, int64_t
     to[3 * to_step] = odd_one + odd_two * (1.0f / 3) + last;
 }
 
-static int64_t slice_depth(const layout *plan, int64_t channel) {
-    return as_min(plan->slice, plan->args->channels - channel / plan->slice * plan->slice);
-}
-
 /* Where point 0 of a block's tile has the vector of channels from `channel` on. */
 static float *band_place(const layout *plan, float *packed, int64_t tile, int64_t channel) {
     return packed + channel / plan->slice * POINTS * plan->band_step + channel % plan->slice * AS_BAND +
-           as_band_row(tile, as_round_up(slice_depth(plan, channel), AS_LANES));
+           as_band_row(tile, as_round_up(as_slice_depth(plan, channel), AS_LANES));
 }
 
 static void pack_run(const layout *plan, float *packed, int64_t tile, as_pixels run, int64_t channel, int64_t channels) {
@@ -77,7 +53,7 @@ static void pack_run(const layout *plan, float *packed, int64_t tile, as_pixels 
     for (int64_t j = 0; j * AS_LANES < channels; j++) {
         for (int64_t x = 0; x < row.count; x++) evaluate_input(image + x * PIXEL + j, ROW, image + x * PIXEL + j, ROW);
     }
-    int64_t depth = as_round_up(slice_depth(plan, channel), AS_LANES);
+    int64_t depth = as_round_up(as_slice_depth(plan, channel), AS_LANES);
     float *first = band_place(plan, packed, 0, channel);
     for (int64_t i = 0; i < SIDE; i++)
         for (int64_t t = 0; t < run.count && i != plan->skipped; t++)
@@ -105,46 +81,6 @@ static void pack_tiles(const as_stages *stages, int64_t block, int64_t part, flo
     }
 }
 
-/* A panel's filters for a slice of channels, as [channel and tap][filter] in the weight's own order. */
-static as_view weight_slice(const as_conv_args *args, int64_t filter, int64_t channel) {
-    const int64_t *strides = args->weight.strides;
-    return (as_view){as_offset(args->weight.data, filter * strides[0] + channel * strides[1], args->weight.dtype),
-                     args->weight.dtype, 1, strides[0]};
-}
-
-static void read_weights(const layout *plan, float *to, int64_t filter, int64_t channel) {
-    const as_conv_args *args = plan->args;
-    as_view from = weight_slice(args, filter, channel);
-    int64_t depth = slice_depth(plan, channel), filters = as_min(AS_PANEL, args->filters - filter);
-    if (args->weight.strides[1] == TAPS) {
-        as_pack_panel(to, &from, depth * TAPS, filters);
-        return;
-    }
-    as_zero_block(to, AS_PANEL, filters < AS_PANEL ? depth * TAPS : 0, AS_PANEL);
-    for (int64_t tap = 0; tap < TAPS; tap++, from = as_view_from(from, args->channels, 0))
-        as_read_block(to + tap * AS_PANEL, TAPS * AS_PANEL, AS_LANES, &from, depth, filters);
-}
-
-/* The panels of one row of points. */
-static void evaluate_weights(as_vec *to, int64_t step, const as_vec *taps, int64_t depth, int row, as_lookahead *ahead) {
-    enum { TAP = AS_PANEL_VECTORS };
-    static const float POINT[SIDE] = {0, 1, -1, 2, -2, 0};
-    float x = POINT[row];
-    as_lookahead cursor = *ahead;
-    if (row == SIDE - 1) taps += 6 * TAP;
-    for (; depth--; taps += TAPS * TAP, to += TAP) {
-        as_fetch_some(&cursor);
-        AS_UNROLL for (int j = 0; j < TAP; j++) {
-            const as_vec *g = taps + j;
-            if (x == 0) evaluate_weight(to + j, step, g[0], g[TAP], g[2 * TAP]);
-            else
-                evaluate_weight(to + j, step, (g[6 * TAP] * x + g[3 * TAP]) * x + g[0], (g[7 * TAP] * x + g[4 * TAP]) * x + g[TAP],
-                                (g[8 * TAP] * x + g[5 * TAP]) * x + g[2 * TAP]);
-        }
-    }
-    *ahead = cursor;
-}
-
 static void finish_run(const layout *plan, const float *sums, as_pixels run, int64_t filter, int64_t filters) {
     enum { PIXEL = AS_PANEL_VECTORS, ROW = RUN_TILES * TILE * PIXEL };
     const as_conv_args *args = plan->args;
@@ -161,46 +97,23 @@ static void finish_run(const layout *plan, const float *sums, as_pixels run, int
                   filter, as_min(run.count * TILE, args->out_w - run.x), filters);
 }
 
-static as_lookahead look_ahead(const layout *plan, int64_t filter, int64_t channel, int64_t tiles) {
-    const as_conv_args *args = plan->args;
-    if (filter < 0 || args->weight.strides[1] != TAPS) return (as_lookahead){0};
-    as_view slice = weight_slice(args, filter, channel);
-    int64_t depth = slice_depth(plan, channel), side = SIDE - (plan->skipped >= 0);
-    return as_look_ahead(&slice, depth * TAPS, as_min(AS_PANEL, args->filters - filter),
-                         side * depth + side * side * as_ceil_div(tiles, AS_BAND) * depth / AS_LANES);
-}
-
-static void multiply_filters(const as_stages *stages, int64_t block, int64_t task, int64_t next, const float *packed, float *own) {
+static void multiply_filters(const as_stages *stages, int64_t block, int64_t task, int64_t next, const float *packed,
+                             float *own) {
     const layout *plan = (const layout *)stages;
-    const as_conv_args *args = plan->args;
-    int64_t tiles = tiles_in(plan, block), first = task * plan->task_filters, end = as_min(first + plan->task_filters, args->filters);
-    float *taps = own, *panels = taps + TAPS * plan->slice * AS_PANEL, *all_sums = panels + SIDE * plan->panel_step;
-    for (int64_t channel = 0; channel < args->channels; channel += plan->slice, packed += POINTS * plan->band_step)
-        for (int64_t filter = first, depth = slice_depth(plan, channel); filter < end; filter += AS_PANEL) {
-            float *sums = all_sums + (filter - first) / AS_PANEL * POINTS * plan->sum_step;
-            read_weights(plan, taps, filter, channel);
-            as_lookahead ahead = filter + AS_PANEL < end ? look_ahead(plan, filter + AS_PANEL, channel, tiles)
-                                 : channel + depth < args->channels ? look_ahead(plan, first, channel + depth, tiles)
-                                                                    : look_ahead(plan, next * plan->task_filters, 0, tiles);
-            for (int i = 0, point = 0; i < SIDE; i++) {
-                if (i != plan->skipped) evaluate_weights((as_vec *)panels, plan->panel_step / AS_LANES, (as_vec *)taps, depth, i, &ahead);
-                for (int j = 0; j < SIDE; j++, point++)
-                    if (i != plan->skipped && j != plan->skipped)
-                        as_multiply(sums + point * plan->sum_step, AS_PANEL, channel > 0, packed + point * plan->band_step, tiles,
-                                    panels + j * plan->panel_step, depth, &ahead);
-                    else if (channel == 0)
-                        as_zero_block(sums + point * plan->sum_step, AS_PANEL, tiles, AS_PANEL);
-            }
-        }
+    int64_t tiles = tiles_in(plan, block), base = block * plan->block_tiles;
+    int64_t first = task * plan->task_filters, end = as_min(first + plan->task_filters, plan->args->filters);
+    float *sums = own + as_weight_floats(plan);
+    as_sum_points(plan, sums, own, packed, tiles, first, next * plan->task_filters);
     as_pixels run;
-    for (int64_t tile = 0, base = block * plan->block_tiles; tile < tiles; tile += run.count) {
+    for (int64_t tile = 0; tile < tiles; tile += run.count) {
         run = run_of(plan, base + tile, base + tiles);
         for (int64_t filter = first; filter < end; filter += AS_PANEL)
-            finish_run(plan, all_sums + (filter - first) / AS_PANEL * POINTS * plan->sum_step + tile * AS_PANEL, run, filter,
+            finish_run(plan, sums + (filter - first) / AS_PANEL * POINTS * plan->sum_step + tile * AS_PANEL, run, filter,
                        as_min(AS_PANEL, end - filter));
     }
 }
 
+/* So that the points fall into different sets of a cache. */
 static int64_t odd_lines(int64_t floats) { return (as_ceil_div(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }
 
 static layout lay_out(const as_conv_args *args, int64_t threads) {
@@ -209,7 +122,8 @@ static layout lay_out(const as_conv_args *args, int64_t threads) {
     plan.tiles = args->batch * plan.down * plan.across;
     /* Doubled pixels make a polynomial with the factor 1 + x. */
     plan.skipped = args->upsample % 2 == 0 && args->pad_top % 2 && args->pad_left % 2 ? MINUS_ONE : -1;
-    plan.slice = as_even_pieces(args->channels, W_SLICE, RUN_CHANNELS);
+    plan.narrow = plan.tiles <= AS_BAND || args->filters <= AS_LANES;
+    plan.slice = as_even_pieces(args->channels, plan.narrow ? W_NSLICE : W_SLICE, RUN_CHANNELS);
     plan.task_filters = as_max(AS_PANEL, W_COLS);
     plan.stages.tasks = as_ceil_div(args->filters, plan.task_filters);
     int64_t most = as_min(W_TILES, as_max(W_LEAST, W_PACKED / (POINTS * args->channels)));
@@ -220,7 +134,7 @@ static layout lay_out(const as_conv_args *args, int64_t threads) {
     plan.stages.blocks = as_ceil_div(plan.tiles, plan.block_tiles);
     plan.stages.parts = as_ceil_div(plan.block_tiles, PART_TILES) * as_ceil_div(args->channels, PART_CHANNELS);
     plan.stages.packed_floats = as_ceil_div(args->channels, plan.slice) * POINTS * plan.band_step;
-    plan.stages.private_floats = TAPS * plan.slice * AS_PANEL + SIDE * plan.panel_step + plan.task_filters / AS_PANEL * POINTS * plan.sum_step;
+    plan.stages.private_floats = as_weight_floats(&plan) + plan.task_filters / AS_PANEL * POINTS * plan.sum_step;
     return plan;
 }
 

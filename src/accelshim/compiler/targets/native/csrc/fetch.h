@@ -1,0 +1,48 @@
+/* Memory that will be needed next, fetched a few lines at a time by loops that are busy with arithmetic. */
+#ifndef AS_FETCH_H
+#define AS_FETCH_H
+
+#include "block.h"
+
+#pragma GCC visibility push(hidden)
+
+enum { AS_LINE = 64, AS_MAX_STREAMS = 12 };
+
+/* Runs of cache lines, `stride` bytes apart. */
+typedef struct {
+    uintptr_t next, run_end;
+    int64_t run_bytes, stride, lines;
+} as_stream;
+
+typedef struct {
+    int64_t first, count, pace;
+    as_stream streams[AS_MAX_STREAMS];
+} as_lookahead;
+
+AS_INLINE void as_fetch_nothing(as_lookahead *ahead) { ahead->first = ahead->count = ahead->pace = 0; }
+
+/* Adds a view's first rows x cols to the queue, if they are dense one way and there is room. */
+void as_fetch_later(as_lookahead *ahead, const as_view *view, int64_t rows, int64_t cols);
+
+/* Adds what as_finish will read and write for this part of the output. */
+void as_fetch_for_finish(as_lookahead *ahead, const as_epilogue *epilogue, int64_t row, int64_t col, int64_t rows,
+                         int64_t cols);
+
+/* Spreads the queue over this many calls of as_fetch_some. */
+void as_set_pace(as_lookahead *ahead, int64_t calls);
+
+AS_INLINE void as_fetch_some(as_lookahead *ahead) {
+    if (ahead->first == ahead->count) return;
+    as_stream *stream = &ahead->streams[ahead->first];
+    uintptr_t next = stream->next, run_end = stream->run_end;
+    for (int64_t i = ahead->pace; i > 0; i--) { /* the last few may lie past the view, which is harmless */
+        __builtin_prefetch((const void *)next, 0, 2);
+        if ((next += AS_LINE) == run_end) run_end += stream->stride, next = run_end - stream->run_bytes;
+    }
+    stream->next = next, stream->run_end = run_end;
+    if ((stream->lines -= ahead->pace) <= 0) ahead->first++;
+}
+
+#pragma GCC visibility pop
+
+#endif
