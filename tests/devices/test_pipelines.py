@@ -41,6 +41,14 @@ def test_more_pipelines(device, name):
     assert_portable(device, pipe, twin, inputs, (2, 3))
 
 
+@on("cuda", "xpu", "mps", alone=True)
+def test_the_records_of_the_other_built_in_devices(device):
+    name = "qwen-image" if device.record.float64 else "flux"
+    pipe, twin = pair(name, device.device, host_rng=device.record.rng or None)
+    assert_same(draw(pipe, name), draw(twin, name))
+    assert ("float64" in report(pipe)["adapters"]) == (name == "flux")
+
+
 @on(*DEVICES)
 def test_stock_does_not_pass(device):
     """Without this, the tests above could be passing on a device that forbids nothing."""
@@ -57,9 +65,10 @@ def test_stock_does_not_pass(device):
 
 @on("mychip")
 def test_a_compiled_run(device):
-    name = "qwen-image"
-    pipe, twin = pair(name, device.device, compile=True, strict=True)
-    assert_portable(device, pipe, twin, tiny_inputs(name) | LATENT, (2, 3))
+    """Z-Image's blocks use complex numbers and `chunk`, and it calls its timestep `t`."""
+    (pipe, inputs), (twin, _) = more_pipelines.build("z-image"), more_pipelines.build("z-image")
+    enable_accel(pipe, device=device.device, strict=True)
+    assert_portable(device, pipe, twin, inputs | LATENT, (2, 3))
     seen = report(pipe)
     assert seen["target"] == "torch" and seen["compiled_calls"] and not seen["eager_calls"]
     assert seen["fusions"]["complex_as_real"] and seen["fusions"]["split_as_slices"]

@@ -64,7 +64,7 @@ def _in_scheduler(mode: EagerRepairs, original: Any, /, *args: Any, **kwargs: An
 
 def _send_timestep(device: Device, original: Any, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     def sent(name: str, value: Any) -> Any:
-        if "timestep" not in name or not isinstance(value, torch.Tensor) or not value.is_cpu:
+        if not isinstance(value, torch.Tensor) or not value.is_cpu or not _is_time(name, value):
             return value
         place = module_device(model)
         return value if place.type == "cpu" else value.to(device.narrowed(value.dtype)).to(place)
@@ -72,6 +72,11 @@ def _send_timestep(device: Device, original: Any, model: torch.nn.Module, /, *ar
     names = _positional_names(type(model))
     args = (*(sent(name, value) for name, value in zip(names, args, strict=False)), *args[len(names) :])
     return original(model, *args, **{name: sent(name, value) for name, value in kwargs.items()})
+
+
+def _is_time(name: str, value: torch.Tensor) -> bool:
+    """Models also call it `t`, `sigma` or `r`. Sizes and lengths, which they want on the host, are integers."""
+    return "timestep" in name or name == "t" or (value.is_floating_point() and value.dim() <= 1)
 
 
 @functools.lru_cache(maxsize=64)
