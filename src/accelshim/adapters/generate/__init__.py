@@ -1,120 +1,139 @@
-"""Compiles transformers' `generate`: its own loop runs, and each call of the model in it is one compiled step.
+"""Compiles transformers' `generate`: its own loop runs, and each call of the model in it is a compiled step.
 
-Three methods of `GenerationMixin` are wrapped. `generate` asks the gate. `_sample`, the loop, gets a `Decoding` in
+A few methods of `GenerationMixin` are wrapped. `generate` asks the gate. `_sample`, the loop, gets a `Decoding` in
 place of its cache. A call of the model that brings a `Decoding` along is then served by it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import GenerationMixin
 
-from accelshim._torch_private.modules import call_with_hooks, hooks
+from accelshim._torch_private.modules import hooks
 from accelshim.adapters import interception
 from accelshim.adapters.base import Undo
-from accelshim.adapters.generate import gate
-from accelshim.adapters.generate.decoding import Decoding, Regions
+from accelshim.adapters.generate import encoder, gate, host
+from accelshim.adapters.generate.decoding import Decoding, Route
+from accelshim.adapters.generate.generator import Generator
 from accelshim.compiler.capture.finder import Shared
 from accelshim.compiler.capture.intercept import intercept
-from accelshim.compiler.capture.region import Region
-from accelshim.compiler.capture.step import all_eager, current, modules_unchanged
-from accelshim.compiler.capture.tree import compile_regions
+from accelshim.compiler.capture.step import current, modules_unchanged
+from accelshim.compiler.capture.tree import as_model_call, compile_regions
+
+_SIGNATURE = inspect.signature(GenerationMixin.generate)
 
 
-class _Generator:
-    """Stands in for the calls of one language model, which alone keeps it alive."""
-
-    def __init__(self, where: str, shared: Shared) -> None:
-        self.where, self.ledger = where, shared.compiler.ledger
-        self.regions = Regions(*(Region(f"{where} {name}", shared) for name in Regions._fields))
-
-    def __call__(self, proceed: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-        cache = kwargs.get("cache")
-        if isinstance(cache, Decoding):
-            return call_with_hooks(model, self._step, args, kwargs)
-        if current.eager or (cache is None and not kwargs.get("use_cache", getattr(model.config, "use_cache", True))):
-            return proceed(*args, **kwargs)
-        with self.eager(self.where, "a call that fills a cache is compiled only by generate; or pass use_cache=False"):
-            return proceed(*args, **kwargs)
-
-    def _step(self, model: Any, args: Any, kwargs: Any) -> Any:
-        decoding = kwargs["cache"]
-        if (name := decoding.unknown_input(kwargs)) is None:
-            return decoding.forward(model, args, kwargs)
-        with self.eager(f"{self.where}.generate", f"it is not known how to pad {name}"):
-            return model.forward(*args, **{**kwargs, "cache": decoding.finish()})
-
-    def eager(self, where: str, reason: str) -> contextlib.AbstractContextManager[Any]:
-        self.ledger.note(where, reason)
-        self.ledger.add("eager_calls")
-        return all_eager()
+class _Approval(NamedTuple):
+    model: Any
+    shared: Shared
+    route: Route
 
 
 class _Thread(threading.local):
-    approved: Any = None  # the model whose `generate` has passed the gate, and has not reached its loop yet
+    approval: _Approval | None = None  # of the `generate` that has passed the gate, until its loop starts
 
 
 _thread = _Thread()
-_generators: weakref.WeakKeyDictionary[Any, weakref.ref[_Generator]] = weakref.WeakKeyDictionary()
+_generators: weakref.WeakKeyDictionary[Any, weakref.ref[Generator]] = weakref.WeakKeyDictionary()
 
 
 def compile_generate(model: torch.nn.Module, where: str, shared: Shared) -> Undo:
-    """An `Installer` for a model that can generate. A plain call without a cache is compiled block by block."""
-    generator = _Generator(where, shared)
+    """An `Installer` for a model that can generate. A plain call without a cache is compiled as any model's is."""
+    generator = Generator(where, shared)
+    wrappers: dict[str, interception.Around] = {
+        "generate": _generate,
+        "_prepare_text_encoder_decoder_kwargs_for_generation": _encode,
+        "_sample": _sample,
+        "prepare_inputs_for_generation": _prepare_inputs,
+    }
     with contextlib.ExitStack() as undo:
         undo.callback(compile_regions(model, where, shared))
         undo.callback(intercept(model, generator))
-        for name, around in (("generate", _generate), ("_sample", _sample)):
+        undo.callback(_remove, weakref.ref(generator))
+        for name, around in wrappers.items():
             undo.callback(interception.intercept(GenerationMixin, name, around))
-        _generators[model] = weakref.ref(generator)  # it dies with the handler above
+        _generators[model] = weakref.ref(generator)
         return undo.pop_all().close
 
 
-def _generator_of(model: Any) -> _Generator | None:
-    return ref() if (ref := _generators.get(model)) is not None else None
+def _remove(ref: weakref.ref[Generator]) -> None:
+    if (generator := ref()) is not None:
+        generator.blocks.remove()
+        for model in [model for model, other in _generators.items() if other is ref]:
+            del _generators[model]
 
 
 def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (generator := _generator_of(model)) is None or current.eager:
+    if current.eager or (ref := _generators.get(model)) is None or (generator := ref()) is None:
         return original(model, *args, **kwargs)
-    named = inspect.signature(GenerationMixin.generate).bind(model, *args, **kwargs).arguments
-    config, others = model._prepare_generation_config(named.get("generation_config"), **named.get("kwargs", {}))
-    if reason := gate.why_not(model, config, {**named, **others}):
-        with generator.eager(f"{generator.where}.generate", reason):
-            return original(model, *args, **kwargs)
-    _thread.approved = model
+    _, *named = _SIGNATURE.bind(model, *args, **kwargs).arguments.items()
+    arguments = dict(named)
+    loose = arguments.pop("kwargs", {})
+    config, _ = model._prepare_generation_config(arguments.get("generation_config"), **loose)
+    arguments.update(loose)
+    if reason := gate.why_not(model, config, arguments):
+        with generator.eager(".generate", reason):
+            return original(model, **arguments)
+    gate.check_token_ids(model, arguments)
+    _thread.approval = _Approval(model, generator.shared, generator.route(model))
     try:
-        return original(model, *args, **kwargs)
+        return host.generate_on_host(original, model, arguments)
     finally:
-        _thread.approved = None
+        _thread.approval = None
 
 
-def _sample(original: Callable[..., Any], model: Any, input_ids: torch.Tensor, /, **kwargs: Any) -> Any:
-    if _thread.approved is not model or (generator := _generator_of(model)) is None:
-        return original(model, input_ids, **kwargs)
-    _thread.approved = None
-    config, stock = kwargs["generation_config"], kwargs["cache"]
-    config.disable_compile = True  # it is the call's own copy
-    embeds = kwargs.get("inputs_embeds")
-    prompt = input_ids.shape[1] if embeds is None or model.config.is_encoder_decoder else embeds.shape[1]
-    end = prompt + config.max_length - input_ids.shape[1] - 1
-    decoding = kwargs["cache"] = Decoding(model, generator.regions, config, stock, end)
+def _encode(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (approval := _thread.approval) is None or approval.model is not model or args:
+        return original(model, *args, **kwargs)
+    given = kwargs.pop("inputs_tensor"), kwargs.pop("model_kwargs"), approval.route.pads
+    return as_model_call(approval.shared, functools.partial(encoder.encode, original, model, *given, **kwargs))
+
+
+def _sample(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    approval, _thread.approval = _thread.approval, None
+    config, stock = kwargs.get("generation_config"), kwargs.get("cache")
+    if approval is None or approval.model is not model or config is None or stock is None:
+        if config is not None and model in _generators:
+            gate.leave_to_transformers(config)
+        return original(model, *args, **kwargs)
+    config.disable_compile = True  # it is this call's own copy
+    end = _last_length(model, args[0], kwargs)
+    decoding = kwargs["cache"] = Decoding(model, approval.shared, approval.route, config, stock, end)
     try:
-        with contextlib.nullcontext() if _runs_user_code(model, kwargs) else modules_unchanged():
-            result = original(model, input_ids, **kwargs)
+        quiet = approval.route.pads and not _runs_user_code(model, kwargs)
+        with modules_unchanged() if quiet else contextlib.nullcontext():
+            result = original(model, *args, **kwargs)
     finally:
         if getattr(stock, "_is_user_defined", False):
             decoding.finish()
     if getattr(result, "cache", None) is decoding:
         result.cache = decoding.finish()
     return result
+
+
+def _prepare_inputs(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(kwargs.get("cache"), Decoding):
+        return host.without_masks(original, model, *args, **kwargs)
+    return original(model, *args, **kwargs)
+
+
+def _last_length(model: Any, ids: torch.Tensor, kwargs: dict[str, Any]) -> int:
+    """The most tokens that the cache will hold. A mask covers what a cache holds already; `ids` need not."""
+    config = kwargs["generation_config"]
+    mask = kwargs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
+    prompt = getattr(config, "_mask_length", None) if mask is None else mask.shape[1]
+    if prompt is None:
+        embeds = None if model.config.is_encoder_decoder else kwargs.get("inputs_embeds")
+        prompt = int(kwargs["cache"].get_seq_length()) + (ids if embeds is None else embeds).shape[1]
+    return prompt + config.max_length - ids.shape[1] - 1
 
 
 def _runs_user_code(model: Any, kwargs: dict[str, Any]) -> bool:

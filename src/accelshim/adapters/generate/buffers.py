@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import EncoderDecoderCache
 
+from accelshim.adapters.generate.layers import Pair
 from accelshim.adapters.generate.sizes import padded, round_up
-from accelshim.adapters.generate.steps import Pair
 
 _RING_UNIT = 16
 

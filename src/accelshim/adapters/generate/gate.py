@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,8 +20,7 @@ from transformers.generation import GenerationMode
 from accelshim.adapters.generate.buffers import self_attention
 from accelshim.compiler.capture import ambient
 
-OWN_CONFIG = "your CompileConfig names a backend, a mode or options, so transformers compiles the step with those"
-
+_OWN_CONFIG = "your CompileConfig names a backend, a mode or options, so transformers compiles the step with those"
 _STATIC = ("static", "sliding_window", "hybrid_chunked")
 _LAYER_KINDS = ("full_attention", "sliding_attention", "chunked_attention", "dummy")
 _LAYER_CLASSES = (StaticLayer, StaticSlidingWindowLayer, DummyLayer)
@@ -35,10 +35,36 @@ def why_not(model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None
     return (
         _about_the_call(model, config, arguments)
         or _about_the_cache(model, config, arguments.get("cache"))
-        or (OWN_CONFIG if _is_own(config.compile_config) else None)
+        or (_OWN_CONFIG if _is_own(config.compile_config) else None)
         or _about_the_model(model)
         or ambient.why_eager(model, (), {})
     )
+
+
+def leave_to_transformers(config: Any) -> None:
+    """For a call that got a no: open transformers' own gate for a user's own CompileConfig, and else close it."""
+    if _is_own(config.compile_config):
+        config.compile_config._compile_all_devices = True
+    else:
+        config.disable_compile = True
+
+
+def check_token_ids(model: Any, arguments: Mapping[str, Any]) -> None:
+    """Not every device checks an index."""
+    for name, reader in (("inputs", model), ("input_ids", model), ("decoder_input_ids", model.get_decoder())):
+        ids = arguments.get(name)
+        if isinstance(ids, torch.Tensor) and not ids.is_floating_point():
+            size, ids = getattr(reader.get_input_embeddings(), "num_embeddings", sys.maxsize), ids.cpu()
+            placeholders = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+            for wrong in set(ids[(ids < 0) | (ids >= size)].tolist()).difference(placeholders):
+                raise IndexError(f"The token id {wrong} is out of range: the model has the ids 0 to {size - 1}.")
+
+
+def moving_rope(model: Any) -> str | None:
+    """Why the model's table of frequencies cannot be part of a program."""
+    parameters = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None)
+    moving = _rope_types(parameters) & {"dynamic", "longrope"}
+    return f"its {min(moving)} RoPE changes its frequencies as the text grows" if moving else None
 
 
 def windows(model: Any) -> tuple[int | None, ...]:
@@ -59,6 +85,9 @@ def _about_the_call(model: Any, config: Any, arguments: Mapping[str, Any]) -> st
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) or config.is_assistant:
         name = "assisted generation" if config.is_assistant else mode.value.replace("_", " ")
         return f"{name} is not compiled; greedy search and sampling are"
+    ids = [arguments.get(name) for name in ("inputs", "input_ids", "inputs_embeds")]
+    if (given := [part for part in ids if isinstance(part, torch.Tensor)]) and not any(part.numel() for part in given):
+        return "the prompt is empty"
     for name in ("output_attentions", "output_hidden_states"):
         if getattr(config, name) or getattr(model.config, name, False):
             return f"{name} asks for tensors that a compiled step does not keep"
@@ -89,8 +118,6 @@ def _about_the_model(model: Any) -> str | None:
         return f"its attention is {config._attn_implementation}; sdpa and eager are compiled"
     if hasattr(model, "create_masks_for_generate") or not getattr(config, "is_causal", True):
         return "its tokens may see later ones, so the prompt cannot be padded or split"
-    if moving := _rope_types(getattr(config, "rope_parameters", None)) & {"dynamic", "longrope"}:
-        return f"its {min(moving)} RoPE changes the model's frequencies as the text grows"
     if (quantizer := getattr(model, "hf_quantizer", None)) is not None and not quantizer.is_compileable:
         return "its quantization cannot be compiled"
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1 or model.device == torch.device("meta"):

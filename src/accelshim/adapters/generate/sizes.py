@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
+import sys
+from typing import Any
+
 import torch
 
-LONGEST_CHUNK = 128
-_SHORTEST_CHUNK = 16
+from accelshim.devices import get_device
+
+LONGEST_CHUNK = 256
+_CHUNK_UNIT = 16
+_CACHE_UNIT = 128
+_STATIC_CHUNKS = (16, 64, LONGEST_CHUNK)  # where each length is a build by a slow compiler
 
 
-def bucket(length: int, unit: int = _SHORTEST_CHUNK) -> int:
+def bucket(length: int, unit: int = _CHUNK_UNIT) -> int:
     """The first of 1, 2, 3, 4, 6, 8, 12, 16, ... times `unit` that holds `length`."""
     units = max(-(-length // unit), 1)
-    step = 1 << max((units - 1).bit_length() - 2, 0)
-    return -(-units // step) * step * unit
+    return round_up(units, 1 << max((units - 1).bit_length() - 2, 0)) * unit
 
 
-def chunk_length(tokens: int) -> int:
-    """A prompt goes through the model in chunks of this one length, the last of them padded."""
-    return min(bucket(tokens), LONGEST_CHUNK)
+def cache_length(tokens: int) -> int:
+    return bucket(tokens, _CACHE_UNIT)
+
+
+def chunk_lengths(tokens: int, place: torch.device, given: int | None) -> list[int]:
+    """The pieces in which a prompt goes through the model. The last is padded. `given` is the caller's own length."""
+    whole, rest = divmod(tokens, given or LONGEST_CHUNK)
+    if given or not rest:
+        return [given or LONGEST_CHUNK] * (whole + bool(rest))
+    static = get_device(place).static_shapes
+    return [LONGEST_CHUNK] * whole + [next(n for n in _STATIC_CHUNKS if n >= rest) if static else bucket(rest)]
+
+
+def within_positions(length: int, needed: int, config: Any) -> int:
+    """`length`, but not past the model's table of positions, unless the `needed` part is itself."""
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", sys.maxsize)
+    return min(length, limit) if needed <= limit else length
 
 
 def round_up(length: int, multiple: int) -> int:

@@ -49,9 +49,10 @@ class Shared:
 class Finder:
     """One region's history. Its traces are tried oldest first, so a state that it has seen builds nothing again."""
 
-    def __init__(self, where: str, shared: Shared) -> None:
+    def __init__(self, where: str, shared: Shared, varying: tuple[str, ...] = ()) -> None:
         self.where = where
         self.shared = shared
+        self._varying = varying
         self._used: tuple[Trace, ...] = ()
         self._last: Trace | None = None
         self._place = torch.device("cpu")
@@ -116,7 +117,7 @@ class Finder:
                 raise CompileError(f"its weights are of the tensor subclass {type(weight).__name__}")
         with compiler.working(f"tracing {self.where}"):
             target.prepare(context)
-            variables = dynamo.Variables()
+            variables = dynamo.Variables(() if context.device.static_shapes else self._varying)
             earlier = [self._last] if self._last else [trace for trace in family if trace.stored][-_MOST_COMPARED:]
             if earlier:
                 previous, changes = min(((t, t.facts.changes(*call)) for t in earlier), key=lambda pair: len(pair[1]))

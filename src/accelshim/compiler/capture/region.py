@@ -24,13 +24,22 @@ _MOST_TIMED_ARITHMETIC = 10**11
 
 
 class Region:
-    """`split`, if given, is called before a module that cannot be compiled runs eager, to compile its parts."""
+    """`split`, if given, is called before a module that cannot be compiled runs eager, to compile its parts.
 
-    def __init__(self, where: str, shared: Shared, split: Callable[[torch.nn.Module], bool] | None = None) -> None:
+    `varying` are the sizes that even the first trace takes as variables, as patterns of `dynamo.Variables`.
+    """
+
+    def __init__(
+        self,
+        where: str,
+        shared: Shared,
+        split: Callable[[torch.nn.Module], bool] | None = None,
+        varying: tuple[str, ...] = (),
+    ) -> None:
         self.where = where
         self.shared = shared
         self.ledger = shared.compiler.ledger
-        self._finder = Finder(where, shared)
+        self._finder = Finder(where, shared, varying)
         self._split = split
 
     def __call__(self, proceed: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -94,8 +103,8 @@ class Region:
         result = call.module.forward(*call.args, **call.kwargs)
         if lasting:
             self._finder.remember(call, reason)
-        if has_parts and "forward" in vars(call.module):
-            self._note_eager("its forward is wrapped, as by offloading or a step cache, so its parts compile instead")
+        if has_parts and any("forward" in vars(part) for part in call.module.modules()):
+            self._note_eager("a forward in it is wrapped, as by offloading or a step cache, so its parts compile instead")
             return result
         first = not self.ledger.fallbacks
         self.ledger.add("eager_calls")

@@ -1,0 +1,154 @@
+"""Running a language model block by block: equal blocks share one trace, and the code between them runs as Python.
+
+This is how a prompt goes through the model. It costs a few milliseconds more than one program would, and saves a trace
+of the whole depth for each new length.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import Cache
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from accelshim._torch_private.modules import call_with_hooks, children, hooks
+from accelshim.adapters.generate.layers import BlockCache, Layer, Pair, Place, StepCache, made_by
+from accelshim.compiler.capture.finder import Shared
+from accelshim.compiler.capture.intercept import intercept
+from accelshim.compiler.capture.region import Region
+from accelshim.compiler.capture.step import all_eager, current
+
+_VARYING = (r"L\['(kw)?args'\]",)
+
+
+class _Thread(threading.local):
+    by_blocks = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def by_blocks() -> Iterator[None]:
+    """Compile the blocks that are called in here, and no other region. Within `all_eager`, compile nothing."""
+    before, _thread.by_blocks = _thread.by_blocks, not current.eager
+    try:
+        with all_eager():
+            yield
+    finally:
+        _thread.by_blocks = before
+
+
+class Survey(NamedTuple):
+    """What the modules of a model are like at the start of one `generate`."""
+
+    layers: list[int | None]  # the cache layer of each block; None if it has none, or several
+    hooked: bool  # one of the user's hooks is on a module below the root
+    hooked_outside: bool  # on a block, or on a module outside the blocks
+
+
+class Blocks:
+    """The blocks of one model, kept in step with it. It holds none of them strongly."""
+
+    def __init__(self, where: str, shared: Shared) -> None:
+        self.where, self.shared = where, shared
+        self._known: weakref.WeakKeyDictionary[torch.nn.Module, tuple[_Block, Callable[[], None]]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._lock = threading.Lock()
+
+    def survey(self, model: torch.nn.Module) -> Survey:
+        layers, hooked, hooked_outside = [], False, False
+        for module, where in _outside_blocks(model, self.where):
+            hooked_outside |= _has_user_hooks(module)
+            if isinstance(module, GradientCheckpointingLayer):
+                parts = list(_below(module))
+                hooked |= any(map(_has_user_hooks, parts))
+                numbers = {vars(part).get("layer_idx") for part in (module, *parts)} - {None}
+                layers.append(numbers.pop() if len(numbers) == 1 else None)
+                self._handler(module, where).layer = layers[-1]
+        return Survey(layers, hooked or hooked_outside, hooked_outside)
+
+    def remove(self) -> None:
+        for _, undo in self._known.values():
+            undo()
+
+    def _handler(self, module: torch.nn.Module, where: str) -> _Block:
+        with self._lock:
+            if module not in self._known:
+                block = _Block(Region(where, self.shared, varying=_VARYING))
+                self._known[module] = block, intercept(module, block)
+            return self._known[module][0]
+
+
+class _Block:
+    """Stands in for the calls of one block."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.layer: int | None = None
+
+    def __call__(self, proceed: Callable[..., Any], block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        return call_with_hooks(block, self._forward, args, kwargs) if _thread.by_blocks else proceed(*args, **kwargs)
+
+    def _forward(self, block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        arguments = {**dict(enumerate(args)), **kwargs}
+        key = next((key for key, value in arguments.items() if isinstance(value, Cache)), None)
+        if key is None:
+            return self.region.forward(block, args, kwargs)
+        cache = arguments[key]
+        if type(cache) is not StepCache or self.layer is None or type(layer := cache.layers[self.layer]) is not Layer:
+            self.region.ledger.note(self.region.where, "left eager: it has no cache layer of its own")
+            return block.forward(*args, **kwargs)
+        pair = None if layer.keys is None else (layer.keys, layer.values)
+        step = _BlockStep(block, key, layer.is_sliding)
+        output, made = self.region.forward(
+            step, (*_put(args, kwargs, key, None), pair, *vars(layer.place).values()), {}
+        )
+        if made is not None:
+            layer.keys, layer.values, layer.made = *made, True
+        layer.written = True
+        return output
+
+
+class _BlockStep(torch.nn.Module):
+    """A block, and its layer of the cache as tensors. `key` is where among its arguments the cache goes."""
+
+    def __init__(self, block: torch.nn.Module, key: int | str, is_sliding: bool) -> None:
+        super().__init__()
+        self.block, self.key, self.is_sliding = block, key, is_sliding
+
+    def forward(self, args: Any, kwargs: Any, pair: Pair | None, *place: Any) -> tuple[Any, Pair | None]:
+        layer = Layer(pair, Place(*place), self.is_sliding)
+        args, kwargs = _put(args, kwargs, self.key, BlockCache(layers=[layer]))
+        return self.block.forward(*args, **kwargs), made_by(layer)
+
+
+def _put(args: tuple[Any, ...], kwargs: dict[str, Any], key: int | str, value: Any) -> tuple[Any, Any]:
+    if isinstance(key, str):
+        return args, {**kwargs, key: value}
+    return (*args[:key], value, *args[key + 1 :]), kwargs
+
+
+def _outside_blocks(module: torch.nn.Module, where: str) -> Iterator[tuple[torch.nn.Module, str]]:
+    for name, child in module.named_children():
+        yield child, f"{where}.{name}"
+        if not isinstance(child, GradientCheckpointingLayer):
+            yield from _outside_blocks(child, f"{where}.{name}")
+
+
+def _below(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    for child in children(module).values():
+        if child is not None:
+            yield child
+            yield from _below(child)
+
+
+def _has_user_hooks(module: torch.nn.Module) -> bool:
+    """transformers leaves idle hooks of its own behind, once it has been asked for hidden states."""
+    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks(module))

@@ -1,0 +1,103 @@
+"""One pass through a whole language model, as a function of tensors whose shapes do not change."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DummyLayer, EncoderDecoderCache
+from transformers.masking_utils import create_masks_for_generate
+from transformers.modeling_outputs import BaseModelOutput
+
+from accelshim.adapters.generate.blocks import by_blocks
+from accelshim.adapters.generate.layers import CrossLayer, Layer, Pair, Place, StepCache, made_by
+
+# The lengths of the cache and of the encoder's output, by Dynamo's names. One trace serves all their values.
+VARYING = (
+    r"L\['kwargs'\]\['mask'\]:1",
+    r"L\['kwargs'\]\['ring'\]:0",
+    r"L\['kwargs'\]\['(buffers|cross)'\]:2",
+    r"L\['kwargs'\]\['inputs'\]\['(encoder_outputs|attention_mask)'\]:1",
+)
+
+
+class Step(torch.nn.Module):
+    """Puts some tokens through the model, and writes their keys and values into the buffers that it is given.
+
+    Traced, it is one program. Called as Python, it runs the model's own code around compiled blocks.
+    `windows` has each layer's sliding window, 0 for a layer that sees everything, or None for one with no cache.
+    """
+
+    def __init__(self, model: Any, windows: tuple[int | None, ...]) -> None:
+        super().__init__()
+        self.model = model
+        self.windows = windows
+
+    def forward(self, **arguments: Any) -> tuple[Tensor, list[Pair | None]]:
+        if torch.compiler.is_dynamo_compiling():
+            return self._forward(**arguments)
+        with by_blocks():
+            return self._forward(**arguments)
+
+    def _forward(
+        self,
+        inputs: dict[str, Any],
+        mask: Tensor,
+        start: Tensor,
+        last: Tensor | None,
+        ring: Tensor | None,
+        buffers: list[Pair | None],
+        cross: list[Pair | None],
+    ) -> tuple[Tensor, list[Pair | None]]:
+        """Returns the logits of one token, and the buffers that had to be made, self-attention's before the others.
+
+        Args:
+            inputs: The model's own keywords.
+            mask: [batch, capacity], true for each token so far that is not padding.
+            start: The number of tokens before these.
+            last: The index of the token whose logits are wanted; None if it is the last.
+            ring: The position in each slot of the sliding layers, if those have fewer slots than the others.
+            buffers: Each layer's keys and values; None where their shape is not known yet.
+            cross: The same for cross-attention, if the model has an encoder.
+        """
+        model, inputs = self.model, dict(inputs)
+        tokens = next(inputs[name] for name in ("input_ids", "decoder_input_ids", "inputs_embeds") if name in inputs)
+        (batch, capacity), count = mask.shape, tokens.shape[1]
+        positions = torch.arange(count, device=start.device) + start
+        full = Place(start, positions, capacity, capacity)
+        sliding = full if ring is None else Place(start, positions % ring.shape[0], ring.shape[0], capacity)
+        layers = [
+            DummyLayer() if window is None else Layer(pair, sliding if window else full, window > 0)
+            for pair, window in zip(buffers, self.windows, strict=True)
+        ]
+        cache = StepCache(layers=layers)
+        masks = create_masks_for_generate(
+            config=model.config,
+            inputs_embeds=torch.empty((batch, count, 0), dtype=model.dtype, device=start.device),
+            attention_mask=mask,
+            cache=cache,
+        )
+        if ring is not None:
+            masks = _in_ring_order(masks, ring)
+        if len(cross) == 0:
+            inputs.update(cache=cache, attention_mask=masks)
+        else:
+            cross_layers = [CrossLayer(pair) for pair in cross]
+            layers = [*layers, *cross_layers]
+            inputs.update(
+                cache=EncoderDecoderCache(cache, Cache(layers=cross_layers)),
+                decoder_attention_mask=masks,
+                encoder_outputs=BaseModelOutput(last_hidden_state=inputs["encoder_outputs"]),
+            )
+        if last is not None and "logits_to_keep" in inputs:
+            inputs["logits_to_keep"], last = last, None
+        logits = model.forward(**inputs, use_cache=True, return_dict=True).logits
+        return logits if last is None else logits.index_select(1, last), [made_by(layer) for layer in layers]
+
+
+def _in_ring_order(masks: Any, ring: Tensor) -> Any:
+    """`masks` is one for all layers, or one for each kind of layer."""
+    if isinstance(masks, dict):
+        return {kind: mask if kind == "full_attention" else mask.index_select(3, ring) for kind, mask in masks.items()}
+    return masks.index_select(3, ring)
