@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 
 import pytest
@@ -10,16 +11,18 @@ from accelshim.devices import get_device
 from tests.cli.support import free_port, levels_apart, python, stock
 
 
-def test_two_processes_on_one_cache_give_one_process_s_pictures(accelshim, tmp_path):
+def test_two_processes_on_one_cache_give_one_process_s_pictures(accelshim, tmp_path, request):
     prompts = ["a lighthouse", "雨の夜", "a/b"]
     (tmp_path / "prompts.txt").write_bytes("\r\n\r\n".join(prompts).encode("utf-8-sig"))
     run = ["run", "tiny:pixart-sigma", "--prompts", "prompts.txt", "--seed", 3, "--strict", "--quiet", "--out"]
     launch = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
     address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
-    saved = python(*launch, *address, "-m", "accelshim.cli", *run, "two", cwd=tmp_path)
+    saved = python(*launch, *address, "-m", "accelshim", *run, "two", cwd=tmp_path)
     assert sorted(saved.split()) == ["two/0001.png", "two/0002.png", "two/0003.png"]
     assert not Cache().damaged()
 
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # as each of the two had; another count may round differently
     assert accelshim(*run, "one").status == 0
     index = json.loads((tmp_path / "two/prompts.json").read_bytes())
     assert list(index.values()) == prompts

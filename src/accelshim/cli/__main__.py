@@ -1,7 +1,0 @@
-"""`python -m accelshim.cli`, which is the form that `accelerate launch -m` and `torchrun -m` take."""
-
-import sys
-
-from accelshim.cli import main
-
-sys.exit(main())
