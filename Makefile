@@ -15,32 +15,40 @@ help:
 	@echo "make patches-check  each upstream patch against stock, accelshim and a patched copy"
 	@echo "make bench          eager, Inductor, OpenVINO and accelshim; writes the table and chart in docs/"
 
-# pip installs the command last, so an install that was cut short is taken up again.
-$(BIN)/accelshim:
+# Each stamp is written after its install, so one that was cut short is taken up again.
+$(VENV)/.base:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install $(TORCH)
-	$(BIN)/python -m pip install -e '.[dev,xla]'
+	$(BIN)/python -m pip install -e .
+	@touch $@
 
-demo: | $(BIN)/accelshim
+$(VENV)/.dev: | $(VENV)/.base
+	$(BIN)/python -m pip install -e '.[dev,xla]'
+	@touch $@
+
+$(VENV)/.bench: | $(VENV)/.base
+	$(BIN)/python -m pip install -e '.[bench]'
+	@touch $@
+
+demo: | $(VENV)/.base
 	$(BIN)/python examples/demo.py $(ARGS)
 
-test: | $(BIN)/accelshim
+test: | $(VENV)/.dev
 	$(RUN) $(BIN)/python -m pytest $(ARGS)
 
-lint: | $(BIN)/accelshim
+lint: | $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-sanitize: | $(BIN)/accelshim
+sanitize: | $(VENV)/.dev
 	$(RUN) bash tests/kernels/sanitize.sh
 	$(RUN) bash tests/native/sanitize.sh
 
-patches-check: | $(BIN)/accelshim
+patches-check: | $(VENV)/.dev
 	$(RUN) $(BIN)/python patches/check.py $(ARGS)
 
-bench: | $(BIN)/accelshim
-	$(BIN)/python -m pip show --quiet openvino 2>/dev/null || $(BIN)/python -m pip install -e '.[bench]'
+bench: | $(VENV)/.bench
 	$(BIN)/python -m benchmarks.denoisers $(ARGS)

@@ -111,8 +111,8 @@ def _kernels(rows: Rows) -> list[str]:
     return [
         "## Where accelshim's time goes",
         "The FMA peak and the read bandwidth are measured beside each row. Rates are in GFLOP/s, with their share of\n"
-        "that fp32 peak. Winograd's convolution, counted as direct, and bf16 instructions can pass it. Compiled is the\n"
-        "share of the arithmetic inside compiled regions, and `torch` the time in library kernels.",
+        "that fp32 peak. Winograd's convolution, counted as direct, and bf16 instructions can pass it. Compiled is\n"
+        "the share of the arithmetic inside compiled regions, and `torch` the time in library kernels.",
         _table(
             ["Workload", "FMA peak", "Read, GB/s", "Whole step", "Matmuls", "Compiled", "Time by kind of kernel"], lines
         ),

@@ -1,10 +1,6 @@
 import json
 
-import pytest
-
 from benchmarks import denoisers, publish
-
-pytest.importorskip("matplotlib", reason="the bench extra is not installed")
 
 
 def test_the_benchmark_measures_a_row_and_a_later_run_merges_with_it(tmp_path, monkeypatch):
