@@ -64,7 +64,7 @@ def test_the_demo_works_offline_and_says_so(example, monkeypatch, capsys):
     assert float(re.search(r"at most (\S+) of 255", out)[1]) < 0.5
     with Image.open("out/demo.png") as sheet:
         left, right = np.split(np.asarray(sheet, dtype=int)[24:, 24:], 2, axis=1)
-    assert left.std() > 50
+    assert left[:384, :384].std() > 20
     assert np.abs(left - right).max() <= 1
 
 

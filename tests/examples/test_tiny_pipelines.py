@@ -26,7 +26,8 @@ def test_a_tiny_pipeline_repeats_and_hides_nothing(name, tmp_path):
 
     expected = picture(pipe, name)
     assert np.array_equal(picture(tiny_pipeline(name), name), expected)
-    assert np.isin(expected, (0, 1)).mean() < (0.5 if name == "ddpm" else 0.1)  # ddpm's scheduler clips
+    assert np.isin(expected, (0, 1)).mean() < 0.05
+    assert expected.reshape(-1, 3).std(0).min() > 0.05
     for blocks in (child for child in denoiser.children() if isinstance(child, torch.nn.ModuleList)):
         with blocks[0].register_forward_hook(lambda *call: pytree.tree_map_only(torch.Tensor, nudged, call[-1])):
             assert np.abs(picture(pipe, name) - expected).max() > 1e-3

@@ -51,7 +51,8 @@ def _ddpm() -> Any:
         attention_head_dim=None,
         downsample_padding=0,
     )
-    return diffusers.DDPMPipeline(unet=unet, scheduler=diffusers.DDPMScheduler())
+    # Random weights remove no noise, so with the usual "epsilon" nearly half of the pixels would be clipped.
+    return diffusers.DDPMPipeline(unet=unet, scheduler=diffusers.DDPMScheduler(prediction_type="sample"))
 
 
 BUILDERS: dict[str, Callable[[], Any]] = {
