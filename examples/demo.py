@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import DDPMPipeline
+from diffusers import DDPMPipeline, DDPMScheduler
 from PIL import Image, ImageDraw
 
 from accelshim import accel_report, enable_accel
@@ -20,9 +20,13 @@ GRID_PIXELS, MARGIN = 384, 24
 def load(tiny: bool) -> DDPMPipeline:
     if not tiny:
         try:
-            return DDPMPipeline.from_pretrained(MODEL)
+            pipe = DDPMPipeline.from_pretrained(MODEL)
         except Exception as error:  # offline, the hub's client raises one of several classes
             print(f"{MODEL} could not be loaded ({type(error).__name__}); is this machine offline?")
+        else:
+            # The checkpoint's own setting is meant for 1000 steps, and leaves grain after 50.
+            pipe.scheduler = DDPMScheduler.from_config(pipe.scheduler.config, variance_type="fixed_small")
+            return pipe
     print("Using a tiny built-in pipeline with random weights: its pictures are noise, and its speed-up says little.")
     return tiny_pipeline("ddpm")
 

@@ -37,10 +37,17 @@ def test_a_video_is_saved_with_all_its_frames(accelshim):
         assert video.n_frames == tiny_inputs("wan")["num_frames"]
 
 
-def test_a_starting_picture_is_used(accelshim):
+def test_a_starting_picture_and_a_mask_are_used(accelshim):
     (start := Image.new("RGB", (16, 16), "red")).save("start.png")
-    accelshim("run", "tiny:sdxl-img2img", "--image", "start.png", "--no-compile")
-    assert levels_apart("out.png", stock("sdxl-img2img", image=start)) == 0
+    (mask := Image.linear_gradient("L").resize((16, 16))).save("mask.png")
+    accelshim("run", "tiny:sdxl-inpaint", "--image", "start.png", "--mask", "mask.png", "--no-compile")
+    assert levels_apart("out.png", stock("sdxl-inpaint", image=start, mask_image=mask)) == 0
+
+
+def test_a_named_attention_kernel_is_no_fallback(accelshim):
+    result = accelshim("run", "tiny:pixart-sigma", "--attention", "math", "--strict")
+    assert "accelshim.attention_kernel" in result.out
+    assert levels_apart("out.png", stock("pixart-sigma")) <= 1
 
 
 def test_dtype_and_attention_are_passed_on(accelshim):
@@ -79,6 +86,7 @@ def test_prompts_are_numbered_and_never_become_paths(accelshim, tmp_path):
         (["tiny:flux", "--size", "16,16"], "768x512"),
         (["tiny:flux", "--size", "16", "--width", "8"], "not both"),
         (["tiny:flux", "--set", "guidance=1"], "guidance_scale"),
+        (["tiny:flux", "--set", "guidance_scale=high"], "takes a value such as 3.5"),
         (["tiny:flux", "--out", "x.doc"], ".png"),
         (["tiny:flux", "--out", "broken"], "is a folder"),
         (["tiny:flux", "--out", "a-file/x.png"], "Nothing can be saved in a-file"),
@@ -86,6 +94,8 @@ def test_prompts_are_numbered_and_never_become_paths(accelshim, tmp_path):
         (["tiny:flux", "--prompts", "absent"], "cannot be read"),
         (["tiny:flux", "--prompts", "a-file", "--out", "x.png"], "names a folder"),
         (["tiny:sdxl-img2img", "--image", "a-file"], "cannot be read as a picture"),
+        (["tiny:sdxl-img2img", "--steps", "1"], "Raise --steps"),
+        (["tiny:flux", "--prompt", "caf\udce9"], "not valid UTF-8"),
         (["tiny:sdxl", "--size", "17"], "divisible by 8"),
         (["tiny:wan", "--out", "x.jpg"], ".gif"),
         (["tiny:ddpm", "--prompt", "a"], "takes no prompt"),
@@ -103,9 +113,12 @@ def test_bad_input_gets_a_message_and_writes_nothing(accelshim, tmp_path, words,
     assert message in result.err
 
 
-def test_a_text_pipeline_asks_for_its_prompt(accelshim):
-    tiny_pipeline("pixart-alpha").save_pretrained("model")
+def test_a_pipeline_asks_for_what_it_needs(accelshim):
+    tiny_pipeline("sdxl-inpaint").save_pretrained("model")
+    Image.new("RGB", (16, 16)).save("start.png")
     assert "add --prompt" in accelshim("run", "model").err
+    assert "add --image" in accelshim("run", "model", "--prompt", "fog").err
+    assert "add --mask" in accelshim("run", "model", "--prompt", "fog", "--image", "start.png").err
 
 
 def test_help_loads_no_heavy_library(tmp_path):

@@ -88,7 +88,11 @@ def _targets() -> Rows:
             status = targets.find(name).unavailable(context) or f"ready on {context.place}"
         except Exception as error:  # another package's entry point may raise anything
             status = f"it cannot be loaded: {type(error).__name__}: {error}"
-        yield name, status + " (the default)" * (name == context.device.default_target)
+        if name == context.device.default_target:
+            status += " (the default)"
+        elif name == os.environ.get("ACCELSHIM_TARGET", "").strip():
+            status += " (ACCELSHIM_TARGET picks it; `accelshim bench` shows whether it is faster than eager)"
+        yield name, status
 
 
 def _attention() -> Rows:

@@ -20,6 +20,7 @@ _KEYWORDS = {
     "prompt": "prompt",
     "negative_prompt": "negative_prompt",
     "image": "image",
+    "mask": "mask_image",
     "steps": "num_inference_steps",
     "height": "height",
     "width": "width",
@@ -29,9 +30,10 @@ _KEYWORDS = {
 def add_pipeline_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub id, a folder, or tiny:NAME for random weights (such as tiny:flux)")
-    add("--prompt", help="leave it out for an unconditional pipeline")
-    add("--negative-prompt")
+    add("--prompt", type=_text, help="leave it out for an unconditional pipeline")
+    add("--negative-prompt", type=_text)
     add("--image", type=Path, metavar="FILE", help="the starting picture, for a pipeline that takes one")
+    add("--mask", type=Path, metavar="FILE", help="white where an inpainting pipeline is to paint")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="default: %(default)s")
     add("--steps", type=positive, metavar="N", help="denoising steps (default: the pipeline's)")
     add("--size", type=size, metavar="WxH", help="in pixels, such as 768x512, or 512 for a square")
@@ -100,7 +102,8 @@ def load_pipeline(args: argparse.Namespace) -> Any:
 
 def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str | None = None) -> dict[str, Any]:
     """Keywords for `pipe(...)`, without a generator. What the user left out keeps the pipeline's default."""
-    accepted = [name for name in inspect.signature(pipe.__call__).parameters if name not in ("generator", "kwargs")]
+    parameters = inspect.signature(pipe.__call__).parameters
+    accepted = [name for name in parameters if name not in ("generator", "kwargs")]
     keywords: dict[str, Any] = {}
     if args.model.startswith(_TINY):
         from accelshim.testing.pipelines import tiny_inputs
@@ -117,16 +120,30 @@ def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str |
         if _KEYWORDS[option] not in accepted:
             flag = "--size" if args.size and option in ("height", "width") else f"--{option.replace('_', '-')}"
             raise OptionError(f"{type(pipe).__name__} takes no {option.replace('_', ' ')}: leave out {flag}.")
-        keywords[_KEYWORDS[option]] = _open_picture(value) if option == "image" else value
+        keywords[_KEYWORDS[option]] = _open_picture(value, option) if isinstance(value, Path) else value
     for name, value in args.set:
         if name not in accepted:
             raise unknown_choice(f"{type(pipe).__name__} keyword", name, accepted)
+        if isinstance(default := parameters[name].default, int | float) and isinstance(value, str):
+            raise OptionError(f"--set {name}={value} is not valid: {name} takes a value such as {default}.")
         keywords[name] = value
     if "prompt" in accepted and "prompt" not in keywords:
         if default_prompt is None:
             raise OptionError(f"{type(pipe).__name__} needs a prompt: add --prompt TEXT.")
         keywords["prompt"] = default_prompt
+    if "strength" in accepted:
+        _check_redrawing(pipe, {name: keywords.get(name, parameters[name].default) for name in accepted})
     return keywords
+
+
+def _check_redrawing(pipe: Any, call: dict[str, Any]) -> None:
+    """Pipelines that start from a picture do not check these, and fail deep inside."""
+    for option in ("image", "mask"):
+        if call.get(_KEYWORDS[option], "not taken") is None:
+            raise OptionError(f"{type(pipe).__name__} starts from a picture: add --{option} FILE.")
+    steps, strength = call.get("num_inference_steps"), call["strength"]
+    if isinstance(steps, int) and isinstance(strength, int | float) and 0 < steps * strength < 1:
+        raise OptionError(f"At strength {strength}, none of {steps} step(s) would run. Raise --steps.")
 
 
 @contextlib.contextmanager
@@ -134,17 +151,26 @@ def refusals_explained(pipe: Any) -> Iterator[None]:
     """A pipeline's complaint about its arguments becomes one line. Any other error keeps its traceback."""
     try:
         yield
-    except ValueError as error:
+    except Exception as error:
         raised_in = traceback.extract_tb(error.__traceback__)[-1].name
-        if raised_in not in ("check_inputs", "set_timesteps"):
-            raise
-        raise OptionError(f"{type(pipe).__name__} refused the arguments: {error}") from error
+        if isinstance(error, ValueError) and raised_in in ("check_inputs", "set_timesteps"):
+            raise OptionError(f"{type(pipe).__name__} refused the arguments: {error}") from error
+        error.add_note(f"This came from {type(pipe).__name__}. Check that it supports this size and these settings.")
+        raise
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError(f"{text!a} is not valid UTF-8; check the terminal's encoding") from None
+    return text
 
 
 def _seed(text: str) -> int:
@@ -186,11 +212,11 @@ def _folder_or_hub_id(model: str) -> str:
     return model
 
 
-def _open_picture(path: Path) -> Any:
+def _open_picture(path: Path, option: str) -> Any:
     from PIL import Image, ImageOps
 
     try:
         with Image.open(path) as picture:
             return ImageOps.exif_transpose(picture).convert("RGB")
     except OSError as error:
-        raise OptionError(f"--image {path} cannot be read as a picture: {error}") from error
+        raise OptionError(f"--{option} {path} cannot be read as a picture: {error}") from error
