@@ -1,34 +1,28 @@
 """Each adapter by itself, and what a user does to an enabled pipeline afterwards."""
 
 import concurrent.futures
+import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import pickle
+import types
 
-import diffusers
 import numpy as np
 import pytest
 import torch
 
-from accelshim import disable_accel, enable_accel, get_device, register_device
+from accelshim import AccelWarning, disable_accel, enable_accel, get_device, register_device
+from accelshim.adapters import host_rng
 from accelshim.testing import Refused
 from accelshim.testing.pipelines import tiny_inputs
+from tests.devices.one_region import Model
 from tests.devices.pictures import LATENT, assert_portable, assert_same, build, distance, draw, pair, report
 from tests.devices.remote import on
 
 NAME = "pixart-sigma"
-
-
-class Function(diffusers.ModelMixin):
-    """A model that computes what it is told to, on its input's device."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(1), requires_grad=False)
-
-    def forward(self, function, x):
-        return function(x)
+X = torch.linspace(-2, 3, 12).view(3, 4).flip(1)
 
 
 def rotor(x):
@@ -51,6 +45,7 @@ EXPRESSIONS = {
     "complex lookups": lambda x: rotor(x).gather(1, x.argsort(1))[torch.tensor([2, 0], device=x.device)].imag,
     "complex choice": lambda x: torch.where(x > 0, rotor(x), 1j).imag,
     "int64": lambda x: (integers(x).abs() // 3 + torch.arange(4, device=x.device)).cumsum(1),
+    "int64 from the host": lambda x: integers(x) + (torch.arange(4) * 2).to(x.device),
     "int64 in place": lambda x: integers(x).add_(2).clamp_(min=0),
     "int64 sort": lambda x: integers(x).sort(stable=True).indices,
     "quantile": lambda x: x.quantile(0.7, dim=1),
@@ -60,29 +55,64 @@ ON_THE_HOST = {
     "fft": lambda x: torch.fft.ifft(torch.fft.fft(x) * 2).real,
     "beyond int32": lambda x: integers(x) + 2**40,
 }
+EAGER_ONLY = {  # a region that holds one of these falls back, for this reason
+    "float64 literal": "float64",
+    "float64 upload": "float64",
+    "complex moves": "complex",
+    "complex choice": "complex",
+    "fft": "complex",
+    "noise": "noise from the host",
+    "beyond int32": "int64",
+}
+
+
+def seeded(model, x, function):
+    torch.manual_seed(0)
+    return model(x, function)
+
+
+def assert_narrowed(got, expected):
+    torch.testing.assert_close(got.cpu(), expected.float() if expected.is_floating_point() else expected)
 
 
 @on("mychip")
 @pytest.mark.parametrize("name", [*EXPRESSIONS, *ON_THE_HOST])
 def test_eager_code_is_repaired(device, name):
-    function, x = (EXPRESSIONS | ON_THE_HOST)[name], torch.linspace(-2, 3, 12).view(3, 4).flip(1)
-    model = enable_accel(Function(), device=device.device, compile=False)
+    function = (EXPRESSIONS | ON_THE_HOST)[name]
+    model = enable_accel(Model(), device=device.device, compile=False)
     with pytest.raises(Refused):
-        function(x.to(device.device))
-    torch.manual_seed(0)
-    expected = function(x)
+        function(X.to(device.device))
+    expected = seeded(Model(), X, function)
     for mode in (torch.no_grad, torch.inference_mode):
-        torch.manual_seed(0)
         with device.watch(), mode():
-            got = model(function, x.to(device.device))
+            got = seeded(model, X.to(device.device), function)
         assert bool(device.syncs) == (name in ON_THE_HOST) == bool(report(model)["notes"])
         assert got.device == device.device
-        torch.testing.assert_close(got.cpu(), expected.float() if expected.is_floating_point() else expected)
+        assert_narrowed(got, expected)
+
+
+@on("mychip")
+@pytest.mark.parametrize("name", [*EXPRESSIONS, *ON_THE_HOST])
+def test_compiled_code_is_repaired(device, name):
+    function = (EXPRESSIONS | ON_THE_HOST)[name]
+    model = enable_accel(Model(), device=device.device)
+    with pytest.warns(AccelWarning, match=EAGER_ONLY[name]) if name in EAGER_ONLY else contextlib.nullcontext():
+        assert_narrowed(seeded(model, X.to(device.device), function), seeded(Model(), X, function))
+    assert bool(report(model)["fallbacks"]) == (name in EAGER_ONLY), report(model)["fallbacks"]
+
+
+@on("mychip")
+def test_a_swept_number_reaches_the_device(device):
+    model, twin = enable_accel(Model(), device=device.device, strict=True), Model()
+    for scale in (1.0, 0.5, 0.25, 0.7):
+        function = functools.partial(torch.mul, other=scale)
+        assert_narrowed(model(X.to(device.device), function), twin(X, function))
+    assert report(model)["traces"] == 2
 
 
 @on("mychip")
 def test_a_float64_buffer_gets_its_precision_back_on_the_cpu(device):
-    model, table = Function(), torch.tensor([1 / 3], dtype=torch.float64)
+    model, table = Model(), torch.tensor([1 / 3], dtype=torch.float64)
     model.register_buffer("table", table.clone())
     enable_accel(model, device=device.device, compile=False)
     assert model.table.dtype is torch.float32
@@ -146,13 +176,13 @@ def test_a_call_that_fails_leaves_nothing_in_force(device):
 
 @on("npu")
 def test_threads_with_their_own_generators(device):
-    def seeded(pipe, seed):
+    def with_seed(pipe, seed):
         return draw(pipe, NAME, generator=torch.Generator().manual_seed(seed), **LATENT)
 
     (first, twin), (second, _) = (pair(NAME, device.device, "DDPMScheduler") for _ in range(2))
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        for seed, got in enumerate(pool.map(seeded, (first, second), (0, 1))):
-            assert_same(got, seeded(twin, seed))
+        for seed, got in enumerate(pool.map(with_seed, (first, second), (0, 1))):
+            assert_same(got, with_seed(twin, seed))
 
 
 @on("mychip", alone=True)
@@ -162,7 +192,21 @@ def test_host_rng_is_optional_where_the_device_has_its_own(device):
     expected = draw(twin, NAME)
     assert report(pipe)["adapters"] == ["begin_index"]
     assert distance(draw(pipe, NAME), expected) > 0.1
-    assert_same(draw(enable_accel(pipe, compile=False, host_rng=True), NAME), expected)
+    assert_same(draw(enable_accel(pipe, compile=False, host_rng=True, text_encoders="host"), NAME), expected)
+
+    model, noise = enable_accel(Model(), device=device.device), torch.randn_like
+    assert not torch.equal(seeded(model, X.to(device.device), noise).cpu(), seeded(Model(), X, noise))
+    with pytest.warns(AccelWarning, match="noise from the host"):  # and not the trace that was just stored
+        assert_narrowed(
+            seeded(enable_accel(model, host_rng=True), X.to(device.device), noise), seeded(Model(), X, noise)
+        )
+
+
+def test_a_callers_generator_on_the_device_draws_there():
+    """The emulated device has no generators, so this asks the rule itself."""
+    place = torch.device("cuda")
+    kwargs = {"generator": types.SimpleNamespace(device=place), "device": place}
+    assert host_rng._draw_on_host(lambda *call: call[2], torch.ops.aten.randn.generator, ([2],), kwargs) is kwargs
 
 
 @on("npu")

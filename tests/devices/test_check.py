@@ -57,7 +57,7 @@ def test_what_is_left_fails_it():
 def test_a_device_that_is_present_is_used_and_compared_with_the_cpu(device):
     status, stock, accelerated = check("tiny:ddpm", "--device", "npu", "--no-compile", "--steps", "2")
     assert "Running on the real npu" in stock and re.search(r"breaks +Refused.*\.py:\d+", stock)
-    assert status == 0 and "from the CPU's" in accelerated and "syncs" not in accelerated
+    assert status == 0 and "from the CPU's" in accelerated and "sync" not in accelerated
 
 
 @on(alone=True)

@@ -2,6 +2,7 @@
 
 import functools
 
+import diffusers
 import pytest
 
 from accelshim import enable_accel
@@ -39,6 +40,17 @@ def test_more_pipelines(device, name):
     (pipe, inputs), (twin, _) = more_pipelines.build(name), more_pipelines.build(name)
     enable_accel(pipe, device=device.device, compile=False)
     assert_portable(device, pipe, twin, inputs, (2, 3))
+
+
+@on("mychip")
+def test_a_modular_pipeline(device):
+    def modular():
+        pipe, parts = diffusers.StableDiffusionXLAutoBlocks().init_pipeline(), build("sdxl", "DDPMScheduler").components
+        pipe.update_components(**{name: part for name, part in parts.items() if part is not None})
+        return pipe
+
+    inputs = tiny_inputs("sdxl") | {"output": "images"}
+    assert_portable(device, enable_accel(modular(), device=device.device, compile=False), modular(), inputs, (1, 2))
 
 
 @on("cuda", "xpu", "mps", alone=True)

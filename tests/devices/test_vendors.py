@@ -5,7 +5,6 @@ import sys
 import warnings
 from pathlib import Path
 
-import diffusers
 import pytest
 import torch
 
@@ -13,27 +12,11 @@ from accelshim import AccelWarning, StrictError, boundary, enable_accel
 from accelshim.compiler.capture import finder
 from accelshim.errors import UnavailableError
 from accelshim.testing.stand_ins import stand_in
+from tests.devices.one_region import Model
 from tests.devices.pictures import LATENT, assert_same, draw, pair, report
 from tests.devices.remote import on
 
 NAME = "pixart-sigma"
-
-
-class Layer(torch.nn.Linear):
-    def forward(self, x, then):
-        return then(super().forward(x))
-
-
-class Model(diffusers.ModelMixin):
-    """One region, which ends in `then`."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.layer = Layer(4, 4).requires_grad_(False)
-
-    def forward(self, x, then=torch.tanh):
-        return self.layer(x, then)
 
 
 def assert_as_eager(model, rows=3, **keywords):

@@ -29,9 +29,9 @@ def _skip(subject: Subject, device: Device) -> str | None:
     wanted = subject.options.host_rng
     if device.name == "cpu":
         return "the CPU is the host"
-    if wanted is None and device.rng:
-        return f"{device.name} draws its own noise; pass host_rng=True for the CPU's"
-    return "host_rng=False" if wanted is False else None
+    if device.draws_on_host(wanted):
+        return None
+    return "host_rng=False" if wanted is False else f"{device.name} draws its own noise; host_rng=True gives the CPU's"
 
 
 def _begin(call: Call) -> None:

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import os
 import traceback
+from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from accelshim.cli.pipeline import add_pipeline_arguments, call_arguments, load_pipeline, refusals_explained
@@ -127,7 +128,11 @@ def _output(pipe: Any, keywords: dict[str, Any], seed: int) -> torch.Tensor:
 
 
 def _examine(
-    prepare: Any, keywords: dict[str, Any], expected: torch.Tensor, emulation: Emulation | None, args: Any
+    prepare: Callable[[], Any],
+    keywords: dict[str, Any],
+    expected: torch.Tensor,
+    emulation: Emulation | None,
+    args: argparse.Namespace,
 ) -> tuple[list[Finding], str]:
     """What is wrong with a run of the pipeline that `prepare` returns, and a line about the run."""
     findings: list[Finding] = []
@@ -140,7 +145,7 @@ def _examine(
             if not error <= _TOLERANCE[args.dtype]:
                 findings.append(Finding("differs", "one seed does not give the CPU's output"))
             if emulation is not None:
-                summary += f", with {len(emulation.syncs)} syncs"
+                summary += f", with {_count(emulation.syncs, 'sync')}"
                 findings += _stalls(pipe, keywords, args.seed, emulation)
         except Exception as failure:  # whatever goes wrong on the device is the finding
             findings.append(Finding("breaks", f"{type(failure).__name__}: {failure}".splitlines()[0], _line(failure)))
@@ -177,7 +182,11 @@ def _line(failure: Exception) -> str:
     return f"{frame.filename}:{frame.lineno}"
 
 
+def _count(items: Sized, noun: str) -> str:
+    return f"{len(items)} {noun}{'s' * (len(items) != 1)}"
+
+
 def _show(title: str, findings: list[Finding], summary: str) -> None:
-    verdict = f"{len(findings)} problem{'s' * (len(findings) > 1)}" if findings else "nothing breaks or stalls"
+    verdict = _count(findings, "problem") if findings else "nothing breaks or stalls"
     rows = [(kind, what, where.rpartition(f"site-packages{os.sep}")[2]) for kind, what, where in findings]
     print_table(rows, title=f"{title}: {verdict}; {summary}.")

@@ -20,6 +20,7 @@ from accelshim.compiler.dump import dumper, graph_text
 from accelshim.compiler.executor import Compiled, Loaded
 from accelshim.compiler.fingerprint import own_source
 from accelshim.compiler.package import Package
+from accelshim.compiler.limits import check_limits
 from accelshim.compiler.passes import PASS_NAMES, run_passes
 from accelshim.compiler.passes.user import check_additions
 from accelshim.compiler.program import Origin, Program, cost
@@ -61,6 +62,7 @@ class Compiler:
             fuse = isinstance(target, Target) or target.fuses
             with on_fakes(fakes):
                 fusions = run_passes(graph, context.device, self.options, fuse=fuse, dump=context.dump)
+            check_limits(graph, context, has_host=isinstance(target, Delegate))
             if isinstance(target, Delegate):
                 timing = Timing(arithmetic.of_graph(graph))
                 function = target.compile(graph, inputs, context)

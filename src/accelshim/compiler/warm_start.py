@@ -76,7 +76,7 @@ class Traces:
             "Python's version": "{}.{}".format(*sys.version_info),
             "torch's version": str(torch.__version__),
             "accelshim's source": own_source(),
-            "the device": str(place),
+            "the device": str(place) + ("" if options.host_rng is None else f", host_rng={options.host_rng}"),
             "the device's record": str(context.device),
             "the kind of target": "delegate" if isinstance(target, Delegate) else "program",
             "the attention kernel": f"{options.attention}: {attention.select(options.attention, place).name}",

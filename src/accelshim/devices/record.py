@@ -56,7 +56,13 @@ class Device:
             if type(value).__name__ != field.type:
                 raise OptionError(f"Device({field.name}={value!r}) is not valid: pass a {field.type}.")
         if self.name == "auto" or not re.fullmatch(r"[A-Za-z_]+", self.name):
-            raise OptionError(f"{self.name!r} cannot name a device: pass a torch device type such as 'mychip'.")
+            raise OptionError(
+                f"{self.name!r} cannot name a device: pass a torch device type, of letters and underscores."
+            )
+
+    def draws_on_host(self, host_rng: bool | None) -> bool:
+        """Whether noise is drawn on the CPU, given the `host_rng` option."""
+        return not self.rng if host_rng is None else host_rng
 
     def narrowed(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which this device computes what was asked for in `dtype`."""

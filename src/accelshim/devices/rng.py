@@ -25,7 +25,7 @@ def randn_tensor(
     """
     place = resolve_device(device or "cpu")
     record = get_device(place)
-    on_host = not record.rng if host_rng is None else host_rng
+    on_host = record.draws_on_host(host_rng)
     dtype = dtype or torch.get_default_dtype()
     generators = list(generator) if isinstance(generator, Sequence) else [generator]
     if len(generators) != 1:

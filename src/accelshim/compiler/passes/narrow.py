@@ -62,8 +62,9 @@ class _Narrowing:
         self.graph, self.dtypes = graph, dtypes
         self.integers = torch.int64 in dtypes
         self.narrowed: dict[Node, Node] = {}
-        # In a graph for another device, CPU tensors are the host's business.
-        self.spare_host = any(m.is_tensor(node) and not val(node).is_cpu for node in graph.graph.nodes)
+        # In a graph for another device, CPU tensors keep their float64. Integers lose nothing by narrowing.
+        on_device = any(m.is_tensor(node) and not val(node).is_cpu for node in graph.graph.nodes)
+        self.spare_host = on_device and not self.integers
 
     def is_wide(self, value: Any) -> bool:
         if isinstance(value, list | tuple):

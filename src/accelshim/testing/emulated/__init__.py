@@ -80,6 +80,6 @@ def _runtime(emulation: Emulation) -> dict[str, Any]:
         "manual_seed_all": seed,
         "get_rng_state": lambda index=None: emulation.generator.get_state(),
         "set_rng_state": lambda state, index=None: emulation.generator.set_state(state),
-        "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
+        "get_amp_supported_dtype": list,  # none, so autocast turns itself off with a warning
         "is_bf16_supported": lambda: True,
     }
