@@ -30,7 +30,7 @@ def export(obj: Any, path: str | os.PathLike[str], /, *calls: Mapping[str, Any],
     for call in planned:
         before = dict(_uses(obj))
         rehearse(obj, call)
-        used |= {use for use, count in _uses(obj) if count > before.get(use, 0)}
+        used |= {use for use, count in _uses(obj) if count > before.get(use, -1)}
     if not used:
         raise PackageError("These calls compiled nothing, so there is nothing to export. accel_report says why.")
 

@@ -11,6 +11,7 @@ import torch
 
 from accelshim.adapters import compiled
 from accelshim.adapters.components import Kind, execution_device, kind_of
+from accelshim.compiler import parallel
 from accelshim.enable import is_enabled, not_enabled
 from accelshim.errors import OptionError
 
@@ -57,7 +58,8 @@ def rehearse(obj: Any, call: Mapping[str, Any]) -> None:
             compiler.forbidden = False
         with torch.no_grad(), torch.random.fork_rng([place.index or 0] * (place.type != "cpu"), device_type=place.type):
             function, keywords = _call(obj, dict(call))
-            function(**keywords)
+            with parallel.allowed():
+                function(**keywords)
     finally:
         for compiler, state in zip(compilers, forbidden, strict=True):
             compiler.forbidden = state

@@ -23,6 +23,7 @@ IDLE_HOOK_TABLES = (
     "._forward_hooks_with_kwargs",
     "._forward_pre_hooks_with_kwargs",
 )
+TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 CALL_PATH = ("__call__", "_call_impl")
 
 

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from accelshim.compiler import arithmetic, progress, targets
+from accelshim.compiler import arithmetic, parallel, progress, targets
 from accelshim.compiler.binding import Binding, bind, example_values
 from accelshim.compiler.cache import Cache
 from accelshim.compiler.dump import dumper, graph_text
 from accelshim.compiler.executor import Compiled, Loaded
 from accelshim.compiler.fingerprint import own_source
-from accelshim.compiler.package import Package
 from accelshim.compiler.limits import check_limits
+from accelshim.compiler.package import Package
 from accelshim.compiler.passes import PASS_NAMES, run_passes
 from accelshim.compiler.passes.user import check_additions
 from accelshim.compiler.program import Origin, Program, cost
@@ -194,6 +194,8 @@ class Compiler:
 
         def build() -> bytes:
             nonlocal built
+            if parallel.current.jobs is not None:
+                raise parallel.DeferredError(functools.partial(self._measure, target, program, context, where))
             with self.working(f"building {where}"):
                 verify(program)  # with numbers for its sizes, every check applies
                 binary = target.build(program, context)
@@ -203,6 +205,11 @@ class Compiler:
         key = repr((own_source(), target.fingerprint(context), key))
         binary = build() if self.options.dump_dir else self.cache.fetch("binary", key, build)
         return binary, built
+
+    def _measure(self, target: Target, program: Program, context: Context, where: str) -> None:
+        # What fails here fails in the build too, which reports it.
+        with contextlib.suppress(AccelError), _as_compile_error(), self.working(f"building {where}"):
+            target.measure(program, context)
 
     def _portable_key(self, target: Target, program: Program, context: Context) -> str:
         """What decides a binary, other than the toolchain, the machine and our release."""
@@ -238,7 +245,7 @@ def _as_compile_error() -> Iterator[None]:
     """Whatever goes wrong while compiling, eager can still give the answer."""
     try:
         yield
-    except (AccelError, MemoryError):
+    except (AccelError, MemoryError, parallel.DeferredError):
         raise
     except Exception as error:
         raise CompileError(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}") from error

@@ -58,7 +58,9 @@ class Compiled:
         """Raises CompileError if this call cannot be run compiled; nothing has happened then."""
         if self._updated:
             self._refuse_overlap(args)
-        sizes = self._sizes(args)
+        return self.loaded_at(self.sizes(args), where)
+
+    def loaded_at(self, sizes: tuple[int, ...], where: str) -> Loaded:
         if (loaded := self._loaded.get(sizes)) is None:
             with self._lock:
                 if (loaded := self._loaded.get(sizes)) is None:
@@ -67,8 +69,11 @@ class Compiled:
                         del self._loaded[next(iter(self._loaded))]
         return loaded
 
+    def sizes(self, args: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([args[position] for position in self.binding.sizes.values()])
+
     def is_loaded(self, args: Sequence[Any]) -> bool:
-        return self._sizes(args) in self._loaded
+        return self.sizes(args) in self._loaded
 
     def calls(self) -> dict[tuple[int, ...], int]:
         """How often it has run at each set of sizes."""
@@ -88,9 +93,6 @@ class Compiled:
         if timing.calls <= _TIMED_CALLS:
             timing.seconds = min(timing.seconds, time.perf_counter() - start)
         return self.binding.assemble(args, outputs)
-
-    def _sizes(self, args: Sequence[Any]) -> tuple[int, ...]:
-        return tuple([args[position] for position in self.binding.sizes.values()])
 
     def _refuse_overlap(self, args: Sequence[Any]) -> None:
         """A program reads its inputs as they were before the call, which is wrong if it writes to one's alias."""

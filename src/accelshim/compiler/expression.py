@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import math
+import re
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any
@@ -38,6 +39,6 @@ def evaluate(expr: str, scope: Mapping[str, Any]) -> Any:
 
 def from_sympy(expr: Any) -> str:
     """The text of one of torch's symbolic expressions."""
-    text = private.PythonPrinter().doprint(expr).replace("math.", "")
+    text = re.sub(r"\b(math\.|torch\._?sym_)", "", private.PythonPrinter().doprint(expr))
     parse(text)
     return text

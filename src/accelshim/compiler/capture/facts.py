@@ -11,7 +11,7 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from accelshim._torch_private import capture as private
 from accelshim.compiler.fingerprint import OpaqueError, describe
 
 PATH = re.compile(r"\b_p\d+\b")
+WHOLE_TENSOR = ("layout({})", "{}.shape", "{}.stride()")  # the facts about a tensor whose sizes are fixed
 _ARGUMENTS = ("args", "kwargs")
 
 
@@ -53,6 +54,7 @@ class Facts:
         """`expr` as a person would write it."""
         while PATH.search(expr):
             expr = PATH.sub(lambda match: self.paths[match[0]], expr)
+        expr = re.sub(r"\.__dict__\['(\w+)'\]", r".\1", expr)
         expr = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", expr)
         return re.sub(r"modules\['([\w.]+)'\]", r"\1", expr)
 
@@ -84,11 +86,16 @@ class Probe:
     """Checks some of a trace's facts, and fetches some of its graph's arguments."""
 
     def __init__(self, facts: Facts, checked: Sequence[Fact], fetched: Sequence[str]) -> None:
-        self._expected = [fact.expected for fact in checked]
-        self._accepted: tuple[Any, ...] | None = None  # the last values whose fingerprints were the expected ones
-        exprs = [fact.expr for fact in checked]
-        lines = [f"{name} = {facts.paths[name]}" for name in _needed(facts.paths, [*exprs, *fetched])]
-        lines.append(f"return ({''.join(f'({expr}), ' for expr in exprs)}), [{', '.join(fetched)}]")
+        expected = {fact.expr: fact.expected for fact in checked}
+        tensors = [path for path in facts.paths if all(form.format(path) in expected for form in WHOLE_TENSOR)]
+        self._expected_of_tensors = [[expected.pop(form.format(path)) for form in WHOLE_TENSOR] for path in tensors]
+        self._expected = list(expected.values())
+        # The last values and tensors whose fingerprints were the expected ones. Comparing with them is far quicker.
+        self._accepted: tuple[Any, ...] | None = None
+        self._like_accepted: Callable[..., bool] = lambda *tensors: not tensors
+        lines = [f"{name} = {facts.paths[name]}" for name in _needed(facts.paths, [*expected, *tensors, *fetched])]
+        tuples = (f"({''.join(f'({expr}), ' for expr in exprs)})" for exprs in (expected, tensors))
+        lines.append(f"return {', '.join(tuples)}, [{', '.join(fetched)}]")
         scope = {**_helpers(), "held": facts.held}
         exec("def probe(module, args, kwargs):\n " + "\n ".join(lines), scope)
         self._evaluate = scope.pop("probe")
@@ -97,7 +104,9 @@ class Probe:
         """The fetched values, or None if a fact does not hold."""
         accepted = self._accepted
         try:
-            values, fetched = self._evaluate(module, args, kwargs)
+            values, tensors, fetched = self._evaluate(module, args, kwargs)
+            if not self._like_accepted(*tensors) and not self._accept(tensors):
+                return None
             if values == accepted:
                 return fetched
         except Exception:  # whatever the traced code read is no longer there to read
@@ -107,6 +116,13 @@ class Probe:
                 return None
         self._accepted = values
         return fetched
+
+    def _accept(self, tensors: Sequence[torch.Tensor]) -> bool:
+        for tensor, expected in zip(tensors, self._expected_of_tensors, strict=True):
+            if list(map(describe, (_layout(tensor), tensor.shape, tensor.stride()))) != expected:
+                return False
+        self._like_accepted = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return True
 
 
 class Guard:

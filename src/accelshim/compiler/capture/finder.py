@@ -124,9 +124,8 @@ class Finder:
                 compiler.ledger.note(self.where, _why(previous, {**environment, **settings}, changes))
                 if previous is self._last:
                     floats = isinstance(target, Target)
-                    variables = previous.variables.widened(
-                        changes, sizes=not context.device.static_shapes, floats=floats
-                    )
+                    sizes = not context.device.static_shapes and not self._varying
+                    variables = previous.variables.widened(changes, sizes=sizes, floats=floats)
             try:
                 captured, compiled = self._capture(call, variables)
             except CompileError as error:

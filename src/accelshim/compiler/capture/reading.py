@@ -17,7 +17,7 @@ import torch
 
 from accelshim._torch_private import capture as private
 from accelshim._torch_private import modules as private_modules
-from accelshim.compiler.capture.facts import Fact, Facts, evaluation_scope
+from accelshim.compiler.capture.facts import WHOLE_TENSOR, Fact, Facts, evaluation_scope
 from accelshim.compiler.fingerprint import OpaqueError, describe
 from accelshim.errors import CompileError
 
@@ -32,7 +32,6 @@ _AMBIENT = {
 }
 _EXPRESSIONS = {
     "HASATTR": "hasattr({0}, {attr!r})",
-    "NOT_PRESENT_IN_GENERIC_DICT": "{attr!r} in {0}.__dict__",
     "DICT_CONTAINS": "{key!r} in {0}",
     "DICT_NOT_CONTAINS": "{key!r} in {0}",
     "SET_CONTAINS": "{key!r} in {0}",
@@ -90,7 +89,10 @@ class Reader:
         if not isinstance(source, private.ChainedSource):
             return self._name(self._rebase(source.name))
         template = private.source_template(source).replace("dict({0}.__dict__)", "{0}.__dict__")
-        return self._name(self._rebase(template.format(self.path(source.base))))
+        base, attribute = self.path(source.base), template.removeprefix("{0}.")
+        if attribute in private_modules.TABLES and isinstance(self._evaluate(base), torch.nn.Module):
+            return self._name(f"{self._name(f'{base}.__dict__')}[{attribute!r}]")  # a module's getattr is slow
+        return self._name(self._rebase(template.format(base)))
 
     def add(self, expr: str, varies: str = "", source: str = "") -> None:
         if expr not in self.found:
@@ -100,7 +102,9 @@ class Reader:
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.name.endswith(private_modules.IDLE_HOOK_TABLES):
             return
         path = self.path(source)
-        if kind in _EXPRESSIONS:
+        if kind == "NOT_PRESENT_IN_GENERIC_DICT":
+            self.add(f"{details['attr']!r} in {self._name(f'{path}.__dict__')}")
+        elif kind in _EXPRESSIONS:
             self.add(_EXPRESSIONS[kind].format(path, **details))
         elif kind in _BY_VALUE:
             self._value(path, source.name)
@@ -136,7 +140,9 @@ class Reader:
             # The type comes first and ends the comparison of a tensor with a number. It also tells 1 from 1.0.
             self.add(f"type({path})")
             varies = type(value).__name__ if type(value) in (int, float) else ""
-            self.add(path if _compares_exactly(value) else f"describe({path})", varies, source)
+            self.add(
+                path if _compares_exactly(value) else f"{'repr' if varies else 'describe'}({path})", varies, source
+            )
 
     def _identity(self, path: str, source: str) -> None:
         value = self._evaluate(path)
@@ -223,9 +229,8 @@ class Reader:
             self._whole_tensor(path, source.name)
 
     def _whole_tensor(self, path: str, source: str) -> None:
-        self.add(f"layout({path})")
-        self.add(f"{path}.shape", "size", source)
-        self.add(f"{path}.stride()")
+        for form in WHOLE_TENSOR:
+            self.add(form.format(path), "size" if form.endswith("shape") else "", source)
 
     def _shapes(self) -> None:
         """What the trace assumed of the sizes and numbers that it took as variables."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from accelshim._torch_private import modules as private
-from accelshim.compiler import observe
+from accelshim.compiler import observe, parallel
 from accelshim.compiler.backend import ForbiddenError, located, strict_error
 from accelshim.compiler.capture import ambient, dynamo
 from accelshim.compiler.capture.finder import Call, Finder, Match, Shared
@@ -26,7 +26,7 @@ _MOST_TIMED_ARITHMETIC = 10**11
 class Region:
     """`split`, if given, is called before a module that cannot be compiled runs eager, to compile its parts.
 
-    `varying` are the sizes that even the first trace takes as variables, as patterns of `dynamo.Variables`.
+    `varying`, if given, are all the sizes that are variables, from the first trace on; see `dynamo.Variables`.
     """
 
     def __init__(
@@ -57,6 +57,10 @@ class Region:
             with ambient.outside_our_modes():
                 match = self._finder.find(call)
                 loaded = match.compiled.loaded(match.inputs, self.where)
+        except parallel.DeferredError as deferred:
+            assert match is not None
+            self._defer(match, deferred)
+            return _eager(module, *args, **kwargs)
         except CompileError as error:
             reason, lasting = str(error), match is None and not isinstance(error, ForbiddenError)
         else:
@@ -66,8 +70,7 @@ class Region:
         return self._fall_back(call, reason, lasting)
 
     def _compiled(self, call: Call, match: Match, loaded: Loaded) -> Any:
-        if loaded.fallbacks:
-            self._record(located(self.where, loaded.fallbacks))
+        self._record_ops(loaded)
         if loaded.built and not loaded.timing.calls:
             self._time_eager(call, match, loaded)
 
@@ -87,6 +90,20 @@ class Region:
             step.arithmetic += loaded.timing.arithmetic
         return result
 
+    def _defer(self, match: Match, deferred: parallel.DeferredError) -> None:
+        assert parallel.current.jobs is not None
+        sizes, self.shared.changed = match.compiled.sizes(match.inputs), True
+        load = functools.partial(match.compiled.loaded_at, sizes, self.where)
+        parallel.current.jobs.setdefault(
+            (match.compiled, sizes), parallel.Job(deferred.measure, load, self._record_ops)
+        )
+        if (step := current.step) is not None:
+            step.deferred = True
+
+    def _record_ops(self, loaded: Loaded) -> None:
+        if loaded.fallbacks:
+            self._record(located(self.where, loaded.fallbacks))
+
     def _on_purpose(self, reason: str, eager: Callable[[], Any]) -> Any:
         self._note_eager(reason)
         with all_eager():
@@ -104,7 +121,9 @@ class Region:
         if lasting:
             self._finder.remember(call, reason)
         if has_parts and any("forward" in vars(part) for part in call.module.modules()):
-            self._note_eager("a forward in it is wrapped, as by offloading or a step cache, so its parts compile instead")
+            self._note_eager(
+                "a forward in it is wrapped, as by offloading or a step cache, so its parts compile instead"
+            )
             return result
         first = not self.ledger.fallbacks
         self.ledger.add("eager_calls")

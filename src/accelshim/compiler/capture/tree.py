@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from accelshim._torch_private import modules as private
-from accelshim.compiler import progress
+from accelshim.compiler import parallel, progress
 from accelshim.compiler.backend import strict_error
 from accelshim.compiler.capture.finder import Shared
 from accelshim.compiler.capture.intercept import compiled_by_user, intercept
@@ -105,12 +105,13 @@ def compile_regions(root: nn.Module, where: str, shared: Shared) -> Callable[[],
 def as_model_call(shared: Shared, call: Callable[[], Any]) -> Any:
     """Count `call` as one of the model, show the progress of its compiles, and raise once for all its fallbacks."""
     ledger = shared.compiler.ledger
-    with model_call() as step, progress.showing():
+    with model_call() as step, progress.showing(), parallel.gathering():
         if shared.changed:
             shared.changed = False
             with Meter() as meter:
                 result = call()
-            ledger.arithmetic = step.arithmetic, meter.eager
+            if not step.deferred:
+                ledger.arithmetic = step.arithmetic, meter.eager
         else:
             result = call()
     if step.refused:

@@ -65,6 +65,9 @@ class Target(TargetBase):
     @abc.abstractmethod
     def load(self, binary: bytes, program: Program, context: Context) -> Executable: ...
 
+    def measure(self, program: Program, context: Context) -> None:
+        """Do and cache whatever timing `build` would do. It is called first where builds run side by side."""
+
     def machine(self, context: Context) -> Collection[str]:
         """What binaries built here may rely on. An exported one runs where all of that is found. Needs no compiler."""
         return [self.fingerprint(context)]

@@ -54,6 +54,9 @@ class NativeTarget(Target):
         decoded = Binary.from_bytes(binary)
         return runtime.load(decoded, program, libraries.open_kernels(context.cache, decoded.header["kernels"]))
 
+    def measure(self, program: Program, context: Context) -> None:
+        self._choices(program, context)
+
     def machine(self, context: Context) -> Collection[str]:
         return cpu.requirements()
 

@@ -1,0 +1,71 @@
+"""Building the regions of a model side by side.
+
+A region's inputs are known only once the one before it has run. So within `warmup`, whose results nobody keeps, a
+region that needs a build runs eager for now, and all of them are built when the model's call ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from accelshim.compiler.executor import Loaded
+
+_MOST_THREADS = 8
+
+
+class DeferredError(Exception):
+    """Raised in place of a build. `measure` is the part of it that needs the machine to itself."""
+
+    def __init__(self, measure: Callable[[], None]) -> None:
+        self.measure = measure
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    measure: Callable[[], None]
+    load: Callable[[], Loaded]
+    done: Callable[[Loaded], None]
+
+
+class _Local(threading.local):
+    allowed = False
+    jobs: dict[Hashable, Job] | None = None
+
+
+current = _Local()
+
+
+@contextlib.contextmanager
+def allowed() -> Iterator[None]:
+    """The results of this thread's calls are thrown away, so they need not come from compiled code."""
+    before, current.allowed = current.allowed, True
+    try:
+        yield
+    finally:
+        current.allowed = before
+
+
+@contextlib.contextmanager
+def gathering() -> Iterator[None]:
+    """Where it is allowed, builds in this block become jobs, which are done at its end."""
+    if not current.allowed or current.jobs is not None:
+        yield
+        return
+    current.jobs = jobs = {}
+    try:
+        yield
+    finally:
+        current.jobs = None
+    for job in jobs.values():
+        job.measure()
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "accelshim-build")
+    try:
+        for job, loaded in zip(jobs.values(), pool.map(lambda job: job.load(), jobs.values()), strict=True):
+            job.done(loaded)
+    finally:
+        pool.shutdown(cancel_futures=True)
