@@ -45,7 +45,7 @@ def write(results: dict[str, Any], folder: Path) -> Path:
     return path
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
 
 
@@ -78,7 +78,7 @@ def _steps(rows: Rows) -> list[str]:
         "## Steady state",
         "Times fp32 eager: the median of interleaved rounds, with the lowest and highest round. Inductor compiles by\n"
         "repeated block where the model has one. Frozen Inductor and OpenVINO keep their own copy of the weights.",
-        _table(["Workload", "GFLOP", "Eager", *LABELS.values()], lines),
+        table(["Workload", "GFLOP", "Eager", *LABELS.values()], lines),
         *(["\n".join(notes)] if notes else []),
     ]
 
@@ -92,7 +92,7 @@ def _errors(rows: Rows) -> list[str]:
         ]
         for name, row in rows.items()
     ]
-    return ["## Error", "Relative L2 distance from fp32 eager.", _table(["Workload", *labels.values()], lines)]
+    return ["## Error", "Relative L2 distance from fp32 eager.", table(["Workload", *labels.values()], lines)]
 
 
 def _kernels(rows: Rows) -> list[str]:
@@ -113,7 +113,7 @@ def _kernels(rows: Rows) -> list[str]:
         "The FMA peak and the read bandwidth are measured beside each row. Rates are in GFLOP/s, with their share of\n"
         "that fp32 peak. Winograd's convolution, counted as direct, and bf16 instructions can pass it. Compiled is\n"
         "the share of the arithmetic inside compiled regions, and `torch` the time in library kernels.",
-        _table(
+        table(
             ["Workload", "FMA peak", "Read, GB/s", "Whole step", "Matmuls", "Compiled", "Time by kind of kernel"], lines
         ),
     ]
@@ -136,7 +136,7 @@ def _starts(rows: Rows) -> list[str]:
         "Each figure comes from a fresh process. A start is what the set-up and the first call cost beyond a later\n"
         "call: cold on an empty cache, kernel builds included, and warm on the cache that the cold process left.\n"
         "Memory is the higher peak of the two processes, beside eager's in the same dtype.",
-        _table(["Workload", "Compiler", "Cold start", "Warm start", "Peak memory", "Times eager's"], lines),
+        table(["Workload", "Compiler", "Cold start", "Warm start", "Peak memory", "Times eager's"], lines),
     ]
 
 
