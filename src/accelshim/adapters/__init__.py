@@ -1,6 +1,7 @@
 """All that accelshim does to diffusers and transformers objects."""
 
 from accelshim.adapters.attention import ATTENTION
+from accelshim.adapters.auto_compile import NO_AUTO_COMPILE
 from accelshim.adapters.base import Adapter
 from accelshim.adapters.begin_index import BEGIN_INDEX
 from accelshim.adapters.complex_numbers import COMPLEX
@@ -22,4 +23,5 @@ DEVICE_ADAPTERS: list[Adapter] = [
     INT64,
     ATTENTION,
     HOST_TEXT_ENCODERS,
+    NO_AUTO_COMPILE,
 ]

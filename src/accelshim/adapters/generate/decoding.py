@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from accelshim.adapters.generate import encoder, gate, sizes
 from accelshim.adapters.generate.buffers import Buffers, self_attention
 from accelshim.adapters.generate.host import host_for
-from accelshim.adapters.generate.step import Step
-from accelshim.compiler.capture.region import Region
+from accelshim.adapters.generate.step import Step, WholeModel
 from accelshim.compiler.capture.tree import as_model_call
 from accelshim.devices import get_device
 
@@ -29,10 +26,10 @@ _OF_ENCODER = ("encoder_outputs", "attention_mask")
 
 
 class Route(NamedTuple):
-    """How one call runs. A step whose region is None runs block by block. With `pads`, the prompt is bucketed."""
+    """How one call runs. None stands for block by block. With `pads`, the prompt is bucketed."""
 
-    prefill: Region | None
-    decode: Region | None
+    prefill: WholeModel | None
+    decode: WholeModel | None
     pads: bool
 
 
@@ -111,17 +108,20 @@ class Decoding(Cache):
         return CausalLMOutputWithPast(logits=logits, cache=self)
 
     def _begin(self, kwargs: dict[str, Any], batch: int, start: int, chunks: list[int]) -> Buffers:
+        if (held := self_attention(self.stock).batch_size) not in (-1, batch):
+            raise ValueError(f"The static cache was made for a batch of {held}, and this call has {batch} sequences.")
         model, needed = self.model, max(self.end, self.config.max_cache_len or 0)
         if getattr(self.stock, "_is_user_defined", False) and get_device(self.place).static_shapes:
             needed = max(needed, self.room or 0)  # its length was chosen to serve many calls
-        capacity = sizes.cache_length(max(needed, start + sum(chunks)))
-        capacity = sizes.within_positions(capacity, self.end, model.config.get_text_config(decoder=True))
+        text, heads = model.config.get_text_config(decoder=True), model._get_static_cache_init_shape()
+        capacity = sizes.cache_length(max(needed, start + sum(chunks), sizes.free_tokens(text, batch, heads)))
+        capacity = sizes.within_positions(capacity, self.end, text)
         longest = max(*chunks, self.config.prefill_chunk_size or 0, sizes.LONGEST_CHUNK)
         buffers = Buffers(self.step.windows, capacity, longest, self.place, self.host)
         if start:
             buffers.load(self.stock)
-        elif (shape := model._get_static_cache_init_shape()) is not None:
-            buffers.allocate(batch, *shape, model.dtype)
+        elif heads is not None:
+            buffers.allocate(batch, *heads, model.dtype)
         if self.has_encoder:
             buffers.cross = [None] * len(self.stock.cross_attention_cache)
             self.of_encoder = encoder.step_inputs(model, kwargs["encoder_outputs"][0], kwargs.get("attention_mask"))
@@ -152,11 +152,8 @@ class Decoding(Cache):
             "buffers": buffers.pairs,
             "cross": buffers.cross,
         }
-        region = self.route.prefill if length > 1 or None in buffers.cross else self.route.decode
-        run: Callable[[], Any] = functools.partial(self.step.forward, **arguments)
-        if region is not None:
-            run = functools.partial(region.forward, self.step, (), arguments)
-        logits, made = as_model_call(self.shared, run)
+        run = (self.route.prefill if length > 1 or None in buffers.cross else self.route.decode) or Step.forward
+        logits, made = as_model_call(self.shared, lambda: run(self.step, **arguments))
         if any(made):
             buffers.adopt(made)
         buffers.length += real

@@ -12,9 +12,8 @@ from accelshim._torch_private.modules import call_with_hooks
 from accelshim.adapters.generate import gate
 from accelshim.adapters.generate.blocks import Blocks
 from accelshim.adapters.generate.decoding import Decoding, Route
-from accelshim.adapters.generate.step import VARYING
+from accelshim.adapters.generate.step import WholeModel
 from accelshim.compiler.capture.finder import Shared
-from accelshim.compiler.capture.region import Region
 from accelshim.compiler.capture.step import all_eager, current
 
 
@@ -24,10 +23,7 @@ class Generator:
     def __init__(self, where: str, shared: Shared) -> None:
         self.where, self.shared, self.ledger = where, shared, shared.compiler.ledger
         self.blocks = Blocks(where, shared)
-        self.prefill, self.decode = (
-            Region(f"{where}.generate, {name}", shared, split=lambda step: True, varying=VARYING)
-            for name in ("prefill", "decode")
-        )
+        self.prefill, self.decode = (WholeModel(f"{where}.generate, {part}", shared) for part in ("prefill", "decode"))
 
     def __call__(self, proceed: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         cache = kwargs.get("cache")

@@ -12,6 +12,7 @@ from accelshim.devices import get_device
 LONGEST_CHUNK = 256
 _CHUNK_UNIT = 16
 _CACHE_UNIT = 128
+_MOST_FREE_TOKENS = 2048
 _STATIC_CHUNKS = (16, 64, LONGEST_CHUNK)  # where each length is a build by a slow compiler
 
 
@@ -23,6 +24,17 @@ def bucket(length: int, unit: int = _CHUNK_UNIT) -> int:
 
 def cache_length(tokens: int) -> int:
     return bucket(tokens, _CACHE_UNIT)
+
+
+def free_tokens(config: Any, batch: int, heads: tuple[Any, Any] | None) -> int:
+    """A cache of this length is about a tenth of the weights, or less. It costs little, and spares new lengths.
+
+    `heads` are the number and the width of the key heads. A layer's weights are some ten squares of the model's width.
+    """
+    if heads is None or not all(isinstance(part, int) for part in heads):
+        return 0
+    tokens = config.hidden_size**2 // (2 * batch * heads[0] * heads[1])
+    return min(1 << tokens.bit_length() >> 1, _MOST_FREE_TOKENS)
 
 
 def chunk_lengths(tokens: int, place: torch.device, given: int | None) -> list[int]:

@@ -12,14 +12,35 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from accelshim.adapters.generate.blocks import by_blocks
 from accelshim.adapters.generate.layers import CrossLayer, Layer, Pair, Place, StepCache, made_by
+from accelshim.compiler.capture.finder import Shared
+from accelshim.compiler.capture.region import Region
 
-# The lengths of the cache and of the encoder's output, by Dynamo's names. One trace serves all their values.
-VARYING = (
-    r"L\['kwargs'\]\['mask'\]:1",
-    r"L\['kwargs'\]\['ring'\]:0",
+# The batch, and the lengths of a prompt, the cache and the encoder's output, by Dynamo's names.
+_VARYING = (
+    r"L\['kwargs'\]\['(mask|ring)'\]",
+    r"L\['kwargs'\]\['(buffers|cross|inputs)'\]:0",
     r"L\['kwargs'\]\['(buffers|cross)'\]:2",
-    r"L\['kwargs'\]\['inputs'\]\['(encoder_outputs|attention_mask)'\]:1",
+    r"L\['kwargs'\]\['inputs'\]:1",
 )
+
+
+class WholeModel:
+    """Runs a `Step` as one program.
+
+    A trace with variable sizes takes twice as long, so the first sizes that are seen get a trace of their own.
+    """
+
+    def __init__(self, where: str, shared: Shared) -> None:
+        self._fixed, self._variable = (
+            Region(where, shared, split=lambda step: True, varying=varying) for varying in ((), _VARYING)
+        )
+        self._first: list[torch.Size] = []
+
+    def __call__(self, step: Step, **arguments: Any) -> Any:
+        given = (arguments["mask"], arguments["ring"], *arguments["inputs"].values())
+        shapes = [value.shape for value in given if isinstance(value, Tensor)]
+        self._first = self._first or shapes
+        return (self._fixed if shapes == self._first else self._variable).forward(step, (), arguments)
 
 
 class Step(torch.nn.Module):

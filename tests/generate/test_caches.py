@@ -1,0 +1,78 @@
+"""A cache that is returned or passed in is transformers' own, as its own code would have left it."""
+
+import pytest
+import torch
+from transformers import StaticCache
+
+from tests.generate.models import agree, assert_same, generate, pair, prompt, report
+
+
+def assert_same_cache(ours, theirs):
+    assert type(ours) is type(theirs)
+    for mine, reference in zip(ours.layers, theirs.layers, strict=True):
+        assert type(mine) is type(reference) and vars(mine).keys() == vars(reference).keys()
+        assert int(mine.get_seq_length()) == int(reference.get_seq_length())
+        torch.testing.assert_close((mine.keys, mine.values), (reference.keys, reference.values), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("length", [2, 11])
+def test_the_returned_cache(kind, length):
+    model, twin = pair(kind)
+    ours, theirs = (generate(m, prompt(length), cache_implementation="static", max_cache_len=20) for m in (model, twin))
+    assert_same_cache(ours.cache, theirs.cache)
+
+
+def test_the_returned_cache_of_an_encoder_and_a_decoder():
+    model, twin = pair("t5")
+    ours, theirs = (generate(m, prompt(5), cache_implementation="static").cache for m in (model, twin))
+    assert_same_cache(ours.self_attention_cache, theirs.self_attention_cache)
+    assert_same_cache(ours.cross_attention_cache, theirs.cross_attention_cache)
+    assert ours.is_updated == theirs.is_updated
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_conversation_continues_in_the_callers_cache(kind):
+    model, twin = pair(kind)
+    cache, ids = StaticCache(model.config, max_cache_len=64), prompt(3)["input_ids"]
+    for turn, speaker in enumerate((model, model, twin, model)):
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        ours = generate(speaker, inputs, cache=cache, max_new_tokens=3)
+        assert_same(ours, generate(twin, inputs, max_new_tokens=3))
+        assert ours.cache is cache
+        ids = torch.cat([ours.sequences, prompt(4, seed=turn)["input_ids"]], 1)
+    assert report(model)["eager_calls"] == 0
+
+
+def test_a_prompt_past_the_cache_or_another_batch_is_refused():
+    model, twin = pair("llama")
+    cache = StaticCache(model.config, max_cache_len=12)
+    with pytest.raises(IndexError, match="room for 12 tokens, and this call needs 13"):
+        generate(model, prompt(13), cache=cache)
+    assert cache.get_seq_length() == 0
+    with pytest.raises(IndexError, match="room for 12 tokens"):
+        generate(model, prompt(10), cache=cache)
+    assert cache.get_seq_length() == 12
+    cache.reset()
+    with pytest.raises(ValueError, match="batch of 1"):
+        generate(model, prompt(4, 4), cache=cache)
+    assert_same(generate(model, prompt(4), cache=cache), generate(twin, prompt(4)))
+
+
+@pytest.mark.parametrize("ids", [[[5, 97]], [[-1, 5]]])
+def test_a_token_out_of_range(ids):
+    model, twin = pair("llama")
+    with pytest.raises(IndexError, match="ids 0 to 96"):
+        generate(model, {"input_ids": torch.tensor(ids)}, cache_implementation="static")
+    agree(model, twin, prompt(5))
+
+
+@pytest.mark.parametrize("length", [0, 19, 30])
+def test_an_empty_prompt_and_one_past_the_positions_give_stocks_error(length):
+    model, twin = pair("gpt2", max_position_embeddings=21)
+    inputs = {"input_ids": torch.full((1, length), 5)}
+    with pytest.raises((IndexError, RuntimeError, ValueError)) as stock:
+        generate(twin, inputs, cache_implementation="static")
+    with pytest.raises(stock.type):
+        generate(model, inputs, cache_implementation="static")
+    agree(model, twin, prompt(5))

@@ -1,0 +1,64 @@
+"""Each kind of model gives the tokens and the logits of an eager twin with a dynamic cache."""
+
+import copy
+
+import pytest
+import torch
+
+from accelshim import enable_accel
+from tests.generate.models import agree, assert_same, generate, pair, prompt, report, tiny
+
+NAMED = ["llama", "qwen3", "phi3", "gpt2", "mistral", "gemma2"]
+OTHERS = ["gpt_neox", "opt", "falcon", "mixtral", "t5", "bart"]
+
+
+@pytest.mark.parametrize("kind", NAMED + OTHERS)
+def test_greedy_and_sampled(kind):
+    model, twin = pair(kind)
+    agree(model, twin, prompt(11), max_new_tokens=12)
+    agree(model, twin, prompt(11), max_new_tokens=12, do_sample=True, top_p=0.9, temperature=1.5)
+    assert report(model)["target"] == "native"
+    assert not [note for note in report(model)["notes"] if "each start" in note["reason"]]
+
+
+@pytest.mark.parametrize("target", ["torch", "stablehlo"])
+def test_other_targets(target):
+    if target == "stablehlo":
+        pytest.importorskip("jax")
+    model, twin = pair("llama", {"target": target})
+    agree(model, twin, prompt(11, 7))
+    assert report(model)["target"] == target
+    with pytest.raises(IndexError):
+        generate(model, {"input_ids": torch.tensor([[3, 97]])}, cache_implementation="static")
+
+
+def test_bfloat16_is_no_further_from_float32_than_eager_is():
+    half = tiny("llama").to(torch.bfloat16)
+    model, inputs = enable_accel(copy.deepcopy(half), strict=True), prompt(11)
+    ours = generate(model, inputs, cache_implementation="static", max_new_tokens=24, do_sample=True)
+    with torch.no_grad():
+        eager, exact = (m(ours.sequences[:, :-1]).logits[:, 10:].float() for m in (half, copy.deepcopy(half).float()))
+    assert (torch.stack(ours.logits, 1) - exact).norm() <= (eager - exact).norm()
+
+
+def test_a_rope_that_follows_the_length_runs_block_by_block():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+    model, twin = pair("llama", max_position_embeddings=16, rope_parameters=rope)
+    agree(model, twin, prompt(12), max_new_tokens=10)
+    assert any("dynamic RoPE" in note["reason"] for note in report(model)["notes"])
+
+
+def test_a_model_that_drops_its_cache_midway():
+    """Phi-3 starts again when the text outgrows its short RoPE."""
+    model, twin = pair("phi3", original_max_position_embeddings=14)
+    assert_same(generate(model, prompt(11), cache_implementation="static"), generate(twin, prompt(11)))
+
+
+def test_a_plain_call_is_compiled_unless_it_fills_a_cache():
+    model, twin = pair("llama")
+    with torch.no_grad():
+        assert torch.equal(model(**prompt(9)).logits, twin(**prompt(9)).logits)
+        assert report(model)["compiled_calls"] == 0
+        assert "use_cache=False" in report(model)["notes"][0]["reason"]
+        torch.testing.assert_close(model(**prompt(9), use_cache=False).logits, twin(**prompt(9)).logits)
+    assert report(model)["compiled_calls"] > 0
