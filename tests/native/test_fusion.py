@@ -7,6 +7,7 @@ import torch
 
 from accelshim.compiler.program import Output
 from accelshim.compiler.targets.native import NativeTarget
+from accelshim.compiler.targets.native.cpu import extensions
 from tests.native.harness import FLOATS, check, kinds, load, sample, trace
 
 
@@ -61,6 +62,8 @@ def resnet_inputs(dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_transformer_block_is_seven_steps(dtype):
     labels = check(block, *block_inputs(dtype), counts=(1, 3))
+    if dtype is torch.bfloat16 and "avx512bf16" in extensions():
+        assert labels.pop(4).startswith("copy")  # the residual stays in float32, and products read a rounded copy
     assert kinds(labels) == ["rows", "matmul", "attention", "matmul", "matmul", "matmul", "matmul"]
     assert labels[1].count(" and ") == 2
     assert labels[3].endswith("+add +mul +add")
@@ -69,7 +72,8 @@ def test_a_transformer_block_is_seven_steps(dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_resnet_block_has_no_loop(dtype):
     labels = check(resnet, *resnet_inputs(dtype), counts=(1, 3))
-    assert sorted(kinds(labels)) == ["conv"] * 3 + ["group_norm"] * 2
+    copies = ["copy"] * (dtype is torch.bfloat16 and "avx512bf16" in extensions())  # for the pointwise convolution
+    assert sorted(kinds(labels)) == ["conv"] * 3 + copies + ["group_norm"] * 2
     assert sum("group_norm silu" in label for label in labels) == 2
 
 

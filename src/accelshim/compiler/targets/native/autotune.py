@@ -96,7 +96,7 @@ def _arguments(trial: Program) -> Iterator[list[torch.Tensor]]:
     """Arguments for one call after another. A model's weights are not in the CPU's cache, so these move each time."""
     first, moving, *rest = trial.inputs
     count = math.prod(moving.value.shape)
-    places = min(_ROUNDS * 4, max(1, 3 * WEIGHT_BYTES // (count * moving.value.dtype.itemsize)))
+    places = min(_ROUNDS * 4, max(1, 2 * WEIGHT_BYTES // (count * moving.value.dtype.itemsize)))
     pool = torch.full((places, count), 0.01, dtype=moving.value.dtype, device="cpu")
     fixed = [_filled(item) for item in (first, *rest)]
     for place in itertools.cycle(pool):

@@ -14,6 +14,7 @@ from accelshim.compiler.program.ops import COMPOSITES, ELEMENTWISE, VIEWS
 from accelshim.compiler.targets.native import arithmetic, layers, products
 from accelshim.compiler.targets.native.assembly import Cat, Gather, Overwrite, Pad
 from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
+from accelshim.compiler.targets.native.siblings import merge_siblings
 from accelshim.compiler.targets.native.steps import DTYPE_CODES, Step, TorchStep
 from accelshim.compiler.targets.native.values import FLOATS, Deferred, Item, filled, leaves, literal, memory_order
 from accelshim.compiler.targets.native.views import Buffer, Role, View
@@ -57,6 +58,16 @@ def _overwrites(op: Op) -> list[tuple[Value, Value]]:
     return [(op.operands[n], op.results[at - len(numbers)]) for at, n in enumerate(numbers)]
 
 
+def _only_multiplied_in_pairs(program: Program) -> set[Value]:
+    """The bfloat16 values that gain nothing from being kept in float32, since all their readers would round them."""
+    rounded, others = set(), set()
+    for op in program.ops:
+        count = int(op.kind == "matmul" and products.prefers_pairs(op.results[0]))
+        rounded.update(op.operands[:count])
+        others.update(op.operands[count:])
+    return rounded - others
+
+
 class _Planner:
     def __init__(self, program: Program, disabled: Collection[str], choices: Mapping[int, int]) -> None:
         self.program = program
@@ -65,6 +76,7 @@ class _Planner:
         self.items: dict[int, Item] = {}
         self.readers = collections.Counter(value.id for op in program.ops for value in set(op.operands))
         self.readers.update(value.id for _, value in program.updates)
+        self.narrow = _only_multiplied_in_pairs(program)
         self.outputs: dict[int, list[View]] = collections.defaultdict(list)
 
     def plan(self) -> Plan:
@@ -93,9 +105,7 @@ class _Planner:
                 self._define(op.results[0], self._build(op, operands, self.choices.get(index, 0)))
         self._update()
         steps = self.schedule.steps
-        return Plan(
-            inputs, outputs, steps if "native_siblings" in self.schedule.disabled else products.merge_siblings(steps)
-        )
+        return Plan(inputs, outputs, steps if "native_siblings" in self.schedule.disabled else merge_siblings(steps))
 
     def _operands(self, op: Op) -> list[Item]:
         if op.kind not in ELEMENTWISE:  # only a loop can share the work of an operand that it is given twice
@@ -107,7 +117,9 @@ class _Planner:
         for out in self.outputs.get(value.id, ()):
             self.schedule.store(item, out)
             item = item if isinstance(item, View) else out
-        self.items[value.id] = self.schedule.realize(item) if self.readers[value.id] > 1 else item
+        if self.readers[value.id] > 1 and not isinstance(item, View):
+            item = self.schedule.dense(item, dtype=value.dtype) if value in self.narrow else self.schedule.realize(item)
+        self.items[value.id] = item
 
     def _in_place(self) -> set[int]:
         """Results that may overwrite their first operand: nothing else reads it, and they lead to its update."""
@@ -178,6 +190,8 @@ class _Planner:
             laid_out = not dense or (view.dims == out.dims and view.offset == 0)
             if laid_out and view.buffer.dtype is value.dtype:
                 return self.schedule.realize(item)
+        if not private:
+            return self.schedule.dense(item, dtype=value.dtype)
         self.schedule.store(item, out)
         return out
 
@@ -208,9 +222,9 @@ class _Planner:
             case "cumsum":
                 return arithmetic.cumsum(schedule, operands[0], attrs["dim"], dtype)
             case "matmul":
-                return products.matmul(schedule, operands[0], operands[1], shape, variant)
+                return products.matmul(schedule, operands[0], operands[1], op.results[0], variant)
             case "conv":
-                return products.conv(schedule, operands, attrs, shape, variant)
+                return products.conv(schedule, operands, attrs, op.results[0], variant)
             case "attention":
                 return layers.attention(schedule, operands, attrs, shape)
             case "group_norm":

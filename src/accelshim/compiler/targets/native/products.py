@@ -10,20 +10,22 @@ from typing import Any
 
 import torch
 
+from accelshim.compiler.program import Value
 from accelshim.compiler.targets.native.assembly import Pad
+from accelshim.compiler.targets.native.cpu import extensions
 from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
-from accelshim.compiler.targets.native.steps import NativeStep, Step, Word, address, double, dtype_code, tensor4
-from accelshim.compiler.targets.native.values import FLOATS, Deferred, Expression, Item, Producer, filled
-from accelshim.compiler.targets.native.views import Role, View
+from accelshim.compiler.targets.native.steps import NativeStep, Word, address, double, dtype_code, tensor4
+from accelshim.compiler.targets.native.values import FLOATS, Deferred, Expression, Item, Producer, filled, memory_order
+from accelshim.compiler.targets.native.views import View
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
 # These follow kernels.h.
 _POSTS = ("add", "mul", "scale", "relu", "silu", "gelu", "gelu_tanh")
 _MAX_POSTS = 6
-_MAX_PRODUCTS = 3
 _POST_WORDS = 8
-_COUNT_WORD = 9  # of `as_matmul_args`; what comes before it describes the left operand
+
+_THIN_ROWS = 12  # up to here a product is bound by reading its weight, whatever the arithmetic
 
 
 def _matrix(view: View | None) -> list[Word] | None:
@@ -116,32 +118,53 @@ class _Conv(Product):
         return "conv", [*self.head, *epilogue], self.sizes, self.flops
 
 
-def matmul(schedule: Schedule, a: Item, b: Item, shape: tuple[int, ...], variant: int) -> Item:
-    k, n = b.shape[-2:]
+def prefers_pairs(result: Value, columns: int = -1) -> bool:
+    """Whether the kernel does this product twice as fast when both operands lie in memory as bfloat16."""
+    rows = math.prod(result.shape) // max(1, result.shape[columns])
+    return result.dtype is torch.bfloat16 and rows > _THIN_ROWS and "avx512bf16" in extensions()
+
+
+def _is_paired(view: View, depth: int) -> bool:
+    return view.buffer.dtype is torch.bfloat16 and view.strides[depth] == 1
+
+
+def _paired(schedule: Schedule, x: Item, depth: int, order: tuple[int, ...] | None = None) -> View:
+    """`x` as bfloat16, dense along `depth`. This rounds it as eager does."""
+    return x if isinstance(x, View) and _is_paired(x, depth) else schedule.dense(x, order, torch.bfloat16)
+
+
+def matmul(schedule: Schedule, a: Item, b: Item, result: Value, variant: int) -> Item:
+    (k, n), shape = b.shape[-2:], result.shape
     if k == 0:
         return filled(0, torch.float32, shape)
     groups = math.prod(b.shape[:-2])
+    pairs = prefers_pairs(result)
+    if pairs and isinstance(b, Expression):  # such as a weight under autocast
+        b = schedule.dense(b, memory_order(b), torch.bfloat16)
     right = schedule.plain(schedule.reshape(b, (groups, k, n)))
+    if pairs and _is_paired(right, 1):
+        a = _paired(schedule, a, -1)
     describe = (lambda view: _grouped(view, groups)) if groups > 1 else _matrix
     left = describe(schedule.suited(a, describe))
     assert left is not None
     return defer(_Matmul(left, right, math.prod(shape[:-1]), variant), torch.float32, shape)
 
 
-def conv(
-    schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...], variant: int
-) -> Item:
+def conv(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], result: Value, variant: int) -> Item:
     """A 1-d or 2-d convolution with one group."""
-    x, weight, *bias = operands
+    (x, weight, *bias), shape = operands, result.shape
     stride, padding, dilation = attrs["stride"], attrs["padding"], attrs["dilation"]
     if len(shape) == 3:
         x, weight = (schedule.reshape(item, (*item.shape[:2], 1, item.shape[2])) for item in (x, weight))
         taller = {"stride": (1, *stride), "padding": (0, *padding), "dilation": (1, *dilation)}
-        flat = conv(schedule, [x, weight, *bias], taller, (*shape[:2], 1, shape[2]), variant)
+        flat = conv(schedule, [x, weight, *bias], taller, result._replace(shape=(*shape[:2], 1, shape[2])), variant)
         return schedule.reshape(flat, shape)
-    image, low, stage, notes = _input_stage(schedule, x)
     kernel = schedule.plain(weight)
     filters, channels, *window = kernel.shape
+    pointwise = window == [1, 1] and tuple(stride) == (1, 1) and not any(padding)
+    if pointwise and prefers_pairs(result, columns=1) and _is_paired(kernel, 1):
+        x = _paired(schedule, x, 1, CHANNELS_LAST)
+    image, low, stage, notes = _input_stage(schedule, x)
     head = [*image.shape, filters, *window, *shape[2:], *stride, padding[0] + low[0], padding[1] + low[1], *dilation]
     sizes = " ".join([f"{list(image.shape)} x {list(kernel.shape)}", *notes])
     flops = 2 * math.prod(shape) * channels * math.prod(window)
@@ -220,41 +243,3 @@ def absorb(schedule: Schedule, op: str, operands: list[Item]) -> Item | None:
         if longer is not None:
             return item._replace(producer=longer)
     return None
-
-
-def merge_siblings(steps: list[Step]) -> list[Step]:
-    """Move each product up into an earlier one of the same left operand, which is then packed once."""
-    merged: list[Step] = []
-    first: dict[tuple[Word, ...], int] = {}
-    written: dict[object, int] = {}
-    touched: dict[object, int] = {}
-    for step in steps:
-        place = len(merged)
-        if isinstance(step, NativeStep) and step.kernel == "matmul":
-            left = tuple(step.words[:_COUNT_WORD])
-            at = first.get(left, -1)
-            ready = all(written.get(buffer, -1) < at for buffer in step.buffers)
-            host = merged[at] if at >= 0 else None
-            free = all(touched.get(buffer, -1) < at and buffer.role is not Role.INPUT for buffer in step.writes)
-            if isinstance(host, NativeStep) and ready and free and _take(host, step):
-                place = at
-            else:
-                first[left] = place
-        if place == len(merged):
-            merged.append(step)
-        for buffer in step.buffers:
-            touched[buffer] = max(place, touched.get(buffer, -1))
-        written.update(dict.fromkeys(step.writes, place))
-    return merged
-
-
-def _take(host: NativeStep, step: NativeStep) -> bool:
-    count = host.words[_COUNT_WORD]
-    if not isinstance(count, int) or count == _MAX_PRODUCTS:
-        return False
-    host.words[_COUNT_WORD] = count + 1
-    host.words += step.words[_COUNT_WORD + 1 :]
-    host.writes += step.writes
-    host.label += " and" + step.label.partition(" x")[2]
-    host.flops += step.flops
-    return True

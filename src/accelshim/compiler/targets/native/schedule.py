@@ -15,7 +15,6 @@ from accelshim.compiler.targets.native.values import (
     Item,
     Producer,
     Term,
-    dtype_of,
     map_leaves,
     memory_order,
     storage_of,
@@ -38,7 +37,7 @@ class Schedule:
     def __init__(self, disabled: Collection[str]) -> None:
         self.steps: list[Step] = []
         self.disabled = disabled
-        self._copies: dict[tuple[View, tuple[int, ...]], View] = {}
+        self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
 
     def store(self, item: Item, out: View) -> None:
         """Write `item` to `out`, which has its shape."""
@@ -69,17 +68,18 @@ class Schedule:
         """`item` as something that a loop can read."""
         return self.realize(item) if isinstance(item, Deferred) else item
 
-    def dense(self, item: Item, order: Sequence[int] | None = None) -> View:
-        """`item` in new memory, row-major unless `order` is given."""
+    def dense(self, item: Item, order: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> View:
+        """A copy of `item` that must not be written to; row-major unless `order` is given."""
         order = tuple(order or range(len(item.shape)))
-        if isinstance(item, View) and (item, order) in self._copies:
-            return self._copies[item, order]
-        dtype = item.home.buffer.dtype if isinstance(item, Deferred) else dtype_of(item)
-        out = allocate(dtype if isinstance(item, View) else storage_of(dtype), item.shape, order)
-        self.store(item, out)
-        if isinstance(item, View):
-            self._copies[item, order] = out
-        return out
+        if not isinstance(item, View):
+            natural = item.home.buffer.dtype if isinstance(item, Deferred) else storage_of(item.dtype)
+            self.store(item, out := allocate(dtype or natural, item.shape, order))
+            return out
+        key = item, order, dtype or item.buffer.dtype
+        if key not in self._copies:
+            self._copies[key] = allocate(key[2], item.shape, order)
+            self.store(item, self._copies[key])
+        return self._copies[key]
 
     def suited(self, item: Item, suits: Callable[[View], object], order: Sequence[int] | None = None) -> View:
         """`item` in a layout that `suits` accepts: where it is, if that will do, and else dense in `order`."""

@@ -1,0 +1,48 @@
+"""Products of one left operand, such as a query, a key and a value, become one step that packs it once."""
+
+from __future__ import annotations
+
+from accelshim.compiler.targets.native.steps import NativeStep, Step, Word
+from accelshim.compiler.targets.native.views import Role
+
+# These follow kernels.h.
+_MAX_PRODUCTS = 3
+_COUNT_WORD = 9  # of `as_matmul_args`; what comes before it describes the left operand
+
+
+def merge_siblings(steps: list[Step]) -> list[Step]:
+    """Move each product up into an earlier one of the same left operand, unless a step between them is in the way."""
+    merged: list[Step] = []
+    first: dict[tuple[Word, ...], int] = {}
+    written: dict[object, int] = {}
+    touched: dict[object, int] = {}
+    for step in steps:
+        place = len(merged)
+        if isinstance(step, NativeStep) and step.kernel == "matmul":
+            left = tuple(step.words[:_COUNT_WORD])
+            at = first.get(left, -1)
+            ready = all(written.get(buffer, -1) < at for buffer in step.buffers)
+            host = merged[at] if at >= 0 else None
+            free = all(touched.get(buffer, -1) < at and buffer.role is not Role.INPUT for buffer in step.writes)
+            if isinstance(host, NativeStep) and ready and free and _take(host, step):
+                place = at
+            else:
+                first[left] = place
+        if place == len(merged):
+            merged.append(step)
+        for buffer in step.buffers:
+            touched[buffer] = max(place, touched.get(buffer, -1))
+        written.update(dict.fromkeys(step.writes, place))
+    return merged
+
+
+def _take(host: NativeStep, step: NativeStep) -> bool:
+    count = host.words[_COUNT_WORD]
+    if not isinstance(count, int) or count == _MAX_PRODUCTS:
+        return False
+    host.words[_COUNT_WORD] = count + 1
+    host.words += step.words[_COUNT_WORD + 1 :]
+    host.writes += step.writes
+    host.label += " and" + step.label.partition(" x")[2]
+    host.flops += step.flops
+    return True
