@@ -1,7 +1,7 @@
 /* The two limits of a CPU: multiply-adds that need no memory, and reads that need no arithmetic. */
 #include "vec.h"
 
-enum { CHAINS = 12, STREAMS = 4, FETCH_AHEAD_FLOATS = 512 };
+enum { CHAINS = 12, STREAMS = 4, LINE_FLOATS = 16, FETCH_AHEAD_FLOATS = 128 };
 
 int64_t flops_per_round(void) { return 2 * CHAINS * AS_LANES; }
 
@@ -18,11 +18,12 @@ float multiply_add(int64_t rounds, float factor) {
 float read_all(const float *data, int64_t count) {
     as_vec sums[STREAMS] = {0}, total = {0};
     int64_t length = count / STREAMS;
-    for (int64_t at = 0; at + FETCH_AHEAD_FLOATS < length; at += AS_LANES)
+    for (int64_t at = 0; at + FETCH_AHEAD_FLOATS < length; at += LINE_FLOATS) {
         AS_UNROLL for (int i = 0; i < STREAMS; i++) {
-            __builtin_prefetch(data + i * length + at + FETCH_AHEAD_FLOATS);
-            sums[i] += as_load(data + i * length + at);
+            __builtin_prefetch(data + i * length + at + FETCH_AHEAD_FLOATS, 0, 2);
+            AS_UNROLL for (int j = 0; j < LINE_FLOATS; j += AS_LANES) sums[i] += as_load(data + i * length + at + j);
         }
+    }
     AS_UNROLL for (int i = 0; i < STREAMS; i++) total += sums[i];
     return as_sum_lanes(total);
 }

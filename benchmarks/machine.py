@@ -15,7 +15,7 @@ from accelshim.compiler.targets.native.libraries import open_library
 from accelshim.compiler.targets.native.toolchain import find_toolchain
 
 _ROUNDS = 5_000_000
-_READ_BYTES = 1 << 30  # far more than any cache holds
+_READ_BYTES = 1_000_000_000  # far more than any cache holds
 _ATTEMPTS = 10
 
 
@@ -44,7 +44,7 @@ def fma_peak() -> float:
 def read_bandwidth() -> float:
     """GB/s of reading a tensor from main memory."""
     library, threads = _library(), torch.get_num_threads()
-    parts = torch.ones(threads, _READ_BYTES // 4 // threads)
+    parts = torch.ones(threads, _READ_BYTES // 256 // threads * 64)  # each stream starts on a cache line
 
     def read(thread: int) -> None:
         library.read_all(ctypes.c_void_p(parts[thread].data_ptr()), ctypes.c_int64(parts.shape[1]))

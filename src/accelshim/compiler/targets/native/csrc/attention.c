@@ -1,17 +1,26 @@
-/* Flash attention. A task takes some queries of one head through all the keys, a block at a time, with a running softmax.
+/* Flash attention. A task takes some queries of one head through all the keys, a block at a time, with a running
+   softmax.
 
-   Scores and results are kept transposed, with a query to each lane. So the softmax never works across lanes, and a head
-   of any size needs no padding: the queries and the weights are panels, and the keys and the values are bands. */
+   Scores and results are kept transposed, with a query to each lane. So the softmax never works across lanes, and a
+   head of any size needs no padding: the queries and the weights are panels, and the keys and the values are bands. */
 #include "attention.h"
 
 #include "multiply.h"
 #include "team.h"
 #include "vec_math.h"
 
-enum { THIN_QUERIES = AS_PANEL / 8, KEY_BLOCK = 96, MOST_QUERIES = 384, TASK_FLOATS = 64 << 10, TASKS_PER_THREAD = 4 };
+enum {
+    THIN_QUERIES = AS_PANEL / 8,
+    KEY_BLOCK = 96,
+    MOST_QUERIES = 768,
+    TASK_FLOATS = AS_LANES * 8192,
+    TASKS_PER_THREAD = 4
+};
 
 static as_view head_view(const as_tensor4 *tensor, int64_t item, int64_t head) {
-    void *data = tensor->data ? as_offset(tensor->data, item * tensor->strides[0] + head * tensor->strides[1], tensor->dtype) : 0;
+    void *data = tensor->data
+                     ? as_offset(tensor->data, item * tensor->strides[0] + head * tensor->strides[1], tensor->dtype)
+                     : 0;
     return (as_view){data, tensor->dtype, tensor->strides[2], tensor->strides[3]};
 }
 
@@ -70,7 +79,7 @@ static layout lay_out(const as_attention_args *args, int64_t threads) {
     at.state = at.sums + as_round_up(value_rows, AS_LANES) * AS_PANEL;
 
     int64_t panels = as_ceil_div(args->queries, AS_PANEL);
-    int64_t most = as_max(64 / AS_PANEL, as_min(MOST_QUERIES / AS_PANEL, TASK_FLOATS / at.state));
+    int64_t most = as_max(128 / AS_PANEL, as_min(MOST_QUERIES / AS_PANEL, TASK_FLOATS / at.state));
     int64_t wanted = threads > 1 ? as_ceil_div(TASKS_PER_THREAD * threads, as_max(1, args->batch * args->heads)) : 1;
     int64_t task_panels = as_max(1, as_ceil_div(panels, as_max(wanted, as_ceil_div(panels, most))));
     at.task_queries = task_panels * AS_PANEL, at.head_tasks = as_ceil_div(panels, task_panels);
@@ -99,7 +108,8 @@ static void add_mask(float *scores, float *staged, const as_view *mask, tile par
         as_read_mask(staged, mask, 0, part.key, part.keys);
         for (int64_t i = 0; i < part.keys; i++)
             if (staged[i] != 0)
-                AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) ((as_vec *)(scores + i * AS_PANEL))[j] += staged[i];
+                AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++)
+                    ((as_vec *)(scores + i * AS_PANEL))[j] += staged[i];
         return;
     }
     for (int64_t first = 0; first < part.queries; first += AS_LANES) {
@@ -126,12 +136,13 @@ static void weigh(as_vec *scores, int64_t keys, as_vec *peaks, as_vec *totals, a
     as_vec peak[AS_PANEL_VECTORS];
     AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) peak[j] = peaks[j];
     for (int64_t i = 0; i < keys; i++)
-        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) peak[j] = as_greater(peak[j], scores[i * AS_PANEL_VECTORS + j]);
+        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++)
+            peak[j] = as_greater(peak[j], scores[i * AS_PANEL_VECTORS + j]);
     for (int j = 0; j < AS_PANEL_VECTORS; j++) {
         as_vec base = as_softmax_base(peak[j]), total = {0};
         _Pragma("GCC unroll 2") for (int64_t i = 0; i < keys; i++)
-            total += scores[i * AS_PANEL_VECTORS + j] = as_exp_quick(scores[i * AS_PANEL_VECTORS + j] - base);
-        decays[j] = as_exp_quick(peaks[j] - base);
+            total += scores[i * AS_PANEL_VECTORS + j] = as_exp_bounded(scores[i * AS_PANEL_VECTORS + j] - base);
+        decays[j] = as_exp_bounded(peaks[j] - base);
         totals[j] = totals[j] * decays[j] + total;
         peaks[j] = peak[j];
     }
@@ -146,7 +157,8 @@ static void attend(const as_attention_args *args, const layout *at, float *own, 
     if (args->causal) hide_future(scores, part);
     weigh((as_vec *)scores, part.keys, (as_vec *)(state + at->peaks), (as_vec *)(state + at->totals), decays);
     if (part.key) scale_rows(state + at->sums, args->value_depth, decays);
-    as_multiply(state + at->sums, AS_PANEL, part.key > 0, own + at->values, args->value_depth, scores, part.keys, ahead);
+    as_multiply(state + at->sums, AS_PANEL, part.key > 0, own + at->values, args->value_depth, scores, part.keys,
+                ahead);
 }
 
 static void start_panel(const as_attention_args *args, const layout *at, float *state, as_view query, int64_t queries) {
@@ -187,7 +199,8 @@ static void fetch_start(const as_attention_args *args, const layout *at, as_look
     as_fetch_later(ahead, &next->head.value, as_min(KEY_BLOCK, args->keys), args->value_depth);
 }
 
-static void run_task(const as_attention_args *args, const layout *at, float *own, const task *self, const task *following) {
+static void run_task(const as_attention_args *args, const layout *at, float *own, const task *self,
+                     const task *following) {
     const as_head *head = &self->head;
     int64_t first = self->first;
     as_view out_rows = as_view_from(head->out, first, 0);

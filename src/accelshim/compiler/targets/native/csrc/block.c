@@ -8,7 +8,8 @@ AS_INLINE void read_rows(float *to, int64_t row_step, int64_t vector_step, const
 }
 
 /* One vector's worth of columns, each of them dense. `rows` is a multiple of AS_LANES. */
-AS_INLINE void read_columns(float *to, int64_t row_step, const void *from, int64_t stride, int64_t rows, int64_t dtype) {
+AS_INLINE void read_columns(float *to, int64_t row_step, const void *from, int64_t stride, int64_t rows,
+                            int64_t dtype) {
     for (int64_t i = 0; i < rows; i += AS_LANES) {
         as_vec v[AS_LANES];
         AS_UNROLL for (int j = 0; j < AS_LANES; j++) v[j] = as_read(from, j * stride + i, dtype);

@@ -12,9 +12,10 @@ typedef struct {
 } as_view;
 
 /* Calls function(..., dtype) with the float type as a constant, so that it is compiled once for each. */
-#define AS_WITH_DTYPE(dtype, function, ...)                                                                    \
-    ((dtype) == AS_F32 ? function(__VA_ARGS__, AS_F32) : (dtype) == AS_BF16 ? function(__VA_ARGS__, AS_BF16) \
-                                                                            : function(__VA_ARGS__, AS_F16))
+#define AS_WITH_DTYPE(dtype, function, ...)                \
+    ((dtype) == AS_F32    ? function(__VA_ARGS__, AS_F32)  \
+     : (dtype) == AS_BF16 ? function(__VA_ARGS__, AS_BF16) \
+                          : function(__VA_ARGS__, AS_F16))
 
 AS_INLINE void *as_offset(const void *p, int64_t elements, int64_t dtype) {
     return (char *)p + elements * as_size_of(dtype);

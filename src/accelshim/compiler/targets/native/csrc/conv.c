@@ -7,7 +7,8 @@
 
 enum { GATHER_CHANNELS = 64 };
 
-static void normalize(float *pixels, int64_t step, int64_t count, const as_conv_args *args, int64_t first, int64_t channels) {
+static void normalize(float *pixels, int64_t step, int64_t count, const as_conv_args *args, int64_t first,
+                      int64_t channels) {
     for (int64_t c = 0; c < channels; c += AS_LANES) {
         as_vec scale = as_splat(1), shift = {0};
         if (args->scale) {
@@ -22,7 +23,8 @@ static void normalize(float *pixels, int64_t step, int64_t count, const as_conv_
     }
 }
 
-void as_read_pixels(float *to, int64_t step, const as_conv_args *args, as_pixels run, int64_t channel, int64_t channels) {
+void as_read_pixels(float *to, int64_t step, const as_conv_args *args, as_pixels run, int64_t channel,
+                    int64_t channels) {
     int64_t zoom = args->upsample, begin = as_max(run.x, 0), end = as_min(run.x + run.count, args->width * zoom);
     if (run.y < 0 || run.y >= args->height * zoom || begin >= end) {
         as_zero_block(to, step, run.count, channels);
@@ -32,11 +34,8 @@ void as_read_pixels(float *to, int64_t step, const as_conv_args *args, as_pixels
     if (end < run.x + run.count) as_zero_block(to + (end - run.x) * step, step, run.x + run.count - end, channels);
     to += (begin - run.x) * step;
 
-    const int64_t *strides = args->x.strides;
     int64_t first = begin / zoom, count = (end - 1) / zoom + 1 - first;
-    as_view row = {as_offset(args->x.data, run.item * strides[0] + run.y / zoom * strides[2], args->x.dtype),
-                   args->x.dtype, strides[3], strides[1]};
-    row = as_view_from(row, first, channel);
+    as_view row = as_view_from(as_image_row(args, run.item, run.y / zoom), first, channel);
     as_read_block(to, step, AS_LANES, &row, count, channels);
     if (args->scale || args->silu) normalize(to, step, count, args, run.item * args->channels + channel, channels);
     for (int64_t x = end - 1; zoom > 1 && x > begin; x--) /* from the right, so that none is overwritten too soon */
@@ -71,7 +70,8 @@ static void read_taps(float *to, int64_t step, const as_conv_args *args, as_pixe
                       int64_t channel, int64_t channels) {
     for (int64_t tap = first, count; tap < end; tap += count) {
         int64_t y = tap / args->kernel_w, x = tap % args->kernel_w;
-        count = args->dilation_w == 1 && step >= as_round_up(channels, AS_LANES) ? as_min(args->kernel_w - x, end - tap) : 1;
+        count = args->dilation_w == 1 && step >= as_round_up(channels, AS_LANES) ? as_min(args->kernel_w - x, end - tap)
+                                                                                 : 1;
         as_pixels run = {window.item, window.y + y * args->dilation_h, window.x + x * args->dilation_w, count};
         as_read_pixels(to + (tap - first) * step, step, args, run, channel, channels);
     }
@@ -90,7 +90,8 @@ static void write_windows(const void *context, float *to, int64_t row_step, int6
                 _Alignas(64) float gathered[AS_LANES * GATHER_CHANNELS];
                 int64_t channels = as_min(GATHER_CHANNELS, args->channels - c), count = as_min(AS_LANES, taps - tap);
                 read_taps(gathered, GATHER_CHANNELS, args, window, tap, tap + count, c, channels);
-                as_read_block(to + c * taps + tap, taps, 0, &(as_view){gathered, AS_F32, 1, GATHER_CHANNELS}, channels, count);
+                as_read_block(to + c * taps + tap, taps, 0, &(as_view){gathered, AS_F32, 1, GATHER_CHANNELS}, channels,
+                              count);
             }
     }
 }
@@ -98,8 +99,8 @@ static void write_windows(const void *context, float *to, int64_t row_step, int6
 /* Whether x as it lies is the matmul's left operand. */
 static int is_pointwise(const as_conv_args *args) {
     return args->kernel_h * args->kernel_w * args->stride_h * args->stride_w * args->upsample == 1 && !args->scale &&
-           !args->silu && !args->pad_top && !args->pad_left && args->out_h == args->height && args->out_w == args->width &&
-           (args->height == 1 || args->x.strides[2] == args->width * args->x.strides[3]);
+           !args->silu && !args->pad_top && !args->pad_left && args->out_h == args->height &&
+           args->out_w == args->width && (args->height == 1 || args->x.strides[2] == args->width * args->x.strides[3]);
 }
 
 static as_matmul_args matmul_of(const as_conv_args *args) {
@@ -109,7 +110,8 @@ static as_matmul_args matmul_of(const as_conv_args *args) {
         .k = args->channels * args->kernel_h * args->kernel_w,
         .a = {args->x.data, args->x.dtype, pixels, x[0], x[3], x[1]},
         .count = 1,
-        .products = {{args->weight.data, args->filters, args->weight.dtype, 1, args->weight.strides[0], 0, args->epilogue}},
+        .products = {{args->weight.data, args->filters, args->weight.dtype, 1, args->weight.strides[0], 0,
+                      args->epilogue}},
     };
 }
 

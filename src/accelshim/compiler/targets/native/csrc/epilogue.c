@@ -4,10 +4,10 @@
 
 enum { STRIP_ROWS = 16, STRIP_COLS = 128 }; /* 16 rows fill a cache line of a transposed output */
 
-#define FOR_EACH_VECTOR(expression)                      \
-    for (int64_t i = 0; i < rows; i++)                   \
-        for (int64_t j = 0; j < cols; j += AS_LANES) {   \
-            as_vec x = as_load(tile + i * row_step + j); \
+#define FOR_EACH_VECTOR(expression)                        \
+    for (int64_t i = 0; i < rows; i++)                     \
+        for (int64_t j = 0; j < cols; j += AS_LANES) {     \
+            as_vec x = as_load(tile + i * row_step + j);   \
             as_store(tile + i * row_step + j, expression); \
         }
 
@@ -42,7 +42,8 @@ static int64_t finish_strip(const as_epilogue *epilogue, float *tile, int64_t ro
                             int64_t rows, int64_t cols) {
     as_view operands[AS_MAX_POSTS], out = as_matrix_from(&epilogue->out, row, col, &rows);
     for (int64_t i = 0; i < epilogue->count; i++)
-        if (as_has_operand(&epilogue->posts[i])) operands[i] = as_matrix_from(&epilogue->posts[i].operand, row, col, &rows);
+        if (as_has_operand(&epilogue->posts[i]))
+            operands[i] = as_matrix_from(&epilogue->posts[i].operand, row, col, &rows);
     for (int64_t i = 0; i < epilogue->count; i++) {
         const as_post *post = &epilogue->posts[i];
         if (as_has_operand(post)) combine(post->kind, operands[i], tile, row_step, rows, cols);

@@ -7,7 +7,8 @@ void as_fetch_later(as_lookahead *ahead, const as_view *view, int64_t rows, int6
     uintptr_t start = (uintptr_t)view->data;
     int64_t slack = stride % AS_LINE ? AS_LINE - size : (int64_t)(start % AS_LINE);
     int64_t run_bytes = as_round_up((by_row ? cols : rows) * size + slack, AS_LINE), runs = by_row ? rows : cols;
-    ahead->streams[ahead->count++] = (as_stream){start, start + run_bytes, run_bytes, stride, runs * run_bytes / AS_LINE};
+    ahead->streams[ahead->count++] =
+        (as_stream){start, start + run_bytes, run_bytes, stride, runs * run_bytes / AS_LINE};
 }
 
 void as_fetch_for_finish(as_lookahead *ahead, const as_epilogue *epilogue, int64_t row, int64_t col, int64_t rows,

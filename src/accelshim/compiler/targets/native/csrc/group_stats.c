@@ -1,5 +1,6 @@
-/* GroupNorm's statistics, in one pass. Each piece of an image is summed in floats as distances from its first pixel, so a
-   large mean costs no accuracy. The pieces are then added in doubles, in an order that does not depend on the threads. */
+/* GroupNorm's statistics, in one pass. Each piece of an image is summed in floats as distances from its first pixel, so
+   a large mean costs no accuracy. The pieces are then added in doubles, in an order that does not depend on the
+   threads. */
 #include "block.h"
 #include "team.h"
 
@@ -9,7 +10,9 @@ typedef struct {
     double sum, squares;
 } moments;
 
-static int64_t image_pieces(const as_group_stats_args *args) { return as_ceil_div(args->height * args->width, PIECE_PIXELS); }
+static int64_t image_pieces(const as_group_stats_args *args) {
+    return as_ceil_div(args->height * args->width, PIECE_PIXELS);
+}
 static int64_t own_floats(const as_group_stats_args *args) { return 3 * as_round_up(args->channels, 16); }
 
 int64_t as_group_stats_workspace(const void *pointer, int64_t threads) {
@@ -17,7 +20,8 @@ int64_t as_group_stats_workspace(const void *pointer, int64_t threads) {
     return 4 * threads * own_floats(args) + args->batch * image_pieces(args) * args->groups * (int64_t)sizeof(moments);
 }
 
-static void add_strip(as_view x, int64_t pixels, int64_t channels, const as_vec *origins, as_vec *sums, as_vec *squares) {
+static void add_strip(as_view x, int64_t pixels, int64_t channels, const as_vec *origins, as_vec *sums,
+                      as_vec *squares) {
     _Alignas(64) float staged[STRIP_PIXELS * STRIP_CHANNELS];
     if (x.dtype != AS_F32 || x.col_stride != 1 || channels % AS_LANES) {
         as_read_block(staged, STRIP_CHANNELS, AS_LANES, &x, pixels, channels);
@@ -35,8 +39,12 @@ static void add_strip(as_view x, int64_t pixels, int64_t channels, const as_vec 
 
 static void sum_piece(const as_group_stats_args *args, int64_t item, int64_t first, float *own, moments *groups) {
     const int64_t *strides = args->x.strides;
-    as_matrix image = {as_offset(args->x.data, item * strides[0], args->x.dtype), args->x.dtype, args->width,
-                       strides[2], strides[3], strides[1]};
+    as_matrix image = {as_offset(args->x.data, item * strides[0], args->x.dtype),
+                       args->x.dtype,
+                       args->width,
+                       strides[2],
+                       strides[3],
+                       strides[1]};
     int64_t count = as_min(PIECE_PIXELS, args->height * args->width - first), step = own_floats(args) / 3;
     float *origins = own, *sums = own + step, *squares = own + 2 * step;
     as_read_matrix(origins, 0, &image, first, 1, args->channels);
@@ -68,7 +76,8 @@ static void fold_group(const as_group_stats_args *args, int64_t item, int64_t gr
     double variance = total.squares / count - mean * mean;
     double inverse = 1 / __builtin_sqrt((variance < 0 ? 0 : variance) + args->eps);
     for (int64_t c = group * size; c < (group + 1) * size; c++) {
-        float scale = args->scale[item * args->channels + c] = (float)(inverse * as_get(args->weight, c, args->affine_dtype));
+        float scale = args->scale[item * args->channels + c] =
+            (float)(inverse * as_get(args->weight, c, args->affine_dtype));
         args->shift[item * args->channels + c] = (float)(as_get(args->bias, c, args->affine_dtype) - mean * scale);
     }
 }

@@ -2,12 +2,14 @@
 
 enum { BAND_LOOKAHEAD_BYTES = 1536, UNROLL = AS_LANES == 16 ? 2 : AS_LANES };
 
-AS_INLINE void add_products(as_vec sum[][AS_PANEL_VECTORS], const float *band, int rows, const float *panel, int paired) {
+AS_INLINE void add_products(as_vec sum[][AS_PANEL_VECTORS], const float *band, int rows, const float *panel,
+                            int paired) {
     as_vec column[AS_PANEL_VECTORS];
     AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) column[j] = as_load(panel + j * AS_LANES);
     AS_UNROLL for (int i = 0; i < rows; i++) {
         as_vec row = as_splat(band[i * AS_LANES]);
-        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) sum[i][j] = as_multiply_add(sum[i][j], row, column[j], paired);
+        AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++)
+            sum[i][j] = as_multiply_add(sum[i][j], row, column[j], paired);
     }
 }
 

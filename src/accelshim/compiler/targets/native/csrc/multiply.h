@@ -1,8 +1,8 @@
 /* The one inner product loop that matmul, convolution and attention all spend their time in.
 
-   It multiplies *bands* by a *panel*. A panel is [depth][AS_PANEL] floats, small enough to stay in the first-level
-   cache. A band is AS_BAND rows, stored as [depth / AS_LANES][AS_BAND][AS_LANES]: it is written with whole vectors, needs
-   no transposing, and is read front to back. It has room for a depth rounded up to whole vectors. */
+   It multiplies *bands* by a *panel*. A panel is [depth][AS_PANEL] floats. A band is AS_BAND rows, stored as [depth /
+   AS_LANES][AS_BAND][AS_LANES]: it is written with whole vectors, needs no transposing, and is read front to back. It
+   has room for a depth rounded up to whole vectors. */
 #ifndef AS_MULTIPLY_H
 #define AS_MULTIPLY_H
 
@@ -43,7 +43,9 @@ AS_INLINE as_vec as_multiply_add(as_vec sum, as_vec a, as_vec b, int paired) {
 }
 
 /* How often that calls as_fetch_some. */
-AS_INLINE int64_t as_fetch_calls(int64_t rows, int64_t depth) { return as_ceil_div(rows, AS_BAND) * (depth / AS_FETCH_DEPTH); }
+AS_INLINE int64_t as_fetch_calls(int64_t rows, int64_t depth) {
+    return as_ceil_div(rows, AS_BAND) * (depth / AS_FETCH_DEPTH);
+}
 
 /* The same where each float is really two bfloat16s. Only with AS_PAIRS. */
 void as_multiply_pairs(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,

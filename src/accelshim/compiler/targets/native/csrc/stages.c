@@ -20,6 +20,12 @@ int64_t as_stages_bytes(const as_stages *stages, int64_t threads) {
                 buffer_count(stages, threads) * as_round_up(stages->packed_floats, LINE_FLOATS));
 }
 
+/* Tasks that run at the same time are far apart: neighbours would fight over cache lines of the output. */
+static int64_t task_at(const as_stages *stages, int64_t turn, int64_t threads) {
+    int64_t apart = (stages->tasks - stages->last_tasks) / threads;
+    return turn < apart * threads ? turn % threads * apart + turn / threads : turn;
+}
+
 void as_run_stages(const as_team *team, const as_stages *stages) {
     int64_t parts = stages->parts, tasks = stages->tasks;
     if (!stages->blocks || !tasks) return;
@@ -46,7 +52,8 @@ void as_run_stages(const as_team *team, const as_stages *stages) {
         as_barrier(team);
         for (int64_t i = team->id, total = count * tasks; i < total;) {
             int64_t next = as_claim_early(team, i, total);
-            stages->use(stages, first + i % count, i / count, next >= 0 && next < total ? next / count : -1,
+            int64_t next_task = next >= 0 && next < total ? task_at(stages, next / count, team->size) : -1;
+            stages->use(stages, first + i % count, task_at(stages, i / count, team->size), next_task,
                         buffers + i % count * floats, own);
             i = next >= 0 ? next : as_next_task(team);
         }

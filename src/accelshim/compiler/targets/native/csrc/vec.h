@@ -205,13 +205,27 @@ AS_INLINE void as_write(void *p, int64_t i, int64_t dtype, as_vec x) {
     else *(as_loose_hvec *)((uint16_t *)p + i) = dtype == AS_BF16 ? as_narrow_bf16(x) : as_narrow_f16(x);
 }
 
-/* Elements i, i + stride, ... of p, `count` of them, one at a time. The other lanes read as 0. */
+/* Elements i, i + stride, ... of p, `count` of them. The other lanes read as 0. */
 AS_OUTLINE as_vec as_gather(const void *p, int64_t i, int64_t stride, int64_t count, int64_t dtype) {
     as_vec x = {0};
+#if AS_X86 && AS_LANES == 16
+    if (stride == 1 && dtype == AS_F32) {
+        uint16_t mask = (uint16_t)((1u << as_max(count, 0)) - 1);
+        __asm__("vmovups (%1), %0%{%2%}%{z%}" : "=v"(x) : "r"((const float *)p + i), "Yk"(mask) : "memory");
+        return x;
+    }
+#endif
     for (int64_t lane = 0; lane < count; lane++) x[lane] = as_get(p, i + lane * stride, dtype);
     return x;
 }
 AS_OUTLINE void as_scatter(void *p, int64_t i, int64_t stride, int64_t count, int64_t dtype, as_vec x) {
+#if AS_X86 && AS_LANES == 16
+    if (stride == 1 && dtype == AS_F32) {
+        uint16_t mask = (uint16_t)((1u << as_max(count, 0)) - 1);
+        __asm__ volatile("vmovups %0, (%1)%{%2%}" : : "v"(x), "r"((float *)p + i), "Yk"(mask) : "memory");
+        return;
+    }
+#endif
     for (int64_t lane = 0; lane < count; lane++) as_put(p, i + lane * stride, dtype, x[lane]);
 }
 

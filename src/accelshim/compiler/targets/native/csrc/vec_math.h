@@ -5,32 +5,31 @@
 
 #include "vec.h"
 
-/* Splits exp(x) into 2^n * (the result), for |x| below 2^21. */
-AS_INLINE as_vec as_exp_reduce(as_vec x, as_ivec *n) {
-    as_vec shifted = x * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;
-    *n = (as_ivec)((as_uvec)shifted - 0x4b400000u);
-    as_vec r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
-    as_vec p = (((r * 0.00138145577f + 0.00836873577f) * r + 0.0416683899f) * r + 0.166665205f) * r + 0.499999934f;
-    return (p * r + 1.0f) * r + 1.0f;
-}
-
 AS_INLINE as_vec as_power_of_two(as_ivec n) { return (as_vec)(((as_uvec)n + 127) << 23); }
 AS_INLINE as_vec as_clamp(as_vec x, float low, float high) {
     return as_lesser(as_splat(high), as_greater(as_splat(low), x));
 }
 
 AS_INLINE as_vec as_exp(as_vec x) {
-    as_ivec n;
-    as_vec fraction = as_exp_reduce(as_clamp(x, -105.0f, 89.0f), &n);
-    return fraction * as_power_of_two(n >> 1) * as_power_of_two(n - (n >> 1));
+    x = as_clamp(x, -105.0f, 89.0f);
+    as_vec shifted = x * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;
+    as_ivec n = (as_ivec)((as_uvec)shifted - 0x4b400000u);
+    as_vec r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    as_vec p = (((r * 0.00138145577f + 0.00836873577f) * r + 0.0416683899f) * r + 0.166665205f) * r + 0.499999934f;
+    return ((p * r + 1.0f) * r + 1.0f) * as_power_of_two(n >> 1) * as_power_of_two(n - (n >> 1));
 }
 
-/* exp, but 0 below -87.7 and infinite above 88.4: all that a softmax or a sigmoid needs. */
-AS_INLINE as_vec as_exp_quick(as_vec x) {
-    as_ivec n;
-    as_vec fraction = as_exp_reduce(as_clamp(x, -88.0f, 89.0f), &n);
-    return fraction * as_power_of_two(n);
+/* exp for x up to 89, and 0 below -87.7. Its relative error grows with |x|, to 1e-6 at the ends. */
+AS_INLINE as_vec as_exp_bounded(as_vec x) {
+    const float round = 0x1.8p23f + 127; /* adding it leaves a float's biased exponent in the lowest bits */
+    x = as_greater(as_splat(-88.0f), x);
+    as_vec shifted = x * 1.44269504f + round, f = x * 1.44269504f - (shifted - round);
+    as_vec p = (((f * 0.00132647272f + 0.00967151281f) * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f;
+    return (p * f + 1.0f) * (as_vec)((as_uvec)shifted << 23);
 }
+
+/* The same for any x, and infinite above 88.4: all that a softmax or a sigmoid needs. */
+AS_INLINE as_vec as_exp_quick(as_vec x) { return as_exp_bounded(as_lesser(as_splat(89.0f), x)); }
 
 AS_INLINE as_vec as_relu(as_vec x) { return as_greater((as_vec){0}, x); }
 AS_INLINE as_vec as_sigmoid(as_vec x) { return 1.0f / (1.0f + as_exp_quick(-x)); }

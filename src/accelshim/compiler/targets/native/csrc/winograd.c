@@ -3,12 +3,8 @@
 
 enum { MINUS_ONE = 2, LINE_FLOATS = AS_LINE / 4 };
 enum { RUN_TILES = 8, RUN_WIDTH = RUN_TILES * TILE + 2, RUN_CHANNELS = 32, PART_TILES = 16, PART_CHANNELS = 256 };
-enum { W_SLICE = 64 };
-enum { W_NSLICE = 32 };
-enum { W_TILES = 132 };
-enum { W_PACKED = 1 << 20 };
-enum { W_LEAST = 66 };
-enum { W_COLS = 32 };
+enum { SLICE = 64, NARROW_SLICE = 32 };
+enum { BLOCK_TILES = 132, LEAST_BLOCK_TILES = 66, PACKED_FLOATS = 1 << 20 };
 
 typedef as_winograd_plan layout;
 
@@ -43,15 +39,19 @@ static float *band_place(const layout *plan, float *packed, int64_t tile, int64_
            as_band_row(tile, as_round_up(as_slice_depth(plan, channel), AS_LANES));
 }
 
-static void pack_run(const layout *plan, float *packed, int64_t tile, as_pixels run, int64_t channel, int64_t channels) {
+static void pack_run(const layout *plan, float *packed, int64_t tile, as_pixels run, int64_t channel, int64_t channels,
+                     as_lookahead *ahead) {
     enum { PIXEL = RUN_CHANNELS / AS_LANES, ROW = RUN_WIDTH * PIXEL };
     const as_conv_args *args = plan->args;
     as_vec image[SIDE * ROW];
     as_pixels row = {run.item, run.y - args->pad_top, run.x - args->pad_left, run.count * TILE + 2};
-    for (int i = 0; i < SIDE; i++, row.y++) as_read_pixels((float *)(image + i * ROW), RUN_CHANNELS, args, row, channel, channels);
+    for (int i = 0; i < SIDE; i++, row.y++)
+        as_read_pixels((float *)(image + i * ROW), RUN_CHANNELS, args, row, channel, channels);
     int64_t step = plan->band_step / AS_LANES;
-    for (int64_t j = 0; j * AS_LANES < channels; j++) {
-        for (int64_t x = 0; x < row.count; x++) evaluate_input(image + x * PIXEL + j, ROW, image + x * PIXEL + j, ROW);
+    for (int64_t x = 0; x < row.count; x++) {
+        as_fetch_some(ahead);
+        for (int64_t j = 0; j * AS_LANES < channels; j++)
+            evaluate_input(image + x * PIXEL + j, ROW, image + x * PIXEL + j, ROW);
     }
     int64_t depth = as_round_up(as_slice_depth(plan, channel), AS_LANES);
     float *first = band_place(plan, packed, 0, channel);
@@ -62,6 +62,16 @@ static void pack_run(const layout *plan, float *packed, int64_t tile, as_pixels 
                                image + i * ROW + t * TILE * PIXEL + j, PIXEL);
 }
 
+static void fetch_inputs(const as_conv_args *args, as_lookahead *ahead, as_pixels run, int64_t channel,
+                         int64_t channels) {
+    int64_t zoom = args->upsample, top = as_max(0, run.y - args->pad_top) / zoom,
+            left = as_max(0, run.x - args->pad_left) / zoom;
+    for (int64_t y = top; y < as_min(top + as_ceil_div(SIDE, zoom), args->height); y++) {
+        as_view row = as_view_from(as_image_row(args, run.item, y), left, channel);
+        as_fetch_later(ahead, &row, as_min(as_ceil_div(run.count * TILE + 2, zoom), args->width - left), channels);
+    }
+}
+
 static int64_t tiles_in(const layout *plan, int64_t block) {
     return as_min(plan->block_tiles, plan->tiles - block * plan->block_tiles);
 }
@@ -70,14 +80,21 @@ static void pack_tiles(const as_stages *stages, int64_t block, int64_t part, flo
     const layout *plan = (const layout *)stages;
     int64_t channel_parts = as_ceil_div(plan->args->channels, PART_CHANNELS), base = block * plan->block_tiles;
     int64_t first = part % channel_parts * PART_CHANNELS, last = as_min(first + PART_CHANNELS, plan->args->channels);
-    int64_t tile = part / channel_parts * PART_TILES, count = tiles_in(plan, block), end = as_min(tile + PART_TILES, count);
+    int64_t tile = part / channel_parts * PART_TILES, count = tiles_in(plan, block),
+            end = as_min(tile + PART_TILES, count);
     if (tile < end && end == count)
         for (int64_t spare = count; spare % AS_BAND; spare++)
             for (int64_t c = first; c < last; c += AS_LANES)
                 as_zero_block(band_place(plan, packed, spare, c), plan->band_step, POINTS, AS_LANES);
     for (as_pixels run; tile < end; tile += run.count) {
         run = run_of(plan, base + tile, base + end);
-        for (int64_t c = first; c < last; c += RUN_CHANNELS) pack_run(plan, packed, tile, run, c, as_min(RUN_CHANNELS, last - c));
+        as_lookahead ahead;
+        as_fetch_nothing(&ahead);
+        if (base + tile + run.count < plan->tiles)
+            fetch_inputs(plan->args, &ahead, run_of(plan, base + tile + run.count, plan->tiles), first, last - first);
+        as_set_pace(&ahead, as_ceil_div(last - first, RUN_CHANNELS) * (run.count * TILE + 2));
+        for (int64_t c = first; c < last; c += RUN_CHANNELS)
+            pack_run(plan, packed, tile, run, c, as_min(RUN_CHANNELS, last - c), &ahead);
     }
 }
 
@@ -86,30 +103,40 @@ static void finish_run(const layout *plan, const float *sums, as_pixels run, int
     const as_conv_args *args = plan->args;
     as_vec image[TILE * ROW];
     int64_t step = plan->sum_step / AS_LANES;
+    int64_t first = (run.item * args->out_h + run.y) * args->out_w + run.x;
+    int64_t height = as_min(TILE, args->out_h - run.y), width = as_min(run.count * TILE, args->out_w - run.x);
+    as_lookahead ahead;
+    as_fetch_nothing(&ahead);
+    for (int64_t y = 0; y < height; y++)
+        as_fetch_for_finish(&ahead, &args->epilogue, first + y * args->out_w, filter, width, filters);
+    as_set_pace(&ahead, run.count * as_ceil_div(filters, AS_LANES) * SIDE);
     for (int64_t t = 0; t < run.count; t++)
         for (int64_t j = 0; j * AS_LANES < filters; j++) {
             as_vec half[SIDE * TILE];
-            for (int i = 0; i < SIDE; i++) interpolate(half + i * TILE, 1, (const as_vec *)sums + t * PIXEL + j + i * SIDE * step, step);
+            for (int i = 0; i < SIDE; i++) {
+                as_fetch_some(&ahead);
+                interpolate(half + i * TILE, 1, (const as_vec *)sums + t * PIXEL + j + i * SIDE * step, step);
+            }
             for (int x = 0; x < TILE; x++) interpolate(image + (t * TILE + x) * PIXEL + j, ROW, half + x, TILE);
         }
-    for (int64_t y = 0; y < as_min(TILE, args->out_h - run.y); y++)
-        as_finish(&args->epilogue, (float *)(image + y * ROW), AS_PANEL, (run.item * args->out_h + run.y + y) * args->out_w + run.x,
-                  filter, as_min(run.count * TILE, args->out_w - run.x), filters);
+    for (int64_t y = 0; y < height; y++)
+        as_finish(&args->epilogue, (float *)(image + y * ROW), AS_PANEL, first + y * args->out_w, filter, width,
+                  filters);
 }
 
 static void multiply_filters(const as_stages *stages, int64_t block, int64_t task, int64_t next, const float *packed,
                              float *own) {
     const layout *plan = (const layout *)stages;
     int64_t tiles = tiles_in(plan, block), base = block * plan->block_tiles;
-    int64_t first = task * plan->task_filters, end = as_min(first + plan->task_filters, plan->args->filters);
+    int64_t first = task * TASK_FILTERS, end = as_min(first + TASK_FILTERS, plan->args->filters);
     float *sums = own + as_weight_floats(plan);
-    as_sum_points(plan, sums, own, packed, tiles, first, next * plan->task_filters);
+    as_sum_points(plan, sums, own, packed, tiles, first, next * TASK_FILTERS);
     as_pixels run;
     for (int64_t tile = 0; tile < tiles; tile += run.count) {
         run = run_of(plan, base + tile, base + tiles);
         for (int64_t filter = first; filter < end; filter += AS_PANEL)
-            finish_run(plan, sums + (filter - first) / AS_PANEL * POINTS * plan->sum_step + tile * AS_PANEL, run, filter,
-                       as_min(AS_PANEL, end - filter));
+            finish_run(plan, sums + (filter - first) / AS_PANEL * POINTS * plan->sum_step + tile * AS_PANEL, run,
+                       filter, as_min(AS_PANEL, end - filter));
     }
 }
 
@@ -123,10 +150,9 @@ static layout lay_out(const as_conv_args *args, int64_t threads) {
     /* Doubled pixels make a polynomial with the factor 1 + x. */
     plan.skipped = args->upsample % 2 == 0 && args->pad_top % 2 && args->pad_left % 2 ? MINUS_ONE : -1;
     plan.narrow = plan.tiles <= AS_BAND || args->filters <= AS_LANES;
-    plan.slice = as_even_pieces(args->channels, plan.narrow ? W_NSLICE : W_SLICE, RUN_CHANNELS);
-    plan.task_filters = as_max(AS_PANEL, W_COLS);
-    plan.stages.tasks = as_ceil_div(args->filters, plan.task_filters);
-    int64_t most = as_min(W_TILES, as_max(W_LEAST, W_PACKED / (POINTS * args->channels)));
+    plan.slice = as_even_pieces(args->channels, plan.narrow ? NARROW_SLICE : SLICE, RUN_CHANNELS);
+    plan.stages.tasks = as_ceil_div(args->filters, TASK_FILTERS);
+    int64_t most = as_min(BLOCK_TILES, as_max(LEAST_BLOCK_TILES, PACKED_FLOATS / (POINTS * args->channels)));
     most = as_min(most, as_max(4 * AS_BAND, plan.tiles * plan.stages.tasks / (2 * threads)));
     plan.block_tiles = as_even_pieces(plan.tiles, most, AS_BAND);
     plan.band_step = odd_lines(plan.block_tiles * plan.slice);
@@ -134,7 +160,7 @@ static layout lay_out(const as_conv_args *args, int64_t threads) {
     plan.stages.blocks = as_ceil_div(plan.tiles, plan.block_tiles);
     plan.stages.parts = as_ceil_div(plan.block_tiles, PART_TILES) * as_ceil_div(args->channels, PART_CHANNELS);
     plan.stages.packed_floats = as_ceil_div(args->channels, plan.slice) * POINTS * plan.band_step;
-    plan.stages.private_floats = as_weight_floats(&plan) + plan.task_filters / AS_PANEL * POINTS * plan.sum_step;
+    plan.stages.private_floats = as_weight_floats(&plan) + TASK_FILTERS / AS_PANEL * POINTS * plan.sum_step;
     return plan;
 }
 
@@ -146,7 +172,8 @@ int as_winograd_suits(const as_conv_args *args) {
 /* Both costs are in multiply-adds of one vector of filters by one channel. */
 int as_winograd_wins(const as_conv_args *args) {
     enum { WEIGHT_COST = 200, TILE_COST = 500, WINDOW_COST = 100 };
-    int64_t pixels = args->batch * args->out_h * args->out_w, filters = as_round_up(args->filters + !args->filters, AS_PANEL);
+    int64_t pixels = args->batch * args->out_h * args->out_w;
+    int64_t filters = as_round_up(as_max(args->filters, 1), AS_PANEL);
     int64_t tiles = args->batch * as_ceil_div(args->out_h, TILE) * as_ceil_div(args->out_w, TILE);
     return WEIGHT_COST + as_max(tiles, 4) * POINTS + tiles * TILE_COST / filters + tiles * TILE_COST / args->channels <
            pixels * TAPS + pixels * WINDOW_COST / filters;

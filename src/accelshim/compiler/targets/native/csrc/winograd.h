@@ -1,8 +1,9 @@
 /* 3 x 3 convolution by Winograd's F(4 x 4, 3 x 3), which needs 36 multiplications where the direct form needs 144.
 
    The output is cut into tiles of 4 x 4 pixels. The 6 x 6 inputs of a tile, and each 3 x 3 filter, are evaluated at
-   6 x 6 points, the pairs from 0, 1, -1, 2, -2 and infinity. Each point is then a matmul of tiles by channels by filters.
-   A block of tiles is evaluated once, into bands. Weights are evaluated a slice at a time, just before they are used. */
+   6 x 6 points, the pairs from 0, 1, -1, 2, -2 and infinity. Each point is then a matmul of tiles by channels by
+   filters. A block of tiles is evaluated once, into bands. Weights are evaluated a slice at a time, just before they
+   are used. */
 #ifndef AS_WINOGRAD_H
 #define AS_WINOGRAD_H
 
@@ -12,14 +13,14 @@
 
 #pragma GCC visibility push(hidden)
 
-enum { TILE = 4, SIDE = 6, POINTS = SIDE * SIDE, TAPS = 9 };
+enum { TILE = 4, SIDE = 6, POINTS = SIDE * SIDE, TAPS = 9, TASK_FILTERS = AS_PANEL > 32 ? AS_PANEL : 32 };
 
 /* A packed block is [slice of channels][point][band]. A task's sums are [panel][point][tile][filter]. */
 typedef struct {
     as_stages stages;
     const as_conv_args *args;
     int64_t across, down, tiles; /* along and down an image, and in the whole batch */
-    int64_t block_tiles, slice, task_filters;
+    int64_t block_tiles, slice;
     int64_t band_step, sum_step, panel_step; /* floats from one point to the next */
     int skipped;                             /* a point at which the input is always 0, or -1 */
     int narrow;                              /* whether weights go a vector at a time, not a panel */
@@ -34,7 +35,8 @@ AS_INLINE int64_t as_weight_floats(const as_winograd_plan *plan) {
     return TAPS * plan->slice * AS_PANEL + SIDE * plan->panel_step;
 }
 
-/* The sums of a task's filters, which start at `first`. `next` is where the thread's next task starts, if not negative. */
+/* The sums of a task's filters, which start at `first`. `next` is where the thread's next task starts, if not negative.
+ */
 void as_sum_points(const as_winograd_plan *plan, float *sums, float *scratch, const float *packed, int64_t tiles,
                    int64_t first, int64_t next);
 

@@ -1,8 +1,8 @@
 /* The weights' side of Winograd convolution: evaluates them at the points, and multiplies the tiles by them.
 
-   With many tiles, a row of points is written out as panels. With few, that would cost more than the multiplying, so the
-   narrow form takes one vector of filters at a time and finishes evaluating them in registers.
-   Weights are evaluated without the usual factors 1/4, -1/6, -1/6, 1/24, 1/24 and 1, which are free at the output. */
+   With many tiles, a row of points is written out as panels. With few, that would cost more than the multiplying, so
+   the narrow form takes one vector of filters at a time and finishes evaluating them in registers. Weights are
+   evaluated without the usual factors 1/4, -1/6, -1/6, 1/24, 1/24 and 1, which are free at the output. */
 #include "winograd.h"
 
 enum { FETCH_CHANNELS = 16 / AS_PANEL_VECTORS };
@@ -30,7 +30,8 @@ static int64_t width_of(const as_winograd_plan *plan) { return plan->narrow ? AS
 static void read_taps(const as_winograd_plan *plan, float *to, int64_t filter, int64_t channel) {
     const as_conv_args *args = plan->args;
     as_view from = weights_at(args, filter, channel);
-    int64_t depth = as_slice_depth(plan, channel), width = width_of(plan), filters = as_min(width, args->filters - filter);
+    int64_t depth = as_slice_depth(plan, channel), width = width_of(plan);
+    int64_t filters = as_min(width, args->filters - filter);
     int64_t runs = args->weight.strides[1] == TAPS ? 1 : TAPS, filled = as_round_up(filters, AS_LANES);
     as_zero_block(to + filled, width, depth * TAPS, width - filled);
     for (int64_t run = 0; run < runs; run++, from = as_view_from(from, args->channels, 0))
@@ -46,7 +47,9 @@ static void fetch_taps(const as_winograd_plan *plan, as_lookahead *ahead, int64_
 }
 
 /* A column of the filter, whose taps are `step` apart, at x. */
-AS_INLINE as_vec evaluate_column(const as_vec *g, int64_t step, float x) { return (g[2 * step] * x + g[step]) * x + g[0]; }
+AS_INLINE as_vec evaluate_column(const as_vec *g, int64_t step, float x) {
+    return (g[2 * step] * x + g[step]) * x + g[0];
+}
 
 AS_INLINE void evaluate_row(as_vec *to, int64_t step, as_vec g0, as_vec g1, as_vec g2) {
     as_vec even_one = g0 + g2, even_two = g0 + 4 * g2;
@@ -77,15 +80,16 @@ static void multiply_wide_row(const slice *part, int row, const as_vec *taps, fl
 
 /* One band at two points that are `gap` apart: x and -x, or with `ends` 0 and infinity. A channel's three coefficients
    are at g, and the next channel's `step` further. */
-AS_INLINE void multiply_two(const slice *part, float *sums, const float *band, int64_t gap, const as_vec *g, int64_t step,
-                            float x, int rows, int ends, as_lookahead *ahead) {
+AS_INLINE void multiply_two(const slice *part, float *sums, const float *band, int64_t gap, const as_vec *g,
+                            int64_t step, float x, int rows, int ends, as_lookahead *ahead) {
     as_vec sum[2][AS_BAND];
     AS_UNROLL for (int i = 0; i < rows; i++) sum[0][i] = sum[1][i] = (as_vec){0};
     const float *other = band + gap * part->plan->band_step;
     for (int64_t c = 0; c < part->depth; c += AS_LANES, band += AS_CHUNK, other += AS_CHUNK) {
         if (c % AS_FETCH_DEPTH == 0) as_fetch_some(ahead);
         for (int64_t k = 0, count = as_min(AS_LANES, part->depth - c); k < count; k++, g += step) {
-            as_vec even = g[0] + x * x * g[2], first = ends ? g[0] : even + x * g[1], second = ends ? g[2] : even - x * g[1];
+            as_vec even = g[0] + x * x * g[2];
+            as_vec first = ends ? g[0] : even + x * g[1], second = ends ? g[2] : even - x * g[1];
             AS_UNROLL for (int i = 0; i < rows; i++) {
                 sum[0][i] = as_multiply_add(sum[0][i], as_splat(band[i * AS_LANES + k]), first, 0);
                 sum[1][i] = as_multiply_add(sum[1][i], as_splat(other[i * AS_LANES + k]), second, 0);
@@ -94,19 +98,23 @@ AS_INLINE void multiply_two(const slice *part, float *sums, const float *band, i
     }
     as_vec *to = (as_vec *)sums, *far = (as_vec *)(sums + gap * part->plan->sum_step);
     if (part->add) {
-        AS_UNROLL for (int i = 0; i < rows; i++) sum[0][i] += to[i * AS_PANEL_VECTORS], sum[1][i] += far[i * AS_PANEL_VECTORS];
+        AS_UNROLL for (int i = 0; i < rows; i++)
+            sum[0][i] += to[i * AS_PANEL_VECTORS], sum[1][i] += far[i * AS_PANEL_VECTORS];
     }
-    AS_UNROLL for (int i = 0; i < rows; i++) to[i * AS_PANEL_VECTORS] = sum[0][i], far[i * AS_PANEL_VECTORS] = sum[1][i];
+    AS_UNROLL for (int i = 0; i < rows; i++)
+        to[i * AS_PANEL_VECTORS] = sum[0][i], far[i * AS_PANEL_VECTORS] = sum[1][i];
 }
 
 AS_INLINE void multiply_six(const slice *part, float *sums, const float *band, const as_vec *g, int64_t step, int rows,
                             as_lookahead *ahead) {
     multiply_two(part, sums, band, SIDE - 1, g, step, 0, rows, 1, ahead);
     _Pragma("GCC unroll 1") for (int j = 1; j < SIDE - 1; j += 2)
-        multiply_two(part, sums + j * part->plan->sum_step, band + j * part->plan->band_step, 1, g, step, POINT[j], rows, 0, ahead);
+        multiply_two(part, sums + j * part->plan->sum_step, band + j * part->plan->band_step, 1, g, step, POINT[j],
+                     rows, 0, ahead);
 }
 
-static void multiply_narrow_row(const slice *part, int row, const as_vec *taps, as_vec *evaluated, as_lookahead *ahead) {
+static void multiply_narrow_row(const slice *part, int row, const as_vec *taps, as_vec *evaluated,
+                                as_lookahead *ahead) {
     const as_vec *g = row == SIDE - 1 ? taps + 6 : taps;
     int64_t step = TAPS, depth = part->depth;
     float x = POINT[row];
@@ -133,7 +141,7 @@ static int64_t fetch_calls(const slice *part) {
 void as_sum_points(const as_winograd_plan *plan, float *sums, float *scratch, const float *packed, int64_t tiles,
                    int64_t first, int64_t next) {
     const as_conv_args *args = plan->args;
-    int64_t end = as_min(first + plan->task_filters, args->filters), width = width_of(plan);
+    int64_t end = as_min(first + TASK_FILTERS, args->filters), width = width_of(plan);
     int64_t slice_floats = POINTS * plan->band_step, share = slice_floats * width / as_round_up(end - first, width);
     float *taps = scratch, *evaluated = taps + TAPS * plan->slice * width;
     for (int64_t i = 0; plan->skipped >= 0 && i < as_ceil_div(end - first, AS_PANEL) * POINTS; i++)
@@ -141,8 +149,9 @@ void as_sum_points(const as_winograd_plan *plan, float *sums, float *scratch, co
             as_zero_block(sums + i * plan->sum_step, 0, 1, tiles * AS_PANEL);
     for (int64_t channel = 0; channel < args->channels; channel += plan->slice)
         for (int64_t j = 0; first + j < end; j += width) {
-            slice part = {plan, packed + channel / plan->slice * slice_floats,
-                          sums + j / AS_PANEL * POINTS * plan->sum_step + j % AS_PANEL, tiles, as_slice_depth(plan, channel), channel > 0};
+            slice part = {.plan = plan, .tiles = tiles, .depth = as_slice_depth(plan, channel), .add = channel > 0};
+            part.bands = packed + channel / plan->slice * slice_floats;
+            part.sums = sums + j / AS_PANEL * POINTS * plan->sum_step + j % AS_PANEL;
             read_taps(plan, taps, first + j, channel);
             int is_last = channel + part.depth == args->channels;
             as_lookahead ahead;
@@ -150,7 +159,7 @@ void as_sum_points(const as_winograd_plan *plan, float *sums, float *scratch, co
             if (first + j + width < end) fetch_taps(plan, &ahead, first + j + width, channel);
             else if (!is_last) fetch_taps(plan, &ahead, first, channel + part.depth);
             else if (next >= 0) fetch_taps(plan, &ahead, next, 0);
-            if (plan->narrow) {
+            if (plan->narrow) { /* it reads bands too quickly for them to come from afar */
                 const float *bands = (is_last ? packed : part.bands + slice_floats) + j / width * share;
                 as_fetch_later(&ahead, &(as_view){(float *)bands, AS_F32, 0, 1}, 1, share);
             }
