@@ -213,6 +213,27 @@ def test_convolutions(x, weight, attrs):
     check(lambda b, *inputs: conv(b, *inputs, **attrs), sample(*x), sample(*weight), sample(weight[0]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("window", "attrs", "on_torch"),
+    [((3, 3), {"padding": 1}, 0), ((2, 3), {"stride": 2, "dilation": 2}, 0), ((1, 1), {}, 0), ((5, 5), {}, 1)],
+)
+def test_small_depthwise_convolutions_are_loops(window, attrs, on_torch, dtype):
+    def write(b, x, weight, bias):
+        return b.unary("relu", conv(b, b.unary("neg", x), weight, bias, groups=19, **attrs))
+
+    labels = check(write, *(sample(*shape, dtype=dtype) for shape in [(2, 19, 7, 6), (19, 1, *window), (19,)]))
+    assert kinds(labels).count("torch") == on_torch
+
+
+def test_a_table_that_all_heads_share_is_unpacked_once():
+    def write(b, x, pairs):
+        cos = b.reshape(b.broadcast(b.slice(pairs, 2, 0, 1), (5, 4, 2)), (1, 5, 8))
+        return b.emit("rope", [x, b.broadcast(cos, x.shape), x], x.dtype, x.shape, interleaved=True)
+
+    assert check(write, sample(7, 5, 8), sample(5, 4, 2))[0] == "copy [40]"
+
+
 @pytest.mark.parametrize("shape", [(2, 6), (2, 6, 5), (1, 6, 2, 3, 5)])
 def test_group_norm_of_any_rank(shape):
     def write(b, x, weight, bias):

@@ -227,3 +227,12 @@ def test_other_types_are_moved_as_they_are(dtype):
     x = (sample(5, 9) * 4).abs().to(dtype)
     (got,) = load(trace(lambda b, x: b.slice(b.transpose(x), 0, 1, 4, 2), x)).run([x])
     assert torch.equal(got.view(torch.uint8), x.T[1:9:2].contiguous().view(torch.uint8))
+
+
+@pytest.mark.parametrize("op", ["log", "log1p", "sin", "cos"])
+def test_vector_functions_are_within_a_few_units_in_the_last_place(op):
+    spread = torch.logspace(-30, 30, 20_000)
+    x = torch.cat([spread, -spread[:9000], torch.linspace(-0.999, 3, 20_000), torch.arange(5000) * math.pi / 2])
+    x = x.abs() if op == "log" else x
+    (got,) = load(trace(lambda b, x: b.unary(op, x), x)).run([x])
+    torch.testing.assert_close(got.double(), getattr(torch, op)(x.double()), rtol=3e-7, atol=0)

@@ -1,14 +1,18 @@
-"""Elementwise ops, ops along rows and reductions, as expressions for generated loops."""
+"""Elementwise ops, ops along rows, reductions and small windows, as expressions for generated loops."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from accelshim.compiler.program import Op
 from accelshim.compiler.targets.native import loops, products
+from accelshim.compiler.targets.native.assembly import Pad
 from accelshim.compiler.targets.native.schedule import Schedule, allocate
 from accelshim.compiler.targets.native.values import (
     FLOATS,
@@ -27,6 +31,8 @@ from accelshim.compiler.targets.native.views import View, inverse
 _MAX_SIZE = 40  # of an expression; beyond it a loop runs out of registers and its operands out of cache
 _POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}  # torch's special cases too
 _IDENTITIES = {"sum": 0, "prod": 1}
+_PAIRWISE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
+_FEW = 9  # a reduction of so few is quicker as elementwise work, as in a pooling window
 
 
 def _terms(schedule: Schedule, operands: Sequence[Item]) -> list[Term]:
@@ -100,10 +106,51 @@ def _fold(schedule: Schedule, x: Item, out: View, how: str) -> None:
     schedule.steps.append(loops.fold(term, out, how) or loops.required(loops.fold(schedule.untangle(term), out, how)))
 
 
+def _layers(view: View, dims: Sequence[int]) -> list[Term]:
+    """A plain view at each index of these dimensions, which are left with size 1."""
+    thin = tuple(() if dim in dims else factors for dim, factors in enumerate(view.dims))
+    steps = ([index * view.strides[dim] for index in range(view.shape[dim])] for dim in dims)
+    return [View(view.buffer, view.offset + sum(offsets), thin) for offsets in itertools.product(*steps)]
+
+
+def _combined(op: str, terms: Sequence[Term]) -> Term:
+    return functools.reduce(lambda a, b: Expression.of(op, torch.float32, a, b), terms)
+
+
+def is_small_depthwise(op: Op) -> bool:
+    """Whether this is a 2-d convolution of each channel by itself, with a window that one loop can hold."""
+    (_, channels, *_), (filters, _, *window) = (operand.shape for operand in op.operands[:2])
+    alone = 1 < op.attrs["groups"] == channels == filters
+    return alone and len(window) == 2 and math.prod(window) <= _FEW and not op.attrs["transposed"]
+
+
+def depthwise(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
+    """A sum of shifted images, each times one weight to a channel."""
+    x, weight, *bias = operands
+    padding = (0, 0, *attrs["padding"])
+    padded = [size + 2 * edge for size, edge in zip(x.shape, padding, strict=True)]
+    image = allocate(torch.float32, padded, products.CHANNELS_LAST)
+    Pad(x, torch.float32, padding, padding, 0).assemble(schedule, image)
+    weights = schedule.dense(schedule.permute(weight, (1, 0, 2, 3)), products.CHANNELS_LAST, torch.float32)
+    terms: list[Term] = [
+        schedule.realize(schedule.reshape(item, (1, shape[1], 1, 1))).broadcast(shape) for item in bias
+    ]
+    steps = [stride * step for stride, step in zip(image.strides, (1, 1, *attrs["stride"]), strict=True)]
+    first = View.strided(image.buffer, shape, steps)
+    for (down, across), tap in zip(
+        itertools.product(*map(range, weight.shape[2:])), _layers(weights, (2, 3)), strict=True
+    ):
+        offset = down * attrs["dilation"][0] * image.strides[2] + across * attrs["dilation"][1] * image.strides[3]
+        terms.append(Expression.of("mul", torch.float32, first._replace(offset=offset), tap.broadcast(shape)))
+    return _combined("add", terms)
+
+
 def reduce(schedule: Schedule, x: Item, attrs: Mapping[str, Any], dtype: torch.dtype, shape: tuple[int, ...]) -> Item:
     how = attrs["how"]
     if 0 in x.shape:
         return filled(_IDENTITIES[how], dtype, shape)
+    if how in _PAIRWISE and dtype in FLOATS and math.prod(x.shape[dim] for dim in attrs["dims"]) <= _FEW:
+        return _combined(_PAIRWISE[how], _layers(schedule.plain(x), attrs["dims"]))
     dims = [dim for dim in memory_order(x) if dim in attrs["dims"]]
     order = _last(len(shape), dims)
     kept = [shape[dim] for dim in order[: len(order) - len(dims)]]

@@ -41,6 +41,8 @@ _ON_FLOAT_VECTORS = {
     "bitwise_or": "as_greater({0}, {1})",
     "bitwise_xor": "as_truth({0} != {1})",
 }
+# The C library's are slower, and are rounded better.
+_UNLESS_EXACT = {op: f"as_{op}({{0}})" for op in ("log", "log1p", "sin", "cos")}
 _FLOAT_CASTS = {
     torch.bfloat16: "as_round_bf16({0})",
     torch.float16: "as_round_f16({0})",
@@ -96,7 +98,7 @@ def translation_unit(functions: Mapping[str, str]) -> str:
 
 def function(expression: Expression, operands: Sequence[View], uniform: Sequence[bool]) -> tuple[str, int]:
     """An `as_body` without its header, and how many scratch rows it needs. A `uniform` operand is one number a row."""
-    writer = _Writer(any(map(_is_stepped, nodes(expression))))
+    writer = _Writer({inner for node in nodes(expression) if _is_stepped(node) for inner in nodes(node)})
     for number, (view, same) in enumerate(zip(operands, uniform, strict=True), 1):
         writer.operand(view, number, same)
     writer.lines.append(f"{_pointer(kind_of(expression.dtype), 0)};")
@@ -114,10 +116,12 @@ def _pointer(kind: Kind, number: int) -> str:
     return f"{_SCALARS[kind]} *row{number} = (void *)(tile->data[{number}] + r * tile->steps[{number}])"
 
 
-def _assignment(node: Expression, name: str, arguments: list[str]) -> str:
+def _assignment(node: Expression, name: str, arguments: list[str], exact: bool) -> str:
     """Whole float vectors where there is an instruction or a function for them; anything else a lane at a time."""
     kind, source = kind_of(node.dtype), kind_of(dtype_of(node.operands[-1]))
     declaration = f"{_VECTORS[kind]} {name}"
+    if kind is source is Kind.FLOAT and node.op in _UNLESS_EXACT and not exact:
+        return f"{declaration} = {_UNLESS_EXACT[node.op].format(*arguments)};"
     if kind is source is Kind.FLOAT and (node.op == "cast" or node.op in _ON_FLOAT_VECTORS):
         template = _FLOAT_CASTS.get(node.dtype, "{0}") if node.op == "cast" else _ON_FLOAT_VECTORS[node.op]
         if node.dtype is torch.bool and node.op in ("add", "sub"):
@@ -135,8 +139,8 @@ def _assignment(node: Expression, name: str, arguments: list[str]) -> str:
 class _Writer:
     """Writes the statements for one row: a sweep for each row op's argument, and a last one for the result."""
 
-    def __init__(self, exact: bool) -> None:
-        self.exact = exact
+    def __init__(self, exact: set[Expression]) -> None:
+        self.exact = exact  # the nodes whose last bit may decide a comparison or an index
         self.lines: list[str] = []
         self.scratch = 0
         self.rows: dict[Term, str] = {}  # what can be read from memory
@@ -171,8 +175,9 @@ class _Writer:
                 if isinstance(term, Expression) and term not in self.rows:
                     arguments = [name_of(operand) for operand in term.operands]
                     name = names[term] = f"t{len(body)}"
-                    rounding = f" AS_ROUND_NOW({name});" if self.exact and term.op in ("mul", "square", "cube") else ""
-                    body.append(_assignment(term, name, arguments) + rounding)
+                    exact = term in self.exact
+                    rounding = f" AS_ROUND_NOW({name});" if exact and term.op in ("mul", "square", "cube") else ""
+                    body.append(_assignment(term, name, arguments, exact) + rounding)
                 else:
                     name = names[term] = f"t{len(body)}"
                     vector = _VECTORS[kind_of(dtype_of(term))]

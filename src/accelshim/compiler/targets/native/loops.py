@@ -14,7 +14,8 @@ FINISHES = ("store", "sum", "prod", "max", "min", "argmax", "argmin", "cumsum")
 
 _TILE = 2048  # elements: a few staged operands of this size fit the first-level cache together
 _SHORT = 8  # a row shorter than this leaves most of a vector empty
-_CROSSWISE = (32, 64)  # the tile for an operand that is contiguous down the columns: whole cache lines both ways
+_VECTOR = 16  # the most floats in one
+_CROSSWISE = 32  # a tile's rows if an operand is contiguous down the columns: whole cache lines both ways
 
 
 def required(step: NativeStep | None) -> NativeStep:
@@ -32,7 +33,7 @@ def elementwise(term: Term, out: View) -> NativeStep | None:
         return None
     axes = _in_memory_order(axes, 0)
     if len(axes) > 1 and axes[-1].size < _SHORT:
-        axes.append(axes.pop(max(range(len(axes)), key=lambda index: axes[index].size)))
+        axes.append(axes.pop(max(range(len(axes)), key=lambda index: (min(axes[index].size, _SHORT), index))))
     return _step(term, views, axes, "store")
 
 
@@ -79,9 +80,10 @@ def _tile(axes: list[Axis], by_rows: bool) -> tuple[int, int]:
         if found and not crosswise:
             axes.insert(-1, axes.pop(found[0]))
             crosswise = True
-    width = columns.size if by_rows else min(columns.size, _CROSSWISE[1] if crosswise else _TILE)
+    widest = _TILE // min(axes[-2].size, _CROSSWISE) if crosswise else _TILE
+    width = columns.size if by_rows else min(columns.size, widest // _VECTOR * _VECTOR)
     height = _TILE // max(width, _SHORT)
-    return min(axes[-2].size, max(height, _CROSSWISE[0] // 2 if crosswise else 1)), width
+    return min(axes[-2].size, max(height, _VECTOR if crosswise else 1)), width
 
 
 def _label(term: Term, finish: str, elements: int) -> str:

@@ -45,7 +45,7 @@ def has_kernel(op: Op) -> bool:
         return False
     if op.kind not in _FLOAT_KERNELS:
         return True
-    if op.kind == "conv" and (op.attrs["groups"] != 1 or op.attrs["transposed"] or len(op.results[0].shape) > 4):
+    if op.kind == "conv" and not (products.is_plain_conv(op) or arithmetic.is_small_depthwise(op)):
         return False
     if op.kind in ("conv", "attention") and 0 in op.operands[0].shape:
         return False
@@ -223,6 +223,8 @@ class _Planner:
                 return arithmetic.cumsum(schedule, operands[0], attrs["dim"], dtype)
             case "matmul":
                 return products.matmul(schedule, operands[0], operands[1], op.results[0], variant)
+            case "conv" if attrs["groups"] > 1:
+                return arithmetic.depthwise(schedule, operands, attrs, shape)
             case "conv":
                 return products.conv(schedule, operands, attrs, op.results[0], variant)
             case "attention":

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from accelshim.compiler.program import Value
+from accelshim.compiler.program import Op, Value
 from accelshim.compiler.targets.native.assembly import Pad
 from accelshim.compiler.targets.native.cpu import extensions
 from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
@@ -148,6 +148,10 @@ def matmul(schedule: Schedule, a: Item, b: Item, result: Value, variant: int) ->
     left = describe(schedule.suited(a, describe))
     assert left is not None
     return defer(_Matmul(left, right, math.prod(shape[:-1]), variant), torch.float32, shape)
+
+
+def is_plain_conv(op: Op) -> bool:
+    return op.attrs["groups"] == 1 and not op.attrs["transposed"] and len(op.results[0].shape) <= 4
 
 
 def conv(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], result: Value, variant: int) -> Item:

@@ -89,13 +89,20 @@ class Schedule:
 
     def plain(self, item: Item) -> View:
         """`item` with one stride to a dimension."""
+        if isinstance(item, View) and not item.plain:
+            return self._compact(item, item.order)
         return self.suited(item, lambda view: view.plain, memory_order(item))
 
     def untangle(self, term: Term) -> Term:
         """`term` with copies in place of the views whose factors may keep one loop from walking them all."""
-        untangled = map_leaves(term, lambda view: self.dense(view) if max(map(len, view.dims)) > 1 else view)
+        untangled = map_leaves(term, lambda view: self._compact(view) if max(map(len, view.dims)) > 1 else view)
         assert untangled is not None
         return untangled
+
+    def _compact(self, view: View, order: Sequence[int] | None = None) -> View:
+        """As `dense`, but a dimension that is only a broadcast stays one."""
+        dims = tuple(factors if any(stride for _, stride in factors) else () for factors in view.dims)
+        return self.dense(view._replace(dims=dims), order).broadcast(view.shape)
 
     def move(self, item: Item, change: Callable[[View], View | None], *, keeps_rows: bool, keeps_all: bool) -> Item:
         """Apply a view op. `keeps_rows`: it leaves the last dimension alone; `keeps_all`: each element stays, once."""

@@ -23,7 +23,7 @@ def trials(program: Program) -> Iterator[tuple[int, Program]]:
     """The number of each op that is worth tuning, with a program whose last op is like it."""
     permuted = {op.results[0] for op in program.ops if op.kind == "permute"}
     for index, op in enumerate(program.ops):
-        if op.kind not in ("matmul", "conv", "attention") or not has_kernel(op):
+        if op.kind not in ("matmul", "conv", "attention") or not has_kernel(op) or op.attrs.get("groups", 1) > 1:
             continue
         b = Builder()
         if op.kind == "matmul":

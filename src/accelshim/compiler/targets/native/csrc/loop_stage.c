@@ -72,6 +72,16 @@ AS_INLINE void move_squares(as_patch p, int64_t dtype, int64_t columns, float *s
         }
 }
 
+typedef int8_t chars __attribute__((vector_size(AS_LANES), aligned(1), may_alias));
+
+static void read_bools(as_patch p, int64_t columns, float *staged, int64_t pitch) {
+    for (int64_t r = 0; r < p.rows; r++, staged += pitch)
+        for (int64_t j = 0; j < columns; j += AS_LANES) {
+            as_ivec truth = __builtin_convertvector(*(const chars *)(p.data + r * p.row_stride + j) != 0, as_ivec);
+            as_store(staged + j, (as_vec)(truth & (as_ivec)as_splat(1)));
+        }
+}
+
 /* Returns how many columns it has moved. */
 AS_INLINE int64_t move_vectors(as_patch p, char *staged, int64_t pitch, int writing) {
     int64_t columns = p.columns / AS_LANES * AS_LANES, bytes = as_element_bytes(p.dtype);
@@ -81,6 +91,10 @@ AS_INLINE int64_t move_vectors(as_patch p, char *staged, int64_t pitch, int writ
             memcpy(writing ? there : here, writing ? here : there, (size_t)(p.columns * bytes));
         }
         return p.columns;
+    }
+    if (p.dtype == AS_BOOL && p.column_stride == 1 && !writing) {
+        read_bools(p, columns, (float *)staged, pitch);
+        return columns;
     }
     if (p.dtype > AS_F16) return 0;
     if (p.column_stride == 1) move_rows(p, columns, (float *)staged, pitch, writing);
