@@ -66,7 +66,8 @@ class Options:
         for name in given:
             if name not in names:
                 raise unknown_choice("option", name, names)
-        options = cls(**given)
+        # Copies, so that a list which the caller edits and passes again counts as another setting.
+        options = cls(**{name: v.copy() if isinstance(v, list | set | dict) else v for name, v in given.items()})
         return dataclasses.replace(
             options,
             compile=not env_switch("ACCELSHIM_DISABLE_COMPILE") and options.compile,

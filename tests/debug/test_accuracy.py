@@ -35,6 +35,13 @@ def test_a_sound_model_passes_and_nothing_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_rounding_in_bfloat16_is_no_difference(tmp_path):
+    model = enable_accel(Stack().to(torch.bfloat16), strict=True)
+    with check_accuracy(tmp_path) as errors, torch.inference_mode():
+        model(rows().bfloat16())
+    assert 1e-4 < errors["Stack.blocks.0"] < 1e-2
+
+
 def test_a_wrong_pass_is_caught_in_the_first_region_it_spoils_and_the_script_reproduces_it(tmp_path):
     model = enable_accel(Stack(F.silu, F.gelu, F.gelu), passes_before=[gelu_becomes_relu], strict=True)
     with pytest.raises(AccuracyError, match="relative error") as caught, check_accuracy(tmp_path / "my cases"):

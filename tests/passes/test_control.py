@@ -55,6 +55,13 @@ def test_a_pass_and_an_edit_to_it_take_effect_on_a_warm_cache(when):
     torch.testing.assert_close(run()[0], Stack()(rows()))
 
 
+def test_a_list_that_is_edited_and_passed_again_takes_effect():
+    model, passes = Stack(), []
+    enable_accel(model, passes_before=passes)(rows())
+    passes.append(gelu_becomes_relu)
+    torch.testing.assert_close(enable_accel(model, passes_before=passes)(rows()), Stack(F.relu)(rows()))
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [(lambda graph, device: 1 / 0, "ZeroDivisionError"), (lambda graph, device: graph, "return how often it fired")],
