@@ -13,6 +13,7 @@ import torch
 
 from accelshim._torch_private import capture as private
 from accelshim.compiler.binding import Binding
+from accelshim.compiler.capture.step import current
 from accelshim.compiler.program import Origin, Program
 from accelshim.errors import CompileError
 from accelshim.report import Timing
@@ -56,8 +57,11 @@ class Compiled:
 
     def loaded(self, args: Sequence[Any], where: str) -> Loaded:
         """Raises CompileError if this call cannot be run compiled; nothing has happened then."""
-        if self._updated:
+        checked = current.unchanged
+        if self._updated and (checked is None or self not in checked):
             self._refuse_overlap(args)
+            if checked is not None:
+                checked[self] = None
         return self.loaded_at(self.sizes(args), where)
 
     def loaded_at(self, sizes: tuple[int, ...], where: str) -> Loaded:

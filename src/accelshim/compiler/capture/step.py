@@ -47,6 +47,7 @@ def all_eager() -> contextlib.AbstractContextManager[bool]:
 def modules_unchanged() -> contextlib.AbstractContextManager[Any]:
     """A promise that no code which could change a module or a global runs in this block, such as a decoding loop.
 
-    Each region then checks those facts once, and the facts about its arguments at every call.
+    Each region then checks those facts once, and the facts about its arguments at every call. That what it writes to
+    shares no memory with its other inputs is checked once too.
     """
     return _setting("unchanged", {})
