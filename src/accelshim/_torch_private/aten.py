@@ -1,7 +1,5 @@
 """The dispatcher, fake tensors and torch's own decompositions."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -34,23 +32,3 @@ __getattr__ = lazy(globals(), NAMES)
 
 def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
-
-
-@contextlib.contextmanager
-def unguarded_conv_choice() -> Iterator[None]:
-    """A fake convolution asks which kernel eager would use, which guards on the size of the image for nothing.
-
-    Only tracing calls that function, so hold Dynamo's lock around this.
-    """
-    choose = torch._C._select_conv_backend
-
-    def unguarded(x: Any, *args: Any, **kwargs: Any) -> Any:
-        shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
-        with shapes.suppress_guards() if shapes else contextlib.nullcontext():
-            return choose(x, *args, **kwargs)
-
-    torch._C._select_conv_backend = unguarded
-    try:
-        yield
-    finally:
-        torch._C._select_conv_backend = choose

@@ -16,7 +16,7 @@ import torch
 from torch.fx import GraphModule
 
 from accelshim._torch_private import capture as private
-from accelshim._torch_private.aten import unguarded_conv_choice
+from accelshim._torch_private.shapes import fewer_guards
 from accelshim.compiler.capture.facts import Change, Facts
 from accelshim.compiler.capture.reading import Reader
 from accelshim.errors import CompileError
@@ -101,7 +101,7 @@ def tracing() -> Iterator[None]:
     with private.compile_lock, torch.inference_mode(False), torch.set_grad_enabled(grad), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"torch\.")  # advice on torch.compile, which the user did not call
         warnings.filterwarnings("ignore", "Dynamo ")
-        with unguarded_conv_choice(), _rare_collections():
+        with fewer_guards(), _rare_collections():
             yield
 
 

@@ -1,0 +1,49 @@
+"""Two of torch's shape rules guard on symbolic sizes for no need, and each such guard can cost a trace."""
+
+import contextlib
+import functools
+import math
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from accelshim._torch_private import lazy
+
+NAMES = {
+    "choose_conv": "torch._C:_select_conv_backend",
+    "is_contiguous": "torch._prims_common:is_contiguous_or_false",
+    "reshape": "torch._refs:_reshape_view_helper_core_alg",
+    "row_major": "torch._prims_common:make_contiguous_strides_for",
+}
+
+__getattr__ = lazy(globals(), NAMES)
+
+
+@contextlib.contextmanager
+def fewer_guards() -> Iterator[None]:
+    """Replaces both rules by ones that give the same answers. Only tracing uses them, so hold Dynamo's lock."""
+    with contextlib.ExitStack() as stack:
+        for name, replacement in (("choose_conv", _choose_conv), ("reshape", _reshape)):
+            module, _, attribute = NAMES[name].partition(":")
+            owner = pkgutil.resolve_name(module)
+            stack.callback(setattr, owner, attribute, original := getattr(owner, attribute))
+            setattr(owner, attribute, functools.partial(replacement, original))
+        yield
+
+
+def _choose_conv(original: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Which kernel eager would use depends on the image's size, and decides nothing but a layout."""
+    shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+    with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+        return original(x, *args, **kwargs)
+
+
+def _reshape(original: Callable[..., Any], x: torch.Tensor, shape: Sequence[Any], allow_copy: bool) -> Any:
+    """The original pairs old sizes with new ones, and so tells square images from others. A dense tensor needs none."""
+    before, after = math.prod(x.shape), math.prod(shape)
+    symbolic = isinstance(before, torch.SymInt) and isinstance(after, torch.SymInt)
+    if symbolic and before.node.expr == after.node.expr and __getattr__("is_contiguous")(x):
+        return x.as_strided(shape, __getattr__("row_major")(tuple(shape)))
+    return original(x, shape, allow_copy)
