@@ -44,9 +44,11 @@ def save(results: Any, path: Path, fps: int) -> list[Path]:
         if not isinstance(first, Image.Image):
             raise OptionError(f"The pipeline returned {type(first).__name__}; only pictures and videos can be saved.")
         paths.append(path if number == 1 else path.with_stem(f"{path.stem}-{number}"))
-        animation = {"save_all": True, "append_images": rest, "duration": round(1000 / fps), "loop": 0} if rest else {}
         with replacing(paths[-1]) as partial:
-            first.save(partial, **animation)
+            if rest:
+                first.save(partial, save_all=True, append_images=rest, duration=round(1000 / fps), loop=0)
+            else:
+                first.save(partial)
     return paths
 
 

@@ -92,7 +92,8 @@ def _run_eager(call: RegionCall, inputs: Any) -> tuple[dict[str, Any], dict[str,
                 stack.enter_context(torch.random.fork_rng(devices=[place], device_type=place.type))
         result = call.eager(*args, **kwargs)
     eager = outcome(result, call.module, args, kwargs)
-    if any(b is not buffers.get(name) or not torch.equal(b, before[name]) for name, b in eager["buffers"].items()):
+    after = eager["buffers"]
+    if any(after[name] is not buffers.get(name) or not torch.equal(after[name], before[name]) for name in after):
         eager = _copied(eager, call.where)
         for name, buffer in buffers.items():
             owner, _, attribute = name.rpartition(".")

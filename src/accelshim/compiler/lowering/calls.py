@@ -37,7 +37,7 @@ def call(b: Context, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], ro
     encoded = encode(args, fake_args)
     named = {name: encode(item, fake_kwargs[name]) for name, item in kwargs.items()}
     mutates = tuple(number for name in written(op) for number in _numbers(named.get(name)))
-    attrs = {name: tuple(numbers) for name, numbers in lists.items()}
+    attrs: dict[str, Any] = {name: tuple(numbers) for name, numbers in lists.items()}
     attrs |= {"args": encoded, "kwargs": tuple(sorted(named.items())), "mutates": mutates}
     fake = b.node.meta.get("val")
     attrs["orders"] = tuple(_order(*real_view(tensor)[1:]) for tensor in _tensors(fake))

@@ -199,12 +199,11 @@ def _share_heads(node: Any) -> None:
 def pin_kernel(graph: GraphModule, name: str) -> None:
     """Have the registry's kernel `name` compute attention, wherever the operands are the batch of heads it expects."""
     for node in m.nodes(graph, fused_ops.attention):
-        query, key, value, mask, scale, causal = node.args
+        query, key, value, mask, scale, causal = m.arguments(node).values()
         if val(query).dim() > 4 or not all(m.same_shape(shape(t)[:-3], shape(query)[:-3]) for t in (key, value)):
             continue
-        if not m.same_shape(shape(key)[:-2], shape(value)[:-2]) or not m.same_shape(
-            shape(node)[:-1], shape(query)[:-1]
-        ):
+        heads_agree = m.same_shape(shape(key)[:-2], shape(value)[:-2])
+        if not heads_agree or not m.same_shape(shape(node)[:-1], shape(query)[:-1]):
             continue
         rewrite = Rewrite(node)
         tensors = [None if t is None else rewrite.at_rank(t, 4) for t in (query, key, value, mask)]

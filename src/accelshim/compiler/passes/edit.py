@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -138,8 +137,7 @@ class Rewrite:
         if not isinstance(like, torch.Tensor) or same_strides(like, val(node)):
             return node
         with faking(self.graph):
-            later = functools.cmp_to_key(lambda i, j: -1 if like.stride(i) > like.stride(j) else 1)
-            order = sorted(range(like.dim()), key=later)
+            order = sorted(range(like.dim()), key=like.stride().__getitem__, reverse=True)
             if val(node).permute(order).is_contiguous():  # `like` has gaps or repeats, which no copy would have
                 return node
         wide = [dim for dim in order if not same(like.shape[dim], 1)]

@@ -30,7 +30,7 @@ def split_as_slices(graph: GraphModule, device: Device) -> int:
             symbolic = isinstance(size, Node) or isinstance(bounds[-1], Node)
             bounds.append(rewrite.call(operator.add, bounds[-1], size) if symbolic else bounds[-1] + size)
         bounds[-1] = None
-        used = {user.args[1] for user in node.users}
+        used: set[Any] = {user.args[1] for user in node.users}
         rewrite.finish({i: rewrite.call(aten.slice.Tensor, x, dim, bounds[i], bounds[i + 1]) for i in sorted(used)})
     return len(splits)
 

@@ -27,7 +27,7 @@ def _mean_square(node: Any) -> tuple[Any, float] | None:
     if not m.is_op(mean, aten.mean.dim):
         return None
     given = m.arguments(mean)
-    square, dims = given["self"], given["dim"] or ()
+    square, dims = given["self"], given["dim"] or []
     if not (given["keepdim"] and len(dims) == 1 and m.is_last(dims[0], square) and m.same_type(mean, square)):
         return None
     if m.is_op(square, aten.pow.Tensor_Scalar) and square.args[1] == 2:
