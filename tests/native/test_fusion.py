@@ -166,6 +166,20 @@ def test_a_sibling_waits_for_what_its_epilogue_reads():
     ]
 
 
+def test_siblings_merge_into_a_concatenation_and_not_ahead_of_what_they_overwrite():
+    def joint(b, x, y, first, second):
+        queries = [b.unary("exp", linear(b, item, first)) for item in (x, y)]
+        return [*queries, b.cat([linear(b, y, second), linear(b, x, second)], 0)]
+
+    def overwrite(b, x, y, first, second):
+        early = b.unary("exp", linear(b, x, first))
+        return [early, b.update_slice(b.unary("neg", b.cat([early, early], 0)), linear(b, x, second), 0, 1)]
+
+    inputs = sample(9, 7), sample(9, 7, seed=1), sample(5, 7) / 4, sample(5, 7, seed=1)
+    assert kinds(check(joint, *inputs)).count("matmul") == 2
+    assert kinds(check(overwrite, *inputs)).count("matmul") == 2
+
+
 def test_producers_write_into_a_concatenation():
     def write(b, x, y, weight):
         return b.cat([linear(b, x, weight), b.unary("exp", y)], 1)

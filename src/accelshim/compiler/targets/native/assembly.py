@@ -80,6 +80,7 @@ class Overwrite(_Assembly):
 
     def assemble(self, schedule: Schedule, out: View) -> None:
         source, *indices = self.operands
+        schedule.overwritten.add(out.buffer)
         if self.x is not out:
             schedule.store(self.x, out)
         if 0 in source.shape:

@@ -105,7 +105,9 @@ class _Planner:
                 self._define(op.results[0], self._build(op, operands, self.choices.get(index, 0)))
         self._update()
         steps = self.schedule.steps
-        return Plan(inputs, outputs, steps if "native_siblings" in self.schedule.disabled else merge_siblings(steps))
+        if "native_siblings" not in self.schedule.disabled:
+            steps = merge_siblings(steps, self.schedule.overwritten)
+        return Plan(inputs, outputs, steps)
 
     def _operands(self, op: Op) -> list[Item]:
         if op.kind not in ELEMENTWISE:  # only a loop can share the work of an operand that it is given twice

@@ -37,6 +37,7 @@ class Schedule:
     def __init__(self, disabled: Collection[str]) -> None:
         self.steps: list[Step] = []
         self.disabled = disabled
+        self.overwritten: set[Buffer] = set()  # those in which some element is written twice
         self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
 
     def store(self, item: Item, out: View) -> None:

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from accelshim.compiler.targets.native.steps import NativeStep, Step, Word
-from accelshim.compiler.targets.native.views import Role
+from accelshim.compiler.targets.native.views import Buffer, Role
 
 # These follow kernels.h.
 _MAX_PRODUCTS = 3
 _COUNT_WORD = 9  # of `as_matmul_args`; what comes before it describes the left operand
 
 
-def merge_siblings(steps: list[Step]) -> list[Step]:
-    """Move each product up into an earlier one of the same left operand, unless a step between them is in the way."""
+def merge_siblings(steps: list[Step], overwritten: Collection[Buffer]) -> list[Step]:
+    """Move each product up into an earlier one of the same left operand, if all that it reads is ready by then.
+
+    Outside the buffers that are `overwritten` each element is written once, so it cannot be written too early.
+    """
     merged: list[Step] = []
     first: dict[tuple[Word, ...], int] = {}
-    written: dict[object, int] = {}
-    touched: dict[object, int] = {}
+    written: dict[Buffer, int] = {}
     for step in steps:
         place = len(merged)
         if isinstance(step, NativeStep) and step.kernel == "matmul":
-            left = tuple(step.words[:_COUNT_WORD])
+            (out,), left = step.writes, tuple(step.words[:_COUNT_WORD])
             at = first.get(left, -1)
-            ready = all(written.get(buffer, -1) < at for buffer in step.buffers)
-            host = merged[at] if at >= 0 else None
-            free = all(touched.get(buffer, -1) < at and buffer.role is not Role.INPUT for buffer in step.writes)
-            if isinstance(host, NativeStep) and ready and free and _take(host, step):
+            ready = all(written.get(buffer, -1) < at for buffer in step.buffers if buffer is not out)
+            free = out not in overwritten and out.role is not Role.INPUT
+            if ready and free and isinstance(host := merged[at], NativeStep) and _take(host, step):
                 place = at
             else:
                 first[left] = place
         if place == len(merged):
             merged.append(step)
-        for buffer in step.buffers:
-            touched[buffer] = max(place, touched.get(buffer, -1))
-        written.update(dict.fromkeys(step.writes, place))
+        for buffer in step.writes:
+            written[buffer] = max(place, written.get(buffer, -1))
     return merged
 
 
