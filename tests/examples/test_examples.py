@@ -96,3 +96,15 @@ def test_context_parallelism_composes_with_compiled_blocks(tmp_path):
     assert levels_apart(tmp_path / "out/flux.png", stock("flux", prompt="fog")) <= 1
     assert "all_to_all" in out
     assert re.search(r"fallbacks +none", out)
+
+
+def test_the_buckets_example_compiles_nothing_during_a_request(example, capsys):
+    assert accel_report(example("buckets.py")["pipe"]).to_dict()["eager_calls"] == 0
+    assert "3 pictures from 20 tokens" in capsys.readouterr().out
+
+
+def test_the_export_example_runs_its_package(example, monkeypatch):
+    monkeypatch.setenv("CC", "")  # so that the example's own setting is undone
+    report = accel_report(example("export.py")["pipe"]).to_dict()
+    assert (report["target"], report["traces"], report["builds"]) == ("native", 0, 0)
+    assert report["compiled_calls"] > 0

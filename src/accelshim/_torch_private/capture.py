@@ -33,6 +33,7 @@ NAMES = {
     "function_modes_lifted": "torch._dynamo.variables.torch_function:torch_function_mode_stack_state_mgr",
     "functorch_active": "torch._C:_are_functorch_transforms_active",
     "guard_helpers": "torch._dynamo.guards:_get_closure_vars",
+    "forget_imports": "torch._dynamo.symbolic_convert:_import_module.cache_clear",
     "metrics_context": "torch._dynamo.utils:get_metrics_context",
     "OperatorBase": "torch._ops:OperatorBase",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",

@@ -72,6 +72,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     namespace = {"__name__": "accelshim_region", "__builtins__": vars(builtins), "_outputs": _outputs}
     namespace["_forget_undone_changes"] = private.forget_undone_changes
     function = types.FunctionType(_region.__code__, namespace)
+    private.forget_imports()  # it would guard on a module that has since been imported anew
     try:
         with (
             private.dynamo_config.patch(_SETTINGS),
