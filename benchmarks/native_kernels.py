@@ -1,4 +1,4 @@
-"""Each native kernel beside torch's, in Markdown: `python -m benchmarks.kernels [WORD ...]`.
+"""Each native kernel beside torch's, in Markdown: `python -m benchmarks.native_kernels [WORD ...]`.
 
 Words choose the rows whose names contain one. The caches are emptied before every call, since a model's weights come
 from main memory too. Ours is the time inside the kernels, and torch's is the whole call. The best round counts.
@@ -16,8 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from accelshim import enable_accel
-from accelshim.cli.contest import relative_error, timed, twin
+from accelshim.cli.contest import relative_error, timed
 from accelshim.compiler.targets import native
 from benchmarks import machine
 
@@ -25,23 +24,14 @@ _FLUSH_FLOATS = 32_000_000
 
 
 class Case(NamedTuple):
-    model: nn.Module
+    model: Callable[..., torch.Tensor]
     inputs: list[torch.Tensor]
     reads: int = 0  # bytes, where memory is the limit
 
 
-class _Function(nn.Module):
-    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.function(*inputs)
-
-
 def matmul(m: int, k: int, n: int, dtype: torch.dtype = torch.float32, transposed: bool = False) -> Case:
     weight = torch.randn(k, n, dtype=dtype) if transposed else torch.randn(n, k, dtype=dtype).T
-    return Case(_Function(torch.matmul), [torch.randn(m, k, dtype=dtype), weight], weight.nbytes if m <= 8 else 0)
+    return Case(lambda a, b: a @ b, [torch.randn(m, k, dtype=dtype), weight], weight.nbytes if m <= 8 else 0)
 
 
 def conv(size: int, channels: int, stride: int = 1, before: Callable[[int], list[nn.Module]] = lambda _: []) -> Case:
@@ -51,8 +41,8 @@ def conv(size: int, channels: int, stride: int = 1, before: Callable[[int], list
 
 def attention(heads: int, kv_heads: int, queries: int, keys: int, depth: int) -> Case:
     query, key, value = torch.randn(1, heads, queries, depth), *torch.randn(2, 1, kv_heads, keys, depth)
-    model = _Function(lambda *inputs: F.scaled_dot_product_attention(*inputs, enable_gqa=True))
-    return Case(model, [query, key, value], 2 * key.nbytes if queries == 1 else 0)
+    reads = 2 * key.nbytes if queries == 1 else 0
+    return Case(lambda *inputs: F.scaled_dot_product_attention(*inputs, enable_gqa=True), [query, key, value], reads)
 
 
 def _normed(channels: int) -> list[nn.Module]:
@@ -85,8 +75,9 @@ CASES: dict[str, Callable[[], Case]] = {
 
 @torch.no_grad()
 def measure(case: Case, rounds: int) -> str:
-    ours, flush = twin(case.model), torch.ones(_FLUSH_FLOATS)
-    enable_accel(ours, target="native", strict=True, disable=["native_autotune"])
+    torch.compiler.reset()
+    options = {"target": "native", "strict": True, "disable": ["native_autotune"]}
+    ours, flush = torch.compile(case.model, backend="accelshim", options=options), torch.ones(_FLUSH_FLOATS)
     error = relative_error(ours(*case.inputs), case.model(*case.inputs))
     theirs = seconds = math.inf
     for _ in range(rounds):
