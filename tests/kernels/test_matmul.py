@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels import calls
-from tests.kernels.tensors import THREADS, apply_posts, assert_matches, noise, some_posts
+from tests.kernels.tensors import ACTIVATIONS, THREADS, apply_posts, assert_matches, noise, some_posts
 
 
 def product(rng, groups, rows, k, n, own_b=False):
@@ -81,3 +81,25 @@ def test_nan_and_infinity_reach_only_their_own_rows_and_columns(run, m, order):
     a, b = noise(rng, (1, m, 37)), noise(rng, (37, 21), order)
     a[0, 1, 36], b[36, 20], b[0, 3] = torch.nan, torch.inf, -torch.inf
     check(run, a, [(b, noise(rng, (1, m, 21)), [])], 2)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_over_the_whole_range(run, name):
+    sizes = torch.cat([torch.linspace(0, 100, 5000), torch.logspace(-30, 30, 200)])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, torch.nan])])
+    out = torch.empty(1, 1, len(x))
+    run(calls.matmul(torch.ones(1, 1, 1), [(x[None], out, [(name,)])]), 1)
+    torch.testing.assert_close(out[0, 0].double(), ACTIVATIONS[name](x.double()), rtol=5e-7, atol=2e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_halves_widen_exactly_and_round_as_torch_does(run, dtype):
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    wide = torch.empty(1, 1, len(every))
+    run(calls.matmul(torch.ones(1, 1, 1), [(every[None], wide, [])]), 2)
+    torch.testing.assert_close(wide[0, 0], every.float(), rtol=0, atol=0, equal_nan=True)
+
+    x = torch.cat([wide[0, 0], wide[0, 0, 1:] / 2 + wide[0, 0, :-1] / 2, wide[0, 0] * 1.003])  # with every tie
+    narrow = torch.empty(1, 1, len(x), dtype=dtype)
+    run(calls.matmul(torch.ones(1, 1, 1), [(x[None], narrow, [])]), 2)
+    torch.testing.assert_close(narrow[0, 0], x.to(dtype), rtol=0, atol=0, equal_nan=True)

@@ -5,7 +5,7 @@
 #include "team.h"
 
 enum { MOST_ROWS = 32, ROW_TILE = 4, SUM_FLOATS = 16384, SWEEP_STREAMS = 8, SWEEP_PARTS = 8, LONG_ROW = 16384 };
-enum { FETCH_AHEAD_BYTES = 512 };
+enum { FETCH_AHEAD_BYTES = 512, FAR_FETCH_AHEAD_BYTES = 2048 };
 
 int as_thin_suits(const as_matmul_args *args) {
     if (args->m == 0 || args->m > MOST_ROWS || args->k == 0) return 0;
@@ -83,7 +83,8 @@ static int tile_cols(const thin_rows *x) { return x->m == 1 ? 4 : 3; }
 AS_INLINE void dot_tiles(float *sums, const thin_rows *x, dot_tile tile, int64_t stride, int64_t count, int64_t dtype) {
     int64_t passes = as_ceil_div(x->m, ROW_TILE), fetch_step = AS_LINE / passes, share = stride / passes;
     for (; count--; sums++, tile.b += stride) {
-        uintptr_t fetch = (uintptr_t)tile.b + FETCH_AHEAD_BYTES * (passes > 1 ? 2 : 1) + (passes - 1) * share;
+        uintptr_t fetch =
+            (uintptr_t)tile.b + (x->m > 1 ? FAR_FETCH_AHEAD_BYTES : FETCH_AHEAD_BYTES) + (passes - 1) * share;
         if (x->m == 1) dot(sums, x->a, x, tile, fetch, AS_LINE, 1, 4, dtype);
         else
             for (int64_t row = 0; row < x->m; row += ROW_TILE, fetch += share)

@@ -1,17 +1,20 @@
 #include "stages.h"
 
-enum { TASKS_PER_THREAD = 8, LINE_FLOATS = 16, SHARED_FLOATS = 8 << 20 };
+enum { TASKS_PER_THREAD = 8, LINE_FLOATS = 16 };
+
+/* The bound on all the buffers together. */
+static int64_t most_floats(int64_t threads) { return as_max(8 << 20, threads * (768 << 10)); }
 
 static int takes_whole_blocks(const as_stages *stages, int64_t threads) {
     if (threads == 1) return 1;
     int plenty = stages->blocks >= TASKS_PER_THREAD * threads || (stages->tasks == 1 && stages->blocks >= threads);
-    return plenty && stages->packed_floats * threads <= SHARED_FLOATS;
+    return plenty && stages->packed_floats * threads <= most_floats(threads);
 }
 
 static int64_t buffer_count(const as_stages *stages, int64_t threads) {
     if (takes_whole_blocks(stages, threads)) return threads;
     int64_t wanted = as_ceil_div(TASKS_PER_THREAD * threads, stages->tasks);
-    return as_max(1, as_min(as_min(wanted, stages->blocks), SHARED_FLOATS / as_max(1, stages->packed_floats)));
+    return as_max(1, as_min(as_min(wanted, stages->blocks), most_floats(threads) / as_max(1, stages->packed_floats)));
 }
 
 int64_t as_stages_bytes(const as_stages *stages, int64_t threads) {
