@@ -79,7 +79,7 @@ def enable_accel(
             if execution_device(obj) != origin:
                 move(obj, origin)
             if _enabled.get(obj) is not before:
-                _replace(obj, before and before.subject, before and before.target)
+                _replace(obj, before.subject if before else None, before.target if before else None)
             raise
     return obj
 

@@ -67,7 +67,8 @@ class Options:
             if name not in names:
                 raise unknown_choice("option", name, names)
         # Copies, so that a list which the caller edits and passes again counts as another setting.
-        options = cls(**{name: v.copy() if isinstance(v, list | set | dict) else v for name, v in given.items()})
+        copies: Any = {name: v.copy() if isinstance(v, list | set | dict) else v for name, v in given.items()}
+        options = cls(**copies)
         return dataclasses.replace(
             options,
             compile=not env_switch("ACCELSHIM_DISABLE_COMPILE") and options.compile,

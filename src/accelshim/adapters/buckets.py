@@ -114,7 +114,8 @@ def _in_batches(
     if batch in (0, _bucket(batch, buckets)):
         return call(arguments)
     _require_stock(model)
-    results, counts = [], []
+    results: list[Any] = []
+    counts: list[int] = []
     while (start := sum(counts)) < batch:
         size = _bucket(batch - start, buckets) or int(max(buckets))
         counts.append(min(size, batch - start))

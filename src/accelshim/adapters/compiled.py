@@ -52,11 +52,12 @@ class _Installation:
         claim = self.claims[-1] if self.claims else None
         if claim is not None and claim.options == self.options:
             return
-        shared = claim and Shared(Compiler(claim.options, Ledger()))
-        self.undo()
-        if claim is None or shared is None:
+        if claim is None:
+            self.undo()
             del _installations[model]
             return
+        shared = Shared(Compiler(claim.options, Ledger()))
+        self.undo()
         self.options, self.ledger, self.shared = claim.options, shared.compiler.ledger, weakref.ref(shared)
         self.undo = claim.install(model, claim.where, shared)
 

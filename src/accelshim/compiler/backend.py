@@ -39,7 +39,7 @@ class Compiler:
         self.options = options
         self.ledger = ledger
         self.package = None if options.package is None else Package.read(options.package)
-        self.cache = Cache(options.cache_dir, self.package and self.package.entries)
+        self.cache = Cache(options.cache_dir, self.package.entries if self.package else None)
         self.forbidden = False  # after a warm-up, a server may rule out tracing and building
         self._targets: dict[torch.device, tuple[Target | Delegate, Context]] = {}
         self._packaged: set[torch.device] = set()  # where the package's binaries run
@@ -53,7 +53,11 @@ class Compiler:
         place = place_of(fakes)
         target, context = self.target(place)
         context = dataclasses.replace(context, dump=dumper(self.options, where))
-        dump_graph = lambda name, graph: self.options.dump_dir and context.dump(name, graph_text(graph))  # noqa: E731
+
+        def dump_graph(name: str, graph: GraphModule) -> None:
+            if self.options.dump_dir:
+                context.dump(name, graph_text(graph))
+
         with _as_compile_error():
             dump_graph("dynamo.py", graph)
             binding = bind(graph, place)

@@ -88,7 +88,7 @@ def bind(graph: GraphModule, place: torch.device) -> Binding:
         return from_sympy(expr.xreplace({s: type(s)(name, **s.assumptions0) for s, name in symbols.items()}))
 
     output = graph.graph.output_node()
-    computed: list[Node] = []
+    computed: list[Any] = []
     results: list[list[Any]] = []
     for node in output.args[0]:  # type: ignore[union-attr]
         value = node.meta["example_value"] if isinstance(node, Node) else node

@@ -56,7 +56,8 @@ def gathering() -> Iterator[None]:
     if not current.allowed or current.jobs is not None:
         yield
         return
-    current.jobs = jobs = {}
+    jobs: dict[Hashable, Job] = {}
+    current.jobs = jobs
     try:
         yield
     finally:

@@ -7,7 +7,6 @@ flags, code), and not with what changes at every step (counters, the contents of
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,23 +14,23 @@ import torch
 from accelshim._torch_private import modules as private
 
 
-def outline(module: torch.nn.Module, args: Any, kwargs: Any) -> Hashable:
+def outline(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
     return tuple(map(_of_module, module.modules())), _of_argument(args), _of_argument(kwargs)
 
 
-def _of_module(module: torch.nn.Module) -> Hashable:
+def _of_module(module: torch.nn.Module) -> object:
     attributes = tuple((name, _of_attribute(value)) for name, value in vars(module).items() if name[0] != "_")
     weights = tuple((type(weight), weight.dtype, weight.device) for weight in module.parameters(recurse=False))
     return type(module), _code(type(module).forward), tuple(map(_code, private.hooks(module))), attributes, weights
 
 
-def _of_attribute(value: Any) -> Hashable:
+def _of_attribute(value: Any) -> object:
     if isinstance(value, bool | str):
         return value
     return _code(value) if callable(value) else type(value)
 
 
-def _of_argument(value: Any) -> Hashable:
+def _of_argument(value: Any) -> object:
     if isinstance(value, torch.Tensor):
         return type(value), value.dtype, value.ndim
     if isinstance(value, dict):
@@ -39,7 +38,7 @@ def _of_argument(value: Any) -> Hashable:
     return tuple(map(_of_argument, value)) if isinstance(value, tuple) else _of_attribute(value)
 
 
-def _code(function: Any) -> Hashable:
+def _code(function: Any) -> object:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__code__", None) or (type(function), getattr(type(function).__call__, "__code__", None))
