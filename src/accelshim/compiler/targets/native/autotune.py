@@ -9,13 +9,14 @@ import ctypes
 import dataclasses
 import itertools
 import math
+import mmap
 import time
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
 from accelshim.compiler.cache import Cache
-from accelshim.compiler.program import Input, Program
+from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Executable
 from accelshim.compiler.targets.native.planner import LIBRARY, make_plan
 from accelshim.compiler.targets.native.steps import NativeStep
@@ -97,11 +98,13 @@ def _arguments(trial: Program) -> Iterator[list[torch.Tensor]]:
     first, moving, *rest = trial.inputs
     count = math.prod(moving.value.shape)
     places = min(_ROUNDS * 4, max(1, 2 * WEIGHT_BYTES // (count * moving.value.dtype.itemsize)))
-    pool = torch.full((places, count), 0.01, dtype=moving.value.dtype, device="cpu")
-    fixed = [_filled(item) for item in (first, *rest)]
+    pool = _filled(moving.value.dtype, places, count)
+    fixed = [_filled(item.value.dtype, *item.value.shape) for item in (first, *rest)]
     for place in itertools.cycle(pool):
         yield [fixed[0], place.view(moving.value.shape), *fixed[1:]]
 
 
-def _filled(item: Input) -> torch.Tensor:
-    return torch.full(item.value.shape, 0.01, dtype=item.value.dtype, device="cpu")
+def _filled(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """In memory that goes back to the system afterwards; the C library would hold on to it."""
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize)
+    return torch.frombuffer(memory, dtype=dtype).view(shape).fill_(0.01)

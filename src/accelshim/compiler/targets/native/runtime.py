@@ -6,7 +6,7 @@ import array
 import collections
 import ctypes
 import functools
-import os
+import math
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -17,13 +17,12 @@ import torch
 from accelshim.compiler.program import Op, Program
 from accelshim.compiler.targets import torch_ops
 from accelshim.compiler.targets.base import Executable
-from accelshim.compiler.targets.native import profiling
+from accelshim.compiler.targets.native import process, profiling
 from accelshim.compiler.targets.native.binary import LITERALS, Binary
 from accelshim.compiler.targets.native.libraries import open_library
 
 _CPU = torch.device("cpu")
 _data_ptr = torch.Tensor.data_ptr
-_OMP_PAUSE_SOFT = 1
 
 # By `as_status`. The types are those that eager raises.
 _ERRORS: dict[int, tuple[type[Exception], str]] = {
@@ -34,18 +33,6 @@ _ERRORS: dict[int, tuple[type[Exception], str]] = {
     ),
     3: (RuntimeError, "ZeroDivisionError: an integer is divided by zero in a compiled region"),
 }
-
-
-def _end_idle_threads() -> None:
-    """OpenMP's threads do not survive a fork, and a child that expects them hangs. We use them for work so small that
-    eager would not, so they are ended before a fork; parent and child each start new ones when they need them."""
-    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
-    if pause is not None and torch.get_num_threads() > 1:
-        pause(_OMP_PAUSE_SOFT)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_end_idle_threads)
 
 
 def _address(words: array.array[int]) -> int:
@@ -151,9 +138,13 @@ def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
     layouts = [(value.shape, strides, value.dtype) for value, strides in program.outputs]
     spare = [None] * (header["slots"] - (LITERALS + 1) - len(program.inputs) - len(layouts))
     zeros = [0] * len(spare)
+    sizes = [math.prod(shape) * dtype.itemsize for shape, _, dtype in layouts]
+    large = [number for number, size in enumerate(sizes) if size >= process.LARGE_BYTES]
 
     def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=_CPU) for shape, strides, dtype in layouts]
+        for number in large:
+            process.prefer_huge_pages(outputs[number])
         tensors: list[Any] = [None, *inputs, *outputs, *spare]
         addresses = array.array("Q", [_address(literals), *map(_data_ptr, inputs), *map(_data_ptr, outputs), *zeros])
         for stage, allocations, freed in stages:
