@@ -87,6 +87,17 @@ def test_writes_to_arguments_and_views_of_them():
     assert results[1].data_ptr() == ours[1].data_ptr()
 
 
+def test_a_tensor_as_a_subscript_and_a_swept_number():
+    def pick(x, place, scale):
+        y = x.clone()
+        y[:, place] = x[None, place, :4] * scale + x[..., place, None][:, 0]
+        return y
+
+    x, fast = torch.randn(4, 5), compiled(pick)
+    for place, scale in [(1, 0.5), (-2, 0.5), (3, 0.25), (3, 3.0)]:
+        agree(fast(x, torch.tensor(place), scale), pick(x, torch.tensor(place), scale))
+
+
 def test_autocast_inside_and_outside():
     def mixed(x, w):
         with torch.autocast("cpu", enabled=False):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from accelshim.compiler.aten.fakes import on_fakes
 from accelshim.compiler.aten.higher_order import spelling
 from accelshim.compiler.aten.operators import live_nodes
 from accelshim.compiler.aten.recorder import Recorder
+from accelshim.compiler.aten.subscripts import without_scalar_tensors
 from accelshim.compiler.aten.tape import Tape
 from accelshim.compiler.program import Origin
 from accelshim.compiler.program.sizes import SYMBOLIC
@@ -107,6 +109,8 @@ def _run(graph: GraphModule, node: Node, values: dict[Node, Any], recorder: Reco
         with recorder:
             if node.op == "call_method":
                 return getattr(args[0], target)(*args[1:], **kwargs)
+            if target in (operator.getitem, operator.setitem) and isinstance(args[0], torch.Tensor):
+                args = (*without_scalar_tensors(*args[:2]), *args[2:])
             return spelling(target)(*args, **kwargs)
     except Exception as error:
         reason = str(error) if isinstance(error, AccelError) else f"{type(error).__name__}: {error}"

@@ -48,7 +48,7 @@ def _flex_attention(
         places = [torch.arange(size, device=query.device) for size in scores.shape]
         seen = _everywhere(block_mask[-1], [], places, mask_buffers)
         scores = torch.where(seen, _everywhere(score_mod, [scores], places, score_buffers), -math.inf)
-        if all(node.op in ("placeholder", "output") for node in score_mod.graph.nodes):
+        if score_mod.graph.output_node().all_input_nodes == [next(iter(score_mod.graph.nodes))]:  # it changes no score
             output = fused_ops.attention(query, key, value, seen, scale, False)
         else:
             output = private.safe_softmax(scores, -1).to(query.dtype) @ values

@@ -64,6 +64,8 @@ def _slice_scatter(b: Context, x: Value, source: Value, dim: int, start: Any, en
 
 @rule(aten.select_scatter.default)
 def _select_scatter(b: Context, x: Value, source: Value, dim: int, index: Any) -> Value:
+    if b.varies(index):
+        return b.index_put(x, b.cast(source, x.dtype), [b.operand(index, torch.int64)], dim % len(x.shape), wrap=True)
     return _slice_scatter(b, x, _unsqueeze(b, source, dim), dim, index, None, 1)
 
 
