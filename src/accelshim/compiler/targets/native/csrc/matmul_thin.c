@@ -48,8 +48,7 @@ typedef struct {
     int64_t b_gap, gap, sum_step; /* b_gap counts bytes */
 } dot_tile;
 
-/* `fetch` is where to fetch from in the first column's stream, and moves on by `fetch_step` for each line that is read.
- */
+/* `fetch` is in the first column's stream, and moves on by `fetch_step` for each line that is read. */
 AS_INLINE void dot(float *sums, const float *a, const thin_rows *x, dot_tile tile, uintptr_t fetch, int64_t fetch_step,
                    int rows, int cols, int64_t dtype) {
     int64_t size = as_size_of(dtype), line_vectors = AS_LINE / (AS_LANES * size), a_step = x->a_step;
@@ -82,9 +81,9 @@ static int tile_cols(const thin_rows *x) { return x->m == 1 ? 4 : 3; }
 /* `count` tiles, `stride` bytes apart. With several passes over a tile, each fetches its share of the next one. */
 AS_INLINE void dot_tiles(float *sums, const thin_rows *x, dot_tile tile, int64_t stride, int64_t count, int64_t dtype) {
     int64_t passes = as_ceil_div(x->m, ROW_TILE), fetch_step = AS_LINE / passes, share = stride / passes;
+    int64_t ahead = x->m == 1 ? FETCH_AHEAD_BYTES : FAR_FETCH_AHEAD_BYTES + (passes - 1) * share;
     for (; count--; sums++, tile.b += stride) {
-        uintptr_t fetch =
-            (uintptr_t)tile.b + (x->m > 1 ? FAR_FETCH_AHEAD_BYTES : FETCH_AHEAD_BYTES) + (passes - 1) * share;
+        uintptr_t fetch = (uintptr_t)tile.b + ahead;
         if (x->m == 1) dot(sums, x->a, x, tile, fetch, AS_LINE, 1, 4, dtype);
         else
             for (int64_t row = 0; row < x->m; row += ROW_TILE, fetch += share)

@@ -1,8 +1,7 @@
 /* The one inner product loop that matmul, convolution and attention all spend their time in.
 
-   It multiplies *bands* by a *panel*. A panel is [depth][AS_PANEL] floats. A band is AS_BAND rows, stored as [depth /
-   AS_LANES][AS_BAND][AS_LANES]: it is written with whole vectors, needs no transposing, and is read front to back. It
-   has room for a depth rounded up to whole vectors. */
+   It multiplies *bands* by a *panel*. A panel is [depth][AS_PANEL] floats. A band is AS_BAND rows, with the depth
+   rounded up to whole vectors and stored as [vector][row][lane]: it needs no transposing, and is read front to back. */
 #ifndef AS_MULTIPLY_H
 #define AS_MULTIPLY_H
 
@@ -25,10 +24,6 @@ enum { AS_BAND = 6, AS_PANEL = AS_PANEL_VECTORS * AS_LANES, AS_CHUNK = AS_BAND *
 #define AS_PAIRS 0
 #endif
 
-/* sums = bands x panel, or += with `add`. Bands and sums have room for `rows` rounded up to whole bands. */
-void as_multiply(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
-                 int64_t depth, as_lookahead *ahead);
-
 /* In assembly on x86, because compilers reorder these into a loop that needs more registers than there are. */
 AS_INLINE as_vec as_multiply_add(as_vec sum, as_vec a, as_vec b, int paired) {
 #if AS_PAIRS
@@ -42,21 +37,25 @@ AS_INLINE as_vec as_multiply_add(as_vec sum, as_vec a, as_vec b, int paired) {
 #endif
 }
 
-/* How often that calls as_fetch_some. */
-AS_INLINE int64_t as_fetch_calls(int64_t rows, int64_t depth) {
-    return as_ceil_div(rows, AS_BAND) * (depth / AS_FETCH_DEPTH);
-}
+/* sums = bands x panel, or += with `add`. Bands and sums have room for `rows` rounded up to whole bands. */
+void as_multiply(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
+                 int64_t depth, as_lookahead *ahead);
 
 /* The same where each float is really two bfloat16s. Only with AS_PAIRS. */
 void as_multiply_pairs(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
                        int64_t depth, as_lookahead *ahead);
+
+/* How often either calls as_fetch_some. */
+AS_INLINE int64_t as_fetch_calls(int64_t rows, int64_t depth) {
+    return as_ceil_div(rows, AS_BAND) * (depth / AS_FETCH_DEPTH);
+}
 
 /* Where row `row` of bands of this depth starts. Its vectors are AS_CHUNK apart. */
 AS_INLINE int64_t as_band_row(int64_t row, int64_t depth) {
     return row / AS_BAND * AS_BAND * depth + row % AS_BAND * AS_LANES;
 }
 
-/* Copy a view into each form, and fill the form up with zeros. */
+/* Copy a view into each form, and fill its spare rows or columns with zeros. */
 void as_pack_bands(float *bands, const as_view *from, int64_t rows, int64_t depth);
 void as_pack_panel(float *panel, const as_view *from, int64_t depth, int64_t cols);
 
