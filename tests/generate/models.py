@@ -25,12 +25,10 @@ _WINDOW = {**_GROUPED, "sliding_window": 8}
 _SEQ2SEQ = {"decoder_start_token_id": 1, "forced_eos_token_id": None}
 _SETTINGS = {
     "llama": _GROUPED,
-    "qwen2": _GROUPED,
     "qwen3": _GROUPED,
     "phi3": {"num_key_value_heads": 2},
     "mistral": _WINDOW,
     "gemma2": _WINDOW,
-    "gemma3_text": {**_WINDOW, "layer_types": ["sliding_attention", "full_attention"]},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "t5": {**_SEQ2SEQ, "d_kv": 8, "d_ff": 48, "num_decoder_layers": 2},

@@ -69,8 +69,9 @@ def test_the_neuron_stand_in(device, tmp_path):
 def test_the_mindie_stand_in(device):
     log = stand_in("mindiesd")
     model, twin = assert_fixed_shapes(device, "llama", prompt(5), compile_config=CompileConfig())
+    builds = len(log.builds)
     for weight in (*model.parameters(), *twin.parameters()):
         with torch.no_grad():
             weight.mul_(1.5)
     agree(model, twin, prompt(9))
-    assert report(model)["target"] == "mindie" and len(log.builds) == 2
+    assert report(model)["target"] == "mindie" and len(log.builds) == builds > 0

@@ -46,10 +46,18 @@ def test_the_hooks_that_transformers_leaves_behind_change_nothing():
     assert not any("block by block" in note["reason"] for note in report(model)["notes"])
 
 
-def test_a_recurrent_model_stays_eager():
-    model, twin = pair("mamba", state_size=4)
-    assert_same(generate(model, prompt(5), **STATIC), generate(twin, prompt(5)))
-    assert "linear_attention layers" in report(model)["notes"][0]["reason"]
+@pytest.mark.parametrize(
+    ("kind", "settings", "reason"),
+    [
+        ("mamba", {"state_size": 4}, "linear_attention layers"),
+        ("bloom", {}, "masks of its own"),
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}, "does not declare"),
+    ],
+)
+def test_models_that_stay_eager(kind, settings, reason):
+    model, twin = pair(kind, **settings)
+    assert_same(*(generate(m, prompt(5), **STATIC) for m in (model, twin)))
+    assert reason in report(model)["notes"][0]["reason"]
 
 
 def test_the_environment_turns_it_off(monkeypatch):

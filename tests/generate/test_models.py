@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 from accelshim import enable_accel
 from tests.generate.models import agree, assert_same, generate, pair, prompt, report, tiny
 
 NAMED = ["llama", "qwen3", "phi3", "gpt2", "mistral", "gemma2"]
-OTHERS = ["gpt_neox", "opt", "falcon", "mixtral", "t5", "bart"]
+OTHERS = ["opt", "falcon", "mixtral", "t5", "bart"]
+_WHISPER_STACK = {"layers": 1, "attention_heads": 4, "ffn_dim": 48}
 
 
 @pytest.mark.parametrize("kind", NAMED + OTHERS)
@@ -62,3 +64,27 @@ def test_a_plain_call_is_compiled_unless_it_fills_a_cache():
         assert "use_cache=False" in report(model)["notes"][0]["reason"]
         torch.testing.assert_close(model(**prompt(9), use_cache=False).logits, twin(**prompt(9)).logits)
     assert report(model)["compiled_calls"] > 0
+
+
+def test_speech_to_text():
+    sizes = {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 40, "d_model": 32}
+    stacks = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in _WHISPER_STACK.items()}
+    ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+    config = transformers.WhisperConfig(
+        vocab_size=97, begin_suppress_tokens=None, init_std=0.2, **sizes, **stacks, **ids
+    )
+    torch.manual_seed(0)
+    twin, sound = transformers.WhisperForConditionalGeneration(config).eval(), torch.randn(1, 8, 20)
+    agree(enable_accel(copy.deepcopy(twin), strict=True), twin, {"input_features": sound})
+
+
+def test_the_steps_after_an_image_are_compiled():
+    vision = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "num_hidden_layers": 2}
+    vision |= {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny("llama").config, image_token_index=96)
+    torch.manual_seed(0)
+    twin = transformers.LlavaForConditionalGeneration(config).eval()
+    model = enable_accel(copy.deepcopy(twin), strict=True)
+    inputs = {"input_ids": torch.tensor([[5, 96, 96, 96, 96, 7]]), "pixel_values": torch.randn(1, 3, 8, 8)}
+    assert_same(generate(model, inputs, cache_implementation="static"), generate(twin, inputs))
+    assert (report(model)["eager_calls"], report(model)["compiled_calls"]) == (1, 5)

@@ -34,7 +34,7 @@ CHANGES = {
     "block hook": lambda m: m.model.layers[0].register_forward_hook(_steer_last_token),
     "root hook": lambda m: m.register_forward_hook(lambda m, args, out: out.__setitem__("logits", -out.logits)),
 }
-BUILD_NOTHING = ("data", "assign", "block", "root hook")
+BUILD_NOTHING = ("data", "assign", "root hook")
 
 
 @pytest.mark.parametrize("name", CHANGES)

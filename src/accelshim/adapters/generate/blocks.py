@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils.output_capturing import _active_collector
 
 from accelshim._torch_private.modules import call_with_hooks, children, hooks
 from accelshim.adapters.generate.layers import BlockCache, Layer, Pair, Place, StepCache, made_by
@@ -100,7 +101,7 @@ class _Block:
         arguments = {**dict(enumerate(args)), **kwargs}
         key = next((key for key, value in arguments.items() if isinstance(value, Cache)), None)
         if key is None:
-            return self.region.forward(block, args, kwargs)
+            return self.region.forward(_BlockStep(block), (args, kwargs), {})[0]
         cache = arguments[key]
         if type(cache) is not StepCache or self.layer is None or type(layer := cache.layers[self.layer]) is not Layer:
             self.region.ledger.note(self.region.where, "left eager: it has no cache layer of its own")
@@ -117,16 +118,22 @@ class _Block:
 
 
 class _BlockStep(torch.nn.Module):
-    """A block, and its layer of the cache as tensors. `key` is where among its arguments the cache goes."""
+    """A block, and its layer of the cache as tensors. `key` is where among its arguments the cache goes, if at all."""
 
-    def __init__(self, block: torch.nn.Module, key: int | str, is_sliding: bool) -> None:
+    def __init__(self, block: torch.nn.Module, key: int | str | None = None, is_sliding: bool = False) -> None:
         super().__init__()
         self.block, self.key, self.is_sliding = block, key, is_sliding
 
-    def forward(self, args: Any, kwargs: Any, pair: Pair | None, *place: Any) -> tuple[Any, Pair | None]:
-        layer = Layer(pair, Place(*place), self.is_sliding)
-        args, kwargs = _put(args, kwargs, self.key, BlockCache(layers=[layer]))
-        return self.block.forward(*args, **kwargs), made_by(layer)
+    def forward(self, args: Any, kwargs: Any, pair: Pair | None = None, *place: Any) -> tuple[Any, Pair | None]:
+        layer = None
+        if self.key is not None:
+            layer = Layer(pair, Place(*place), self.is_sliding)
+            args, kwargs = _put(args, kwargs, self.key, BlockCache(layers=[layer]))
+        token = _active_collector.set({})  # tells transformers' idle hooks so, in the one way that can be traced
+        try:
+            return self.block.forward(*args, **kwargs), made_by(layer)
+        finally:
+            _active_collector.reset(token)
 
 
 def _put(args: tuple[Any, ...], kwargs: dict[str, Any], key: int | str, value: Any) -> tuple[Any, Any]:

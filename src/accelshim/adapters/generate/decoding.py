@@ -103,7 +103,7 @@ class Decoding(Cache):
         for chunk in chunks:
             offset, length = buffers.length - start, min(chunk, buffers.capacity - buffers.length)
             real = min(length, count - offset)
-            tokens = inputs if count == length == 1 else self._cut(inputs, offset, real, length)
+            tokens = self._cut(inputs, offset, real, length)
             logits = self._run(buffers, {**tokens, **others}, mask, real, length)
         return CausalLMOutputWithPast(logits=logits, cache=self)
 
@@ -136,6 +136,8 @@ class Decoding(Cache):
 
     def _cut(self, inputs: dict[str, Tensor], offset: int, real: int, length: int) -> dict[str, Tensor]:
         """`real` tokens from `offset`, and padding up to `length`."""
+        if length == 1 and all(value.shape[1] == value.stride(0) == 1 for value in inputs.values()):
+            return inputs  # the usual token, as it comes
         parts = ((name, _PER_TOKEN[name], value.to(self.host)) for name, value in inputs.items())
         return {
             name: sizes.padded(value.narrow(dim, offset, real), dim, length).to(self.place)

@@ -20,7 +20,7 @@ def encode(
     place, host, length = model.device, host_for(model.device), inputs.shape[1]
     given = {name: value for name, value in kwargs.items() if isinstance(value, Tensor) and "decoder" not in name}
     if pads := pads and _reads_text(model) and given.keys() <= {"attention_mask"}:
-        size = sizes.within_positions(sizes.bucket(length), length, model.config)
+        size = sizes.within_positions(sizes.beyond(length), length, model.config)
         given["attention_mask"] = sizes.padded(_mask(given.get("attention_mask"), inputs, host), 1, size)
         inputs = sizes.padded(inputs.to(host), 1, size)
     on_device = {name: value.to(place) for name, value in given.items()}

@@ -114,10 +114,12 @@ def _about_the_model(model: Any) -> str | None:
     config = model.config.get_text_config(decoder=True)
     if other := set(get_layer_types_and_kwargs(config)[0]).difference(_LAYER_KINDS):
         return f"its {min(other)} layers keep a state other than keys and values"
+    if not model._can_compile_fullgraph:
+        return f"{type(model).__name__} does not declare that it can be compiled with a static cache"
     if config._attn_implementation not in ("sdpa", "eager"):
         return f"its attention is {config._attn_implementation}; sdpa and eager are compiled"
     if hasattr(model, "create_masks_for_generate") or not getattr(config, "is_causal", True):
-        return "its tokens may see later ones, so the prompt cannot be padded or split"
+        return "it has masks of its own, under which the prompt cannot safely be padded or split"
     if (quantizer := getattr(model, "hf_quantizer", None)) is not None and not quantizer.is_compileable:
         return "its quantization cannot be compiled"
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1 or model.device == torch.device("meta"):

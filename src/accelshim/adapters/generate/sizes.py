@@ -22,6 +22,11 @@ def bucket(length: int, unit: int = _CHUNK_UNIT) -> int:
     return round_up(units, 1 << max((units - 1).bit_length() - 2, 0)) * unit
 
 
+def beyond(length: int) -> int:
+    """A bucket with some padding. An encoder drops a mask that hides nothing, and would be traced again without it."""
+    return max(bucket(length), round_up(length + 1, _CHUNK_UNIT))
+
+
 def cache_length(tokens: int) -> int:
     return bucket(tokens, _CACHE_UNIT)
 

@@ -21,9 +21,10 @@ from accelshim.compiler.capture.facts import WHOLE_TENSOR, Fact, Facts, evaluati
 from accelshim.compiler.fingerprint import OpaqueError, describe
 from accelshim.errors import CompileError
 
-# What is read from these is fixed by the versions of Python, torch and accelshim, which are checked anyway.
+# What is read from these is fixed by the versions of Python and the libraries, which are checked anyway.
 _FIXED = re.compile(
-    r"(torch\._dynamo|torch\.utils\._(cxx_)?pytree|accelshim\.(compiler|_torch_private)|inspect|typing|enum)(\.|$)"
+    r"(torch\._dynamo|torch\.utils\._(cxx_)?pytree|accelshim\.(compiler|_torch_private)|inspect|typing|enum"
+    r"|transformers\.utils\.output_capturing)(\.|$)"  # its table grows with each class of model that is loaded
 )
 # Guards on the state of the thread, which `ambient.py` covers, and on the hooks that it rules out.
 _AMBIENT = {
