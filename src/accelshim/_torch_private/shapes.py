@@ -42,8 +42,8 @@ def _choose_conv(original: Callable[..., Any], x: Any, *args: Any, **kwargs: Any
 
 def _reshape(original: Callable[..., Any], x: torch.Tensor, shape: Sequence[Any], allow_copy: bool) -> Any:
     """The original pairs old sizes with new ones, and so tells square images from others. A dense tensor needs none."""
-    before, after = math.prod(x.shape), math.prod(shape)
-    symbolic = isinstance(before, torch.SymInt) and isinstance(after, torch.SymInt)
-    if symbolic and before.node.expr == after.node.expr and __getattr__("is_contiguous")(x):
+    counts: list[Any] = [math.prod(x.shape), math.prod(shape)]
+    symbolic = all(isinstance(count, torch.SymInt) for count in counts)
+    if symbolic and counts[0].node.expr == counts[1].node.expr and __getattr__("is_contiguous")(x):
         return x.as_strided(shape, __getattr__("row_major")(tuple(shape)))
     return original(x, shape, allow_copy)

@@ -96,6 +96,7 @@ def _flat(item: Any) -> list[Any]:
 
 
 def _run(graph: GraphModule, node: Node, values: dict[Node, Any], recorder: Recorder) -> Any:
+    args: Any
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     target: Any = node.target
     example = node.meta.get("example_value")

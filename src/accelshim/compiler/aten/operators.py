@@ -18,8 +18,9 @@ COLLECTIVES = "_c10d_functional"
 
 def lookup(name: str) -> Any:
     """The operator or packet with a name such as "aten.sort.default" or "aten.sort"; None if there is none."""
-    parts = name.removeprefix("torch.ops.").replace("::", ".").split(".")
-    found = functools.reduce(lambda owner, part: getattr(owner, part, None), parts, torch.ops)
+    found: Any = torch.ops
+    for part in name.removeprefix("torch.ops.").replace("::", ".").split("."):
+        found = getattr(found, part, None)
     return found if isinstance(found, private.OpOverload | private.OpOverloadPacket) else None
 
 

@@ -25,7 +25,7 @@ _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "Autocast
 _CONSTANTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 
 
-class Recorder(private.TorchDispatchMode):  # type: ignore[name-defined]
+class Recorder(private.TorchDispatchMode):
     """`table` maps an operator to the function that replaces it, or to None to keep a composite one whole."""
 
     def __init__(self, tape: Tape, table: Mapping[Any, Callable[..., Any] | None]) -> None:

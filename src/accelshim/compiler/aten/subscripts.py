@@ -16,7 +16,7 @@ def without_scalar_tensors(x: Tensor, key: Any) -> tuple[Tensor, Any]:
             before, after = parts[:place], parts[place + 1 :]
             from_end = any(other is Ellipsis for other in before)
             dim = -1 - sum(map(_dimensions, after)) if from_end else sum(map(_dimensions, before))
-            return without_scalar_tensors(x.select(dim, part.item()), before + after)  # type: ignore[call-overload]
+            return without_scalar_tensors(torch.ops.aten.select.int(x, dim, part.item()), before + after)
     return x, key
 
 

@@ -101,8 +101,8 @@ class Tape:
         slot, node = self._slot(tensor), self._read(self._slot(value))
         if value.dtype != tensor.dtype:
             node = self._call(aten.copy.default, self._read(slot), node)
-        while slot.parent is not None:
-            slot, node = slot.parent, self._scatter(slot, self._read(slot.parent), node)
+        while (parent := slot.parent) is not None:
+            slot, node = parent, self._scatter(slot, self._read(parent), node)
         if not same(node.meta["val"].stride(), slot.node.meta["val"].stride()):
             node = self._call(aten.copy.default, slot.node, node)  # its views must stay possible
         slot.node = node

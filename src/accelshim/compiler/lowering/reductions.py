@@ -63,7 +63,8 @@ for _how in ("max", "min"):
 
 @rule(aten.mean.default, aten.mean.dim)
 def _mean(b: Context, x: Value, dims: Any, *options: Any) -> Value:
-    return b.reshape(b.mean(*b.floats(x), _dims(x, dims)), b.shape)
+    (x,) = b.floats(x)
+    return b.reshape(b.mean(x, _dims(x, dims)), b.shape)
 
 
 @rule(aten.var_mean.correction)

@@ -40,7 +40,8 @@ def _slide(b: Context, how: str, x: Value, fill: Any, dim: int, kernel: int, str
     """The sum or maximum of each window along `dim`."""
     count, rank = b.shape[dim], len(x.shape)
     beyond = torch.sym_max((count - 1) * stride + (kernel - 1) * gap + 1 - pad - x.shape[dim], 0)
-    x = b.pad(x, *([size if d == dim + rank else 0 for d in range(rank)] for size in (pad, beyond)), fill)
+    low, high = ([size if d == dim + rank else 0 for d in range(rank)] for size in (pad, beyond))
+    x = b.pad(x, low, high, fill)
     if stride == kernel and gap == 1:
         return _tiles(b, how, b.slice(x, dim, 0, count * kernel), dim, count, kernel)
     taps = [b.slice(x, dim, tap * gap, count, stride) for tap in range(kernel)]

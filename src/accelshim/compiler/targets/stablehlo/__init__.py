@@ -57,7 +57,8 @@ class StableHloTarget(Target):
                     steps.append((kernel(piece, context.place), piece.operands, piece.results))
                 else:
                     function = runtime.Loaded(archive.read(str(number)), piece, context.device, context.place)
-                    steps.append((function, *(tuple(x.value for x in side) for side in (piece.inputs, piece.outputs))))
+                    reads, writes = tuple(x.value for x in piece.inputs), tuple(x.value for x in piece.outputs)
+                    steps.append((function, reads, writes))
         kept = {output.value.id for output in program.outputs} | {v.id for pair in program.updates for v in pair}
         last = {value.id: number for number, (_, reads, _) in enumerate(steps) for value in reads}
         # What XLA gives is fresh memory. Anything else, and anything that is returned twice, is copied.
