@@ -158,30 +158,35 @@ class Compiler:
         assert isinstance(target, Target)
         with self.charged():
             program = program.specialize(sizes)
+        on_torch: Any = targets.find("torch")
+        deferred = None
         try:
             executable, built = self._executable(target, program, context, where)
+        except parallel.DeferredError:
+            deferred = functools.partial(self._measure, target, program, context, where)
+            executable, built = on_torch.load(b"", program, context), False
         except ForbiddenError:
             raise
         except (CompileError, UnavailableError) as error:
             reason = f"the {target.name} target failed, so the program runs on ATen: {error}"
-            fallback: Any = targets.find("torch")
-            executable, built = self._executable(fallback, program, context, where)
-            executable = dataclasses.replace(executable, fallbacks=[(Origin(), reason)])
+            executable = dataclasses.replace(on_torch.load(b"", program, context), fallbacks=[(Origin(), reason)])
+            built = False
             if not self.options.strict:
                 targets.warn_once(f"accelshim: the {target.name} target failed to build; see accel_report for why.")
         calls = [op for op in program.ops if op.kind == "call"]
         library = collections.Counter(op.attrs["op"] for op in calls if op.attrs["role"] == "library")
-        self.ledger.tally(self.ledger.library_kernels, library + collections.Counter(executable.library_kernels))
         on_aten = [
             (op.origin, f"{op.attrs['op']}: {op.attrs['reason']}") for op in calls if op.attrs["role"] == "fallback"
         ]
         timing = Timing(cost.arithmetic(program))
-        self.ledger.timings.append(timing)
+        if deferred is None:
+            self.ledger.tally(self.ledger.library_kernels, library + collections.Counter(executable.library_kernels))
+            self.ledger.timings.append(timing)
 
         def run(args: Sequence[Any]) -> Sequence[torch.Tensor]:
             return binding.restore(executable.run(binding.inputs(args)))
 
-        return Loaded(run, timing, [*on_aten, *executable.fallbacks], built)
+        return Loaded(run, timing, [*on_aten, *executable.fallbacks], built, deferred)
 
     def _executable(self, target: Target, program: Program, context: Context, where: str) -> tuple[Executable, bool]:
         with _as_compile_error():
@@ -199,7 +204,7 @@ class Compiler:
         def build() -> bytes:
             nonlocal built
             if parallel.current.jobs is not None:
-                raise parallel.DeferredError(functools.partial(self._measure, target, program, context, where))
+                raise parallel.DeferredError
             with self.working(f"building {where}"):
                 verify(program)  # with numbers for its sizes, every check applies
                 binary = target.build(program, context)

@@ -30,6 +30,9 @@ class Loaded:
     timing: Timing
     fallbacks: Sequence[tuple[Origin, str]] = ()
     built: bool = False  # by this process, rather than found in the cache
+    deferred: Callable[[], None] | None = (
+        None  # if this only stands in for a build: that build's `parallel.Job.measure`
+    )
 
 
 class Compiled:
@@ -68,7 +71,9 @@ class Compiled:
         if (loaded := self._loaded.get(sizes)) is None:
             with self._lock:
                 if (loaded := self._loaded.get(sizes)) is None:
-                    loaded = self._loaded[sizes] = self._load(sizes, where)
+                    loaded = self._load(sizes, where)
+                    if loaded.deferred is None:
+                        self._loaded[sizes] = loaded
                     if len(self._loaded) > _MOST_SIZES:
                         del self._loaded[next(iter(self._loaded))]
         return loaded

@@ -1,7 +1,7 @@
 """Building the regions of a model side by side.
 
 A region's inputs are known only once the one before it has run. So within `warmup`, whose results nobody keeps, a
-region that needs a build runs eager for now, and all of them are built when the model's call ends.
+region that needs a build runs on the `torch` target for now, and all of them are built when the model's call ends.
 """
 
 from __future__ import annotations
@@ -13,23 +13,17 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from accelshim.compiler.executor import Loaded
-
 _MOST_THREADS = 8
 
 
 class DeferredError(Exception):
-    """Raised in place of a build. `measure` is the part of it that needs the machine to itself."""
-
-    def __init__(self, measure: Callable[[], None]) -> None:
-        self.measure = measure
+    """Raised in place of a build."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    measure: Callable[[], None]
-    load: Callable[[], Loaded]
-    done: Callable[[Loaded], None]
+    measure: Callable[[], None]  # the part of the build that needs the machine to itself
+    load: Callable[[], object]
 
 
 class _Local(threading.local):
@@ -42,7 +36,7 @@ current = _Local()
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """The results of this thread's calls are thrown away, so they need not come from compiled code."""
+    """The results of this thread's calls are thrown away, so they need not be the same bits as later ones."""
     before, current.allowed = current.allowed, True
     try:
         yield
@@ -66,7 +60,6 @@ def gathering() -> Iterator[None]:
         job.measure()
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "accelshim-build")
     try:
-        for job, loaded in zip(jobs.values(), pool.map(lambda job: job.load(), jobs.values()), strict=True):
-            job.done(loaded)
+        list(pool.map(lambda job: job.load(), jobs.values()))
     finally:
         pool.shutdown(cancel_futures=True)

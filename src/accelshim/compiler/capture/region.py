@@ -57,10 +57,6 @@ class Region:
             with ambient.outside_our_modes():
                 match = self._finder.find(call)
                 loaded = match.compiled.loaded(match.inputs, self.where)
-        except parallel.DeferredError as deferred:
-            assert match is not None
-            self._defer(match, deferred)
-            return _eager(module, *args, **kwargs)
         except CompileError as error:
             reason, lasting = str(error), match is None and not isinstance(error, ForbiddenError)
         else:
@@ -70,7 +66,12 @@ class Region:
         return self._fall_back(call, reason, lasting)
 
     def _compiled(self, call: Call, match: Match, loaded: Loaded) -> Any:
-        self._record_ops(loaded)
+        if loaded.fallbacks:
+            self._record(located(self.where, loaded.fallbacks))
+        if loaded.deferred and (jobs := parallel.current.jobs) is not None:
+            sizes = match.compiled.sizes(match.inputs)
+            load = functools.partial(match.compiled.loaded_at, sizes, self.where)
+            jobs.setdefault((match.compiled, sizes), parallel.Job(loaded.deferred, load))
         if loaded.built and not loaded.timing.calls:
             self._time_eager(call, match, loaded)
 
@@ -89,20 +90,6 @@ class Region:
         if (step := current.step) is not None:
             step.arithmetic += loaded.timing.arithmetic
         return result
-
-    def _defer(self, match: Match, deferred: parallel.DeferredError) -> None:
-        assert parallel.current.jobs is not None
-        sizes, self.shared.changed = match.compiled.sizes(match.inputs), True
-        load = functools.partial(match.compiled.loaded_at, sizes, self.where)
-        parallel.current.jobs.setdefault(
-            (match.compiled, sizes), parallel.Job(deferred.measure, load, self._record_ops)
-        )
-        if (step := current.step) is not None:
-            step.deferred = True
-
-    def _record_ops(self, loaded: Loaded) -> None:
-        if loaded.fallbacks:
-            self._record(located(self.where, loaded.fallbacks))
 
     def _on_purpose(self, reason: str, eager: Callable[[], Any]) -> Any:
         self._note_eager(reason)

@@ -12,7 +12,6 @@ from typing import Any
 @dataclasses.dataclass
 class Step:
     arithmetic: int = 0  # done by compiled regions
-    deferred: bool = False  # some regions ran eager only because their builds were put off
     refused: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # the fallbacks, in strict mode
 
 

@@ -110,8 +110,7 @@ def as_model_call(shared: Shared, call: Callable[[], Any]) -> Any:
             shared.changed = False
             with Meter() as meter:
                 result = call()
-            if not step.deferred:
-                ledger.arithmetic = step.arithmetic, meter.eager
+            ledger.arithmetic = step.arithmetic, meter.eager
         else:
             result = call()
     if step.refused:
