@@ -25,7 +25,7 @@ from accelshim.adapters.generate.decoding import Decoding, Route
 from accelshim.adapters.generate.generator import Generator
 from accelshim.compiler.capture.finder import Shared
 from accelshim.compiler.capture.intercept import intercept
-from accelshim.compiler.capture.step import current, modules_unchanged
+from accelshim.compiler.capture.step import all_eager, current, modules_unchanged
 from accelshim.compiler.capture.tree import as_model_call, compile_regions
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
@@ -51,6 +51,7 @@ def compile_generate(model: torch.nn.Module, where: str, shared: Shared) -> Undo
     wrappers: dict[str, interception.Around] = {
         "generate": _generate,
         "_prepare_text_encoder_decoder_kwargs_for_generation": _encode,
+        "_prepare_multimodal_encoder_kwargs_for_generation": _encode_images,
         "_sample": _sample,
         "prepare_inputs_for_generation": _prepare_inputs,
     }
@@ -95,6 +96,12 @@ def _encode(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: A
         return original(model, *args, **kwargs)
     given = kwargs.pop("inputs_tensor"), kwargs.pop("model_kwargs"), approval.route.pads
     return as_model_call(approval.shared, functools.partial(encoder.encode, original, model, *given, **kwargs))
+
+
+def _encode_images(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The encoder is asked for its hidden states, which transformers collects with hooks that cannot be traced."""
+    with all_eager() if model in _generators else contextlib.nullcontext():
+        return original(model, *args, **kwargs)
 
 
 def _sample(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
