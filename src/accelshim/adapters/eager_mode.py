@@ -90,7 +90,7 @@ class EagerRepairs(RepairMode):
         self.ledger.note(str(op), reason)
 
 
-class _OperatorRepairs(private.TorchDispatchMode):  # type: ignore[name-defined]
+class _OperatorRepairs(private.TorchDispatchMode):
     def __init__(self, rules: list[Rule]) -> None:
         super().__init__()
         self.run: Proceed = lambda op, args, kwargs: op(*args, **kwargs)

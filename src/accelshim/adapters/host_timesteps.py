@@ -62,7 +62,7 @@ def _in_scheduler(mode: EagerRepairs, original: Any, /, *args: Any, **kwargs: An
         mode.uploads = before
 
 
-def _send_timestep(device: Device, original: Any, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _send_timestep(device: Device, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     def sent(name: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or not value.is_cpu or not _is_time(name, value):
             return value

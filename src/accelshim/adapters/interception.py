@@ -31,7 +31,7 @@ class _Slot:
         model = getattr(cls, name)
 
         def inherited(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return getattr(super(cls, instance), name)(*args, **kwargs)  # type: ignore[arg-type]
+            return getattr(super(cls, instance), name)(*args, **kwargs)
 
         original = functools.wraps(model)(inherited) if self.own is None else model
 

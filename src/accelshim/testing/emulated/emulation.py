@@ -15,7 +15,7 @@ from accelshim.devices import Device, get_device
 from accelshim.errors import AccelError
 
 # An event is laid at the door of the first caller that is neither torch nor us.
-MACHINERY = (*(os.path.dirname(package.__file__) + os.sep for package in (torch, accelshim)), "<eval_with_key>")
+MACHINERY = (*(package.__path__[0] + os.sep for package in (torch, accelshim)), "<eval_with_key>")
 
 
 class Refused(AccelError):

@@ -77,7 +77,7 @@ def cover_raw_storage(device: torch.device) -> None:
         return text(as_host(tensor) if tensor.device.type == device.type else tensor, indent)
 
     cpu = torch.UntypedStorage.cpu
-    torch.UntypedStorage.clone = clone_storage  # type: ignore[method-assign, assignment]
-    torch.UntypedStorage.cpu = to_cpu  # type: ignore[method-assign, assignment]
+    torch.UntypedStorage.clone = clone_storage  # type: ignore[method-assign]
+    torch.UntypedStorage.cpu = to_cpu  # type: ignore[method-assign]
     torch.serialization.register_package(1, lambda storage: None, restore)
     setattr(private.printing, text.__name__, print_tensor)
