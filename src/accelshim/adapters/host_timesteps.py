@@ -62,14 +62,14 @@ def _in_scheduler(mode: EagerRepairs, original: Any, /, *args: Any, **kwargs: An
         mode.uploads = before
 
 
-def _send_timestep(device: Device, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _send_timestep(device: Device, original: Any, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     def sent(name: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or not value.is_cpu or not _is_time(name, value):
             return value
         place = module_device(model)
         return value if place.type == "cpu" else value.to(device.narrowed(value.dtype)).to(place)
 
-    names = _positional_names(type(model))
+    names = _positional_names(type(model).forward)
     args = (*(sent(name, value) for name, value in zip(names, args, strict=False)), *args[len(names) :])
     return original(model, *args, **{name: sent(name, value) for name, value in kwargs.items()})
 
@@ -80,8 +80,8 @@ def _is_time(name: str, value: torch.Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _positional_names(cls: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(cls.forward).parameters)[1:]
+def _positional_names(forward: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 def _place_operands(mode: EagerRepairs, proceed: Proceed, op: Any, args: Args, kwargs: Kwargs) -> Any:
