@@ -77,6 +77,7 @@ def test_any_choice_is_right_and_is_made_once(write, make, pick, dtype, tmp_path
     target.build(program, context())  # so that the kernels are not built again
     monkeypatch.setattr(trials, "_LEAST_MULTIPLY_ADDS", 1)
     monkeypatch.setattr(autotune, "winner", winner)
+    monkeypatch.setattr(autotune, "computes_in", lambda dtype: True)
     monkeypatch.setattr(autotune, "_known", {})
     target.build(program, context(told.cache, disable=["native_autotune"]))
     assert not races

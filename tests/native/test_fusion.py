@@ -217,6 +217,7 @@ def test_upsampling_and_zero_padding_are_read_by_the_convolution():
     ("x", "weight", "attrs"),
     [
         ((2, 4, 8, 6), (9, 4, 2, 2), {"stride": 2}),
+        ((2, 17, 7, 6), (5, 17, 3, 3), {"stride": 2, "padding": 1}),
         ((1, 1, 1, 1), (1, 1, 1, 1), {}),
         ((1, 5, 1, 9), (3, 5, 3, 3), {"padding": 2, "dilation": 2}),
         ((2, 3, 11), (4, 3, 3), {"padding": 1}),

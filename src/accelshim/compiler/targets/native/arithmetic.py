@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -106,14 +106,14 @@ def _fold(schedule: Schedule, x: Item, out: View, how: str) -> None:
     schedule.steps.append(loops.fold(term, out, how) or loops.required(loops.fold(schedule.untangle(term), out, how)))
 
 
-def _layers(view: View, dims: Sequence[int]) -> list[Term]:
+def _layers(view: View, dims: Sequence[int]) -> list[View]:
     """A plain view at each index of these dimensions, which are left with size 1."""
     thin = tuple(() if dim in dims else factors for dim, factors in enumerate(view.dims))
     steps = ([index * view.strides[dim] for index in range(view.shape[dim])] for dim in dims)
     return [View(view.buffer, view.offset + sum(offsets), thin) for offsets in itertools.product(*steps)]
 
 
-def _combined(op: str, terms: Sequence[Term]) -> Term:
+def _combined(op: str, terms: Iterable[Term]) -> Term:
     return functools.reduce(lambda a, b: Expression.of(op, torch.float32, a, b), terms)
 
 
@@ -132,16 +132,14 @@ def depthwise(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any]
     image = allocate(torch.float32, padded, products.CHANNELS_LAST)
     Pad(x, torch.float32, padding, padding, 0).assemble(schedule, image)
     weights = schedule.dense(schedule.permute(weight, (1, 0, 2, 3)), products.CHANNELS_LAST, torch.float32)
-    terms: list[Term] = [
-        schedule.realize(schedule.reshape(item, (1, shape[1], 1, 1))).broadcast(shape) for item in bias
-    ]
+    terms: list[Term] = [schedule.realize(schedule.reshape(b, (1, shape[1], 1, 1))).broadcast(shape) for b in bias]
     steps = [stride * step for stride, step in zip(image.strides, (1, 1, *attrs["stride"]), strict=True)]
     first = View.strided(image.buffer, shape, steps)
-    for (down, across), tap in zip(
-        itertools.product(*map(range, weight.shape[2:])), _layers(weights, (2, 3)), strict=True
-    ):
-        offset = down * attrs["dilation"][0] * image.strides[2] + across * attrs["dilation"][1] * image.strides[3]
-        terms.append(Expression.of("mul", torch.float32, first._replace(offset=offset), tap.broadcast(shape)))
+    down, across = (gap * stride for gap, stride in zip(attrs["dilation"], image.strides[2:], strict=True))
+    for number, tap in enumerate(_layers(weights, (2, 3))):
+        row, column = divmod(number, weight.shape[3])
+        shifted = first._replace(offset=row * down + column * across)
+        terms.append(Expression.of("mul", torch.float32, shifted, tap.broadcast(shape)))
     return _combined("add", terms)
 
 

@@ -18,6 +18,7 @@ import torch
 from accelshim.compiler.cache import Cache
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Executable
+from accelshim.compiler.targets.native.cpu import computes_in
 from accelshim.compiler.targets.native.planner import LIBRARY, make_plan
 from accelshim.compiler.targets.native.steps import NativeStep
 from accelshim.compiler.targets.native.trials import WEIGHT_BYTES, trials
@@ -57,14 +58,15 @@ class Tuner:
         return int(choice)
 
     def _race(self, trial: Program) -> int:
-        op = len(trial.ops) - 1
-        entrants = {
-            choice: self.prepare(trial, {op: choice}) for choice in (*range(1 + self._variants(trial)), LIBRARY)
-        }
+        library = [LIBRARY] if computes_in(trial.inputs[0].value.dtype) else []
+        choices = [*range(1 + self._variants(trial)), *library]
+        if len(choices) == 1:
+            return 0
+        entrants = {choice: self.prepare(trial, {len(trial.ops) - 1: choice}) for choice in choices}
         arguments = _arguments(trial)
-        for choice in (0, LIBRARY):  # the first calls set up scratch memory and the library's kernel
+        for choice in (0, *library):  # the first calls set up scratch memory and the library's kernel
             entrants[choice].run(next(arguments))
-        return winner(list(entrants), lambda choice: _seconds(entrants[choice], next(arguments)))
+        return winner(choices, lambda choice: _seconds(entrants[choice], next(arguments)))
 
     def _variants(self, trial: Program) -> int:
         for step in make_plan(trial).steps:

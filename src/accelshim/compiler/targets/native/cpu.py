@@ -12,6 +12,10 @@ import torch
 # an exported package run on any maker's CPU that has these.
 _AVX2 = {"avx2": "avx2", "fma3": "fma", "f16c": "f16c", "bmi": "bmi", "bmi2": "bmi2"}
 _AVX512 = {f"avx512_{name}": f"avx512{name}" for name in ("f", "vl", "bw", "dq", "bf16")}
+_ARITHMETIC_IN = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
 _LEVELS = {"AVX2": _AVX2, "AVX512": _AVX2 | _AVX512}
 
 
@@ -21,6 +25,11 @@ def extensions() -> tuple[str, ...]:
     present = torch.cpu.get_capabilities()
     level = _LEVELS.get(torch.backends.cpu.get_cpu_capability(), {})
     return tuple(name for known_as, name in level.items() if present.get(known_as))
+
+
+def computes_in(dtype: torch.dtype) -> bool:
+    """Whether the CPU has arithmetic in this type. Where it has not, torch's kernels are many times slower."""
+    return dtype not in _ARITHMETIC_IN or any(map(torch.cpu.get_capabilities().get, _ARITHMETIC_IN[dtype]))
 
 
 def requirements() -> list[str]:

@@ -60,7 +60,8 @@ def _overwrites(op: Op) -> list[tuple[Value, Value]]:
 
 def _only_multiplied_in_pairs(program: Program) -> set[Value]:
     """The bfloat16 values that gain nothing from being kept in float32, since all their readers would round them."""
-    rounded, others = set(), set()
+    rounded: set[Value] = set()
+    others: set[Value] = set()
     for op in program.ops:
         count = int(op.kind == "matmul" and products.prefers_pairs(op.results[0]))
         rounded.update(op.operands[:count])

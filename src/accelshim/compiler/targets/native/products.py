@@ -25,6 +25,7 @@ _POSTS = ("add", "mul", "scale", "relu", "silu", "gelu", "gelu_tanh")
 _MAX_POSTS = 6
 _POST_WORDS = 8
 
+_MANY_CHANNELS = 16
 _THIN_ROWS = 12  # up to here a product is bound by reading its weight, whatever the arithmetic
 
 
@@ -169,6 +170,8 @@ def conv(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], res
     if pointwise and prefers_pairs(result, columns=1) and _is_paired(kernel, 1):
         x = _paired(schedule, x, 1, CHANNELS_LAST)
     image, low, stage, notes = _input_stage(schedule, x)
+    if 1 < stride[1] < window[1] and channels >= _MANY_CHANNELS and image.strides[1] != 1:
+        image = schedule.dense(image, CHANNELS_LAST)  # the kernel would gather each pixel's channels several times
     head = [*image.shape, filters, *window, *shape[2:], *stride, padding[0] + low[0], padding[1] + low[1], *dilation]
     sizes = " ".join([f"{list(image.shape)} x {list(kernel.shape)}", *notes])
     flops = 2 * math.prod(shape) * channels * math.prod(window)
