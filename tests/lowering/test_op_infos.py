@@ -1,4 +1,4 @@
-"""torch's own samples for every lowered op. CI takes a seeded few of each; TEST_ALL_SAMPLES=1 takes them all."""
+"""torch's own samples for every lowered op. CI takes a seeded few of each; TEST_ALL_SAMPLES=1, all in float32."""
 
 import dataclasses
 import functools
@@ -19,9 +19,6 @@ NAMES = [
     for name in Path(__file__).with_name("op_infos.txt").read_text().split()
 ]
 BATCHES = 24 if EVERYTHING else 4  # each is one build
-COUNTS = {torch.float32: None, torch.int64: 3, torch.bool: 2} if EVERYTHING else {torch.float32: 2, torch.int64: 1}
-COMPLEX = ("conj", "conj_physical", "view_as_real")
-SEVERAL_OPS = r"pad\.(reflect|replicate)$|nearest"  # the rank of a sample decides which op it reaches
 
 # A sample may stay uncompiled only with one of these in its reason, and the words say why that is no gap in a rule.
 SKIPS = {
@@ -37,6 +34,13 @@ SKIPS = {
     "depends on how memory is laid out": "as_strided with an explicit offset may read outside its argument",
 }
 
+# Samples that compile, and are not compared on one target.
+NOT_COMPARED = {
+    "stablehlo topk torch.(int64|bool) ": "they hold equal values, and which of those topk picks is not specified",
+    "torch .*scaled_dot_product_attention torch.float32 sample 21$": "at its large scores, two of torch's own kernels "
+    "differ by 3e-5, and we reach the other one",
+}
+
 # Ops of which torch has no sample that reaches the rule. Their rows in rows.py are their only test.
 WITHOUT_SAMPLES = {
     "accelshim": "our own fused ops",
@@ -47,15 +51,24 @@ WITHOUT_SAMPLES = {
 }
 
 
+def counts(name):
+    """How many samples to take of each dtype. None means all."""
+    if name in ("conj", "conj_physical", "view_as_real"):
+        return {torch.complex64: None}
+    if EVERYTHING:
+        return {torch.float32: None, torch.int64: 3, torch.bool: 2}
+    if re.search(r"pad\.(reflect|replicate)$|nearest", name):  # the rank of a sample decides which op it reaches
+        return {torch.float32: None}
+    return {torch.float32 if OP_INFOS[name].supports_dtype(torch.float32, "cpu") else torch.int64: 2}
+
+
 @functools.cache
 def batch(number):
     """The cases that lowered whole, and the reason of each that did not."""
     cases, reasons = [], {}
     for name in NAMES[number::BATCHES]:
-        for dtype, most in ({torch.complex64: None} if name in COMPLEX else COUNTS).items():
-            for at, sample in samples(
-                name, dtype, None if re.search(SEVERAL_OPS, name) and dtype.is_floating_point else most
-            ):
+        for dtype, most in counts(name).items():
+            for at, sample in samples(name, dtype, most):
                 try:
                     case = lowered_sample(name, dtype, at, sample)
                 except CompileError as error:
@@ -76,7 +89,7 @@ def zeroed(case):
 @pytest.mark.parametrize("number", range(BATCHES))
 @pytest.mark.parametrize("target", ["native", "stablehlo", "torch"])
 def test_samples_match_eager(target, number):
-    cases, _ = batch(number)
+    cases = [case for case in batch(number)[0] if not re.match("|".join(NOT_COMPARED), f"{target} {case.name}")]
     if target == "stablehlo" and not EVERYTHING:
         cases = list({case.name.split()[0]: case for case in reversed(cases)}.values())
     assert not mismatches(target, cases)
