@@ -34,6 +34,7 @@ NAMES = {
     "functorch_active": "torch._C:_are_functorch_transforms_active",
     "guard_helpers": "torch._dynamo.guards:_get_closure_vars",
     "forget_imports": "torch._dynamo.symbolic_convert:_import_module.cache_clear",
+    "is_view": "torch:Tensor._is_view",
     "metrics_context": "torch._dynamo.utils:get_metrics_context",
     "OperatorBase": "torch._ops:OperatorBase",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",

@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -19,7 +20,7 @@ from accelshim.compiler.capture.dynamo import Variables
 from accelshim.compiler.capture.facts import Fact, Facts, Guard
 from accelshim.compiler.executor import Compiled
 from accelshim.compiler.fingerprint import describe, own_source
-from accelshim.compiler.program import serialize
+from accelshim.compiler.program import Program, serialize
 from accelshim.compiler.targets.base import Delegate
 from accelshim.devices import attention
 from accelshim.errors import PackageError
@@ -165,8 +166,17 @@ def exported_entries(traces: Iterable[Trace]) -> dict[tuple[str, str], bytes]:
         assert trace.compiled is not None and trace.compiled.program is not None
         family, line = trace.record
         families[family].append(line)
-        entries["program", json.loads(line)["program"]] = serialize.dumps(trace.compiled.program).encode()
+        entries["program", json.loads(line)["program"]] = serialize.dumps(
+            _without_folders(trace.compiled.program)
+        ).encode()
     return entries | {(_PACKAGED, family): "\n".join(lines).encode() for family, lines in families.items()}
+
+
+def _without_folders(program: Program) -> Program:
+    """A package leaves this machine, and should not name its folders."""
+    origins = (op.origin._replace(line=re.sub(r".*[/\\]", "", op.origin.line)) for op in program.ops)
+    ops = tuple(dataclasses.replace(op, origin=origin) for op, origin in zip(program.ops, origins, strict=True))
+    return dataclasses.replace(program, ops=ops)
 
 
 def _revive(compiler: Compiler, record: dict[str, Any], place: torch.device) -> Compiled | None:

@@ -68,6 +68,8 @@ class Capture:
 
 def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variables) -> Capture:
     """Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line."""
+    if variables.sizes:
+        args, kwargs = _without_bases((args, kwargs), {})
     # Dynamo installs names in the globals of the function that it traces, so each trace gets its own.
     namespace = {"__name__": "accelshim_region", "__builtins__": vars(builtins), "_outputs": _outputs}
     namespace["_forget_undone_changes"] = private.forget_undone_changes
@@ -124,6 +126,15 @@ def fill(result: Any, values: Any) -> Any:
     if isinstance(result, dict):
         return {key: fill(part, values) for key, part in result.items()}
     return None if result is None else values[result]
+
+
+def _without_bases(value: Any, seen: dict[int, torch.Tensor]) -> Any:
+    """Dynamo would guard on the sizes of whatever an argument is a view of, and no program depends on those."""
+    if type(value) is torch.Tensor and private.is_view(value) and not vars(value):
+        return seen.setdefault(id(value), value.detach())
+    if type(value) is dict:
+        return {key: _without_bases(part, seen) for key, part in value.items()}
+    return type(value)(_without_bases(part, seen) for part in value) if type(value) in (tuple, list) else value
 
 
 def _region(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
