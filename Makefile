@@ -34,8 +34,9 @@ $(VENV)/.bench: | $(VENV)/.base
 demo: | $(VENV)/.base
 	$(BIN)/python examples/demo.py $(ARGS)
 
+# Most of a test is tracing, which uses one core. A test that needs threads asks for them.
 test: | $(VENV)/.dev
-	$(RUN) $(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: | $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ from accelshim import accel_report, enable_accel
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
 
 ROOT = Path(__file__).parents[2]
+PRELUDE = "from accelshim import *\nfrom tests.core.twins import *\n"
 
 
 def error(got, expected):
@@ -57,12 +58,12 @@ def step(model, **changes):
 class Twins:
     """`run(obj)` gives the output that the two must agree on."""
 
-    def __init__(self, make, run, before=lambda obj: None, **options):
+    def __init__(self, make, run, before=lambda obj: None, compiled=True, **options):
         self.ours, self.twin, self.run = make(), make(), run
         self.both(before)
         enable_accel(self.ours, **{"strict": True, **options})
         self.last = None
-        self.check()
+        self.check(compiled=compiled)
 
     @classmethod
     def of_model(cls, **options):
@@ -98,9 +99,8 @@ class Twins:
         return work
 
 
-def start(code, cwd=ROOT, **environment):
+def start(code, cwd=ROOT, prelude=PRELUDE, **environment):
     """A new Python process that has this module's names. `finish` gives what it prints last, as JSON."""
-    prelude = "import json, torch, accelshim\nfrom accelshim import *\nfrom tests.core.twins import *\n"
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     env = {**os.environ, "PYTHONPATH": path, **{name: str(value) for name, value in environment.items()}}
     command = [sys.executable, "-c", prelude + textwrap.dedent(code)]

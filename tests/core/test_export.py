@@ -1,0 +1,151 @@
+import dataclasses
+import json
+import pickletools
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from accelshim import AccelError, AccelWarning, enable_accel, export
+from accelshim.cli import main
+from accelshim.compiler.package import Package
+from accelshim.compiler.program import serialize, verify
+from tests.core.twins import Twins, finish, pixart, pixart_inputs, report, start, step
+
+FORMAT_1 = Path(__file__).with_name("format-1.accelshim")  # as the fixture `package` makes it; never make it again
+
+
+@pytest.fixture(scope="module")
+def package(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    calls = [pixart_inputs(tokens=tokens) for tokens in (5, 9)]
+    return export(enable_accel(pixart(seed=4), strict=True), folder / "modèle 1.accelshim", *calls)
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setenv("CC", "/no/compiler")
+
+
+def altered(package, tmp_path, **changes):
+    dataclasses.replace(Package.read(package), **changes).write(path := tmp_path / "altered")
+    return path
+
+
+def test_a_process_with_no_compiler_runs_a_pipeline_and_a_language_model(tmp_path, capsys):
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "llama")
+    assert main(["export", "tiny:pixart-sigma", "--sizes", "16", "24x16", "--out", str(tmp_path / "pipe")]) == 0
+    lengths = ["--prompt-lengths", "5", "--max-new-tokens", "8"]
+    assert main(["export", str(tmp_path / "llama"), *lengths, "--out", str(tmp_path / "model")]) == 0
+    assert capsys.readouterr().out.count("Saved") == 2
+    code = """
+        import transformers
+
+        name = "pixart-sigma"
+        twins = Twins(lambda: tiny_pipeline(name, seed=5), lambda pipe: picture(pipe, name, width=24), package="pipe")
+        twins.run = lambda pipe: picture(pipe, name)
+        twins.check()
+
+        def make():
+            torch.manual_seed(1)
+            return transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained("llama")).eval()
+
+        def run(model):
+            how = {"cache_implementation": "static", "output_logits": True, "return_dict_in_generate": True}
+            ids = torch.tensor([[5, 9, 3, 7]])
+            return torch.stack(model.generate(ids, attention_mask=ids.sign(), max_new_tokens=6, **how).logits)
+
+        print(json.dumps([report(twins.ours), report(Twins(make, run, package="model").ours)]))
+    """
+    for found in finish(start(code, tmp_path, PATH="", CC="", ACCELSHIM_CACHE_DIR=tmp_path / "empty")):
+        assert (found["target"], found["traces"], found["builds"]) == ("native", 0, 0), found["notes"]
+
+
+def test_it_holds_no_weights_no_path_and_no_pickle(package):
+    weight = pixart(seed=4).proj_out.weight.detach().numpy().tobytes()[:32]
+    for data in Package.read(package).entries.values():
+        assert weight not in data and sys.prefix.encode() not in data
+        with pytest.raises(ValueError):
+            list(pickletools.genops(data))
+
+
+def test_another_size_with_no_compiler_runs_on_torch(package, no_compiler, tmp_path):
+    twins = Twins.of_model(package=package, cache_dir=tmp_path, strict=False)
+    twins.run = lambda model: step(model, **pixart_inputs(tokens=11))
+    with pytest.warns(AccelWarning):
+        twins.check()
+    assert "/no/compiler" in report(twins.ours)["fallbacks"][0]["reason"]
+
+
+def test_a_change_to_the_model_is_noticed(package, tmp_path):
+    twins = Twins.of_model(package=package)
+    twins.after(lambda model: setattr(model.transformer_blocks[0].norm1, "eps", 0.5))
+
+
+MISFITS = [({"machine": ["avx1024"]}, "another CPU.*avx1024"), ({"source": "0"}, "another release")]
+
+
+@pytest.mark.parametrize(("changes", "reason"), MISFITS)
+def test_with_a_compiler_the_programs_are_rebuilt(package, cache_with_kernels, tmp_path, changes, reason):
+    found = report(Twins.of_model(package=altered(package, tmp_path, **changes), cache_dir=cache_with_kernels).ours)
+    assert found["traces"] == 0 and found["builds"] > 0 and "are rebuilt" in found["notes"][0]["reason"]
+
+
+@pytest.mark.parametrize(("changes", "reason"), MISFITS)
+def test_without_one_it_is_refused(package, no_compiler, tmp_path, changes, reason):
+    with pytest.raises(AccelError, match=f"{reason}.*/no/compiler"):
+        enable_accel(pixart(), package=altered(package, tmp_path, **changes))
+
+
+def test_damage_is_refused(package, tmp_path):
+    data, path = package.read_bytes(), tmp_path / "damaged"
+    cuts = range(0, len(data) - 200, len(data) // 7)
+    for damaged in [*(data[:cut] for cut in cuts), *(data[:cut] + bytes(200) + data[cut + 200 :] for cut in cuts)]:
+        path.write_bytes(damaged)
+        with pytest.raises(AccelError, match="is damaged"):
+            enable_accel(pixart(), package=path)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "newer", "w") as archive:
+        archive.writestr("manifest.json", json.dumps({"format": 2}))
+    with pytest.raises(AccelError, match=r"format 2.*Upgrade"):
+        enable_accel(pixart(), package=path)
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "message"),
+    [
+        ({}, "missing/package", "does not exist"),
+        ({}, ".", "is a folder"),
+        ({"compile": False}, "kept", "compiled nothing"),
+        ({"passes_after": [lambda graph, device: 0]}, "kept", "no fingerprint"),
+    ],
+)
+def test_a_failed_export_leaves_the_old_file(tmp_path, options, name, message):
+    (tmp_path / "kept").write_text("old")
+    with pytest.raises(AccelError, match=message):
+        export(enable_accel(pixart(num_layers=1), target="torch", **options), tmp_path / name, pixart_inputs())
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_format_1_still_opens_whole(cache_with_kernels):
+    entries = Package.read(FORMAT_1).entries
+    programs = [serialize.loads(data) for (kind, _), data in entries.items() if kind == "program"]
+    assert len(programs) >= 5
+    for program in programs:
+        verify.verify(program)
+    twins = Twins.of_model(package=FORMAT_1, cache_dir=cache_with_kernels)
+    twins.run = lambda model: step(model, **pixart_inputs(tokens=9))
+    twins.check()
+    # Its traces serve the libraries that they were made with. Any others are traced, which is right too.
+    reasons = [note["reason"] for note in report(twins.ours)["notes"] if "traced again" in note["reason"]]
+    assert all("version" in reason for reason in reasons)
+    assert reasons or report(twins.ours)["traces"] == 0, torch.__version__
