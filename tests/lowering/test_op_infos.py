@@ -59,6 +59,8 @@ def counts(name):
         return {torch.float32: None, torch.int64: 3, torch.bool: 2}
     if re.search(r"pad\.(reflect|replicate)$|nearest", name):  # the rank of a sample decides which op it reaches
         return {torch.float32: None}
+    if re.search(r"max_pool|scatter$", name):  # many of their samples are skipped
+        return {torch.float32: 8}
     return {torch.float32 if OP_INFOS[name].supports_dtype(torch.float32, "cpu") else torch.int64: 2}
 
 
