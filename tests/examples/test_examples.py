@@ -29,12 +29,20 @@ def example(monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("script", "name"), [("sdxl", "sdxl"), ("pixart", "pixart-sigma"), ("flux2", "flux2-klein")])
-def test_tiny_runs_compiled_and_gives_the_stock_picture(example, script, name):
+@pytest.mark.parametrize(
+    ("script", "name", "fusions"),
+    [
+        ("sdxl", "sdxl", {"gated_activation"}),
+        ("pixart", "pixart-sigma", {"ada_layer_norm", "mul_add", "gelu"}),
+        ("flux2", "flux2-klein", {"ada_layer_norm", "mul_add", "gated_activation", "rms_norm", "rope"}),
+    ],
+)
+def test_tiny_runs_compiled_and_gives_the_stock_picture(example, script, name, fusions):
     pipe = example(f"{script}.py", "--tiny", "--prompt", "fog", "--seed", "5", "--steps", "3")["pipe"]
     assert levels_apart(f"out/{name}.png", stock(name, 5, prompt="fog", num_inference_steps=3)) <= 1
     report = accel_report(pipe).to_dict()
     assert report["compiled_calls"] > 0
+    assert set(report["fusions"]) >= {"attention", *fusions}
     assert report["fallbacks"] == []
 
 
