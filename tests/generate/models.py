@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 
@@ -46,6 +47,13 @@ def tiny(kind, seed=0, **settings):
     with torch.random.fork_rng(devices=[], device_type="cpu"):
         torch.manual_seed(seed)
         return auto.from_config(config).eval()
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{{ messages[0]['content'] }}"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", chat_template=template)
 
 
 def pair(kind, options=None, **settings):

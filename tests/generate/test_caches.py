@@ -56,7 +56,8 @@ def test_a_prompt_past_the_cache_or_another_batch_is_refused():
     cache.reset()
     with pytest.raises(ValueError, match="batch of 1"):
         generate(model, prompt(4, 4), cache=cache)
-    assert_same(generate(model, prompt(4), cache=cache), generate(twin, prompt(4)))
+    assert_same(generate(model, prompt(4), past_key_values=cache), generate(twin, prompt(4)))
+    assert report(model)["eager_calls"] == 0
 
 
 @pytest.mark.parametrize("ids", [[[5, 97]], [[-1, 5]]])

@@ -7,13 +7,12 @@ import pickle
 import weakref
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from transformers import CompileConfig, GenerationMixin
 
 from accelshim import accel_report, disable_accel, enable_accel
-from tests.generate.models import VOCABULARY, agree, assert_same, generate, pair, prompt, report, tiny
+from tests.generate.models import VOCABULARY, agree, assert_same, generate, pair, prompt, report, tiny, tokenizer
 
 STATIC = {"cache_implementation": "static"}
 
@@ -76,7 +75,9 @@ def test_a_bare_compile_config_is_ours_and_a_backend_is_the_users():
         graphs.append(graph)
         return graph
 
-    own = generate(model, prompt(5), **STATIC, compile_config=CompileConfig(backend=backend, mode=None))
+    config = CompileConfig(backend=backend, mode=None)
+    own = generate(model, prompt(5), **STATIC, compile_config=config)
+    assert vars(config) == vars(CompileConfig(backend=backend, mode=None))
     assert_same(own, generate(twin, prompt(5)))
     assert len(graphs) == 1 and report(model)["compiled_calls"] == 0
     assert "your CompileConfig" in report(model)["notes"][0]["reason"]
@@ -130,10 +131,7 @@ def test_other_ways_to_call():
 
 
 def test_a_transformers_pipeline():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0")
-    pipe = transformers.pipeline("text-generation", tiny("llama"), tokenizer=tokenizer, device="cpu")
+    pipe = transformers.pipeline("text-generation", tiny("llama"), tokenizer=tokenizer(), device="cpu")
     settings = {"max_new_tokens": 6, "do_sample": False}
     expected = pipe("w5 w9 w30", **settings)
     assert enable_accel(pipe, strict=True)("w5 w9 w30", **STATIC, **settings) == expected

@@ -84,11 +84,11 @@ def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs:
         with generator.eager(".generate", reason):
             return original(model, **arguments)
     gate.check_token_ids(model, arguments)
-    _thread.approval = _Approval(model, generator.shared, generator.route(model))
+    outer, _thread.approval = _thread.approval, _Approval(model, generator.shared, generator.route(model))
     try:
         return host.generate_on_host(original, model, arguments)
     finally:
-        _thread.approval = None
+        _thread.approval = outer
 
 
 def _encode(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,12 +105,12 @@ def _encode_images(original: Callable[..., Any], model: Any, /, *args: Any, **kw
 
 
 def _sample(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    approval, _thread.approval = _thread.approval, None
-    config, stock = kwargs.get("generation_config"), kwargs.get("cache")
+    approval, config, stock = _thread.approval, kwargs.get("generation_config"), kwargs.get("cache")
     if approval is None or approval.model is not model or config is None or stock is None:
         if config is not None and model in _generators:
             gate.leave_to_transformers(config)
         return original(model, *args, **kwargs)
+    _thread.approval = None
     config.disable_compile = True  # it is this call's own copy
     end = _last_length(model, args[0], kwargs)
     decoding = kwargs["cache"] = Decoding(model, approval.shared, approval.route, config, stock, end)

@@ -112,7 +112,7 @@ class _Block:
             step, (*_put(args, kwargs, key, None), pair, *vars(layer.place).values()), {}
         )
         if made is not None:
-            layer.keys, layer.values, layer.made = *made, True
+            (layer.keys, layer.values), layer.made = made, True
         layer.written = True
         return output
 

@@ -42,11 +42,11 @@ class Buffers:
                 shape = batch, count, self._slots(window), size
                 self.pairs[index] = _pair(torch.zeros(shape, dtype=dtype, device=self.place) for _ in range(2))
 
-    def adopt(self, made: list[Pair | None]) -> None:
+    def adopt(self, made: dict[str, Pair]) -> None:
         """Take the buffers that a step has made."""
-        if self.length and any(made[: len(self.pairs)]):
-            raise ValueError("The cache holds keys of another batch size, shape or dtype than this call computes.")
-        both = [new or old for new, old in zip(made, [*self.pairs, *self.cross], strict=True)]
+        if self.length and min(map(int, made)) < len(self.pairs):
+            raise ValueError("The cache holds keys of another shape or dtype than this call computes.")
+        both = [made.get(str(index), old) for index, old in enumerate([*self.pairs, *self.cross])]
         self.pairs, self.cross = both[: len(self.pairs)], both[len(self.pairs) :]
 
     def ring(self, end: int) -> Tensor | None:
@@ -104,7 +104,8 @@ class Buffers:
             layer.device, layer.is_initialized = layer.keys.device, True
             layer.batch_size, layer.num_heads, _, layer.k_head_dim = keys.shape
             layer.v_head_dim = values.shape[3]
-        layer.cumulative_length = torch.tensor(min(length, layer.max_cache_len), device="cpu").to(self.place)
+        layer.cumulative_length = layer.cumulative_length.to(self.place)
+        layer.cumulative_length.copy_(torch.tensor(min(length, layer.max_cache_len), device="cpu"))
         if layer.is_sliding:
             layer.cumulative_length_int = length
 

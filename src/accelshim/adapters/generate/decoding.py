@@ -121,7 +121,7 @@ class Decoding(Cache):
         if start:
             buffers.load(self.stock)
         elif heads is not None:
-            buffers.allocate(batch, *heads, model.dtype)
+            buffers.allocate(batch, heads[0], heads[1], model.dtype)
         if self.has_encoder:
             buffers.cross = [None] * len(self.stock.cross_attention_cache)
             self.of_encoder = encoder.step_inputs(model, kwargs["encoder_outputs"][0], kwargs.get("attention_mask"))
@@ -156,7 +156,7 @@ class Decoding(Cache):
         }
         run = (self.route.prefill if length > 1 or None in buffers.cross else self.route.decode) or Step.forward
         logits, made = as_model_call(self.shared, lambda: run(self.step, **arguments))
-        if any(made):
+        if made:
             buffers.adopt(made)
         buffers.length += real
         return logits

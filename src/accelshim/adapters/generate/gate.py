@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +35,7 @@ def why_not(model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None
     """
     return (
         _about_the_call(model, config, arguments)
-        or _about_the_cache(model, config, arguments.get("cache"))
+        or _about_the_cache(model, config, arguments.get("cache", arguments.get("past_key_values")))
         or (_OWN_CONFIG if _is_own(config.compile_config) else None)
         or _about_the_model(model)
         or ambient.why_eager(model, (), {})
@@ -44,6 +45,7 @@ def why_not(model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None
 def leave_to_transformers(config: Any) -> None:
     """For a call that got a no: open transformers' own gate for a user's own CompileConfig, and else close it."""
     if _is_own(config.compile_config):
+        config.compile_config = copy.copy(config.compile_config)
         config.compile_config._compile_all_devices = True
     else:
         config.disable_compile = True
@@ -101,8 +103,8 @@ def _about_the_cache(model: Any, config: Any, cache: Any) -> str | None:
         if config.cache_implementation not in _STATIC:
             return f"the cache is {config.cache_implementation or 'dynamic'}; pass cache_implementation='static'"
         return None if model._supports_default_dynamic_cache() else "the model brings its own kind of cache"
-    own, cross = self_attention(cache), getattr(cache, "cross_attention_cache", None)
-    for part in (own, cross) if model.config.is_encoder_decoder else (cache,):
+    own = self_attention(cache)
+    for part in (own, getattr(cache, "cross_attention_cache", cache)) if model.config.is_encoder_decoder else (cache,):
         if type(part) is not StaticCache or part.offloading:
             return f"the cache is a {type(part).__name__}; a StaticCache without offloading is compiled"
     if any(type(layer) not in _LAYER_CLASSES for layer in own.layers):

@@ -21,6 +21,8 @@ class Layer(CacheLayerMixin):
     """Writes into the buffers that it is given. If there are none, or they do not fit, it has `made` its own."""
 
     is_compileable = is_initialized = True
+    keys: Any
+    values: Any
 
     def __init__(self, pair: Pair | None, place: Place, is_sliding: bool) -> None:
         self.keys, self.values = pair or (None, None)
@@ -52,6 +54,8 @@ class CrossLayer(CacheLayerMixin):
     """The encoder's keys and values, which the first step computes."""
 
     is_compileable = is_initialized = True
+    keys: Any
+    values: Any
 
     def __init__(self, pair: Pair | None) -> None:
         self.keys, self.values = pair or (None, None)

@@ -55,7 +55,7 @@ class Step(torch.nn.Module):
         self.model = model
         self.windows = windows
 
-    def forward(self, **arguments: Any) -> tuple[Tensor, list[Pair | None]]:
+    def forward(self, **arguments: Any) -> tuple[Tensor, dict[str, Pair]]:
         if torch.compiler.is_dynamo_compiling():
             return self._forward(**arguments)
         with by_blocks():
@@ -70,8 +70,8 @@ class Step(torch.nn.Module):
         ring: Tensor | None,
         buffers: list[Pair | None],
         cross: list[Pair | None],
-    ) -> tuple[Tensor, list[Pair | None]]:
-        """Returns the logits of one token, and the buffers that had to be made, self-attention's before the others.
+    ) -> tuple[Tensor, dict[str, Pair]]:
+        """Returns the logits of one token, and the buffers that had to be made, by their index in `buffers + cross`.
 
         Args:
             inputs: The model's own keywords.
@@ -114,7 +114,8 @@ class Step(torch.nn.Module):
         if last is not None and "logits_to_keep" in inputs:
             inputs["logits_to_keep"], last = last, None
         logits = model.forward(**inputs, use_cache=True, return_dict=True).logits
-        return logits if last is None else logits.index_select(1, last), [made_by(layer) for layer in layers]
+        made = {str(index): pair for index, pair in enumerate(map(made_by, layers)) if pair is not None}
+        return logits if last is None else logits.index_select(1, last), made
 
 
 def _in_ring_order(masks: Any, ring: Tensor) -> Any:
