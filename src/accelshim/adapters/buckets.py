@@ -112,7 +112,7 @@ def _in_batches(
         raise _NotPaddedError("the call has no tensor named hidden_states or sample")
     batch = len(first)
     if batch in (0, _bucket(batch, buckets)):
-        return call(arguments)
+        return call({name: _laid_out_as_if_padded(value) for name, value in arguments.items()})
     _require_stock(model)
     results: list[Any] = []
     counts: list[int] = []
@@ -130,6 +130,13 @@ def _in_batches(
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
     return private.tree_map(joined, *results)
+
+
+def _laid_out_as_if_padded(value: Any) -> Any:
+    """Strides are part of a shape, and a pipeline's timestep is often one number expanded."""
+    if isinstance(value, torch.Tensor) and (0 in value.stride() or not value.is_contiguous()):
+        return value.clone(memory_format=torch.contiguous_format)
+    return value
 
 
 def _rows_of(name: str, value: Any, batch: int, rows: list[int]) -> Any:
