@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from accelshim._torch_private import devices as private
-from accelshim._torch_private.passes import schema
+from accelshim._torch_private.aten import schema
 from accelshim.devices.repair_mode import RepairMode, literals_on_host
 from accelshim.report import Ledger
 

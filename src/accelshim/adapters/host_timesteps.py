@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from accelshim._torch_private import devices as private
-from accelshim._torch_private.passes import schema
+from accelshim._torch_private.aten import schema
 from accelshim.adapters.base import Subject
 from accelshim.adapters.calls import Call, Repair
 from accelshim.adapters.components import Kind, components, find_kind, module_device, schedulers

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from accelshim._torch_private import passes as private
+from accelshim._torch_private import aten as private
 from accelshim.compiler.dump import new_folder
 from accelshim.compiler.observe import RegionCall
 

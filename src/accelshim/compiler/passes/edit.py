@@ -10,8 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from accelshim._torch_private import aten as aten_private
-from accelshim._torch_private import passes as private
+from accelshim._torch_private import aten as private
 from accelshim.compiler.passes.match import aten, is_reshape, same, same_shape, same_strides, shape, val
 
 # The keys of `meta` that describe a node's value. The rest say where it came from.
@@ -28,7 +27,7 @@ def faking(graph: torch.fx.Graph) -> Iterator[Any]:
     mode = next(val(node).fake_mode for node in graph.nodes if isinstance(val(node), private.FakeTensor))
     unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     # The Python dispatcher, because C++ meta kernels refuse symbolic sizes.
-    with mode, torch.no_grad(), aten_private.enable_python_dispatcher(), unguarded:
+    with mode, torch.no_grad(), private.enable_python_dispatcher(), unguarded:
         yield mode
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from accelshim._torch_private import passes as private
+from accelshim._torch_private import aten as private
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from accelshim._torch_private import passes as private
+from accelshim._torch_private import aten as private
 from accelshim.compiler.passes import match as m
 from accelshim.compiler.passes.edit import Rewrite, erase
 from accelshim.compiler.passes.match import aten, val

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from accelshim._torch_private import passes as private
+from accelshim._torch_private import aten as private
 from accelshim.compiler.passes import match as m
 from accelshim.compiler.passes.edit import Rewrite, callee, evaluate, faking, origin
 from accelshim.devices.record import Device

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from accelshim._torch_private import passes as private
+from accelshim._torch_private import inductor as private
 from accelshim.compiler.dump import graph_text
 from accelshim.compiler.passes import expand_fused
 from accelshim.compiler.targets.base import Context, Delegate

@@ -12,8 +12,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
+from accelshim._torch_private import aten as private
 from accelshim._torch_private import capture as private_capture
-from accelshim._torch_private import passes as private
 from accelshim.compiler.dump import graph_text
 from accelshim.compiler.passes import expand_fused
 from accelshim.compiler.targets.base import Context, Delegate

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from accelshim._torch_private import devices as private
-from accelshim._torch_private.passes import schema
+from accelshim._torch_private.aten import schema
 from accelshim.devices.limits import is_arithmetic, is_random, op_name
 from accelshim.testing.emulated.emulation import Emulation
 from accelshim.testing.emulated.memory import CPU, as_device, as_host, on_cpu_kernel, point_at
