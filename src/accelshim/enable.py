@@ -14,7 +14,8 @@ from accelshim.adapters.attention import select_kernel
 from accelshim.adapters.base import Subject, apply_all
 from accelshim.adapters.components import execution_device, kind_of, move
 from accelshim.compiler.backend import Compiler
-from accelshim.devices import Device, resolve_device
+from accelshim.devices import Device
+from accelshim.devices.selection import resolve_device
 from accelshim.errors import AccelError, OptionError
 from accelshim.options import Options
 from accelshim.report import Ledger, Report

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from accelshim.cli import contest, slow_targets
     from accelshim.cli.tables import print_table
     from accelshim.compiler.cache import Cache
-    from accelshim.devices import resolve_device
+    from accelshim.devices.selection import resolve_device
 
     options, place = pipeline.accel_options(args), resolve_device(args.device)
     denoiser, positional, keywords = _first_denoiser_call(args, place)

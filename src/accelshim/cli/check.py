@@ -80,8 +80,9 @@ def _refuse_bad_options(options: dict[str, Any], place: torch.device) -> None:
 
 
 def _find_device(args: argparse.Namespace) -> tuple[torch.device, Emulation | None]:
-    from accelshim.devices import get_device, probes, resolve_device
+    from accelshim.devices import get_device, probes
     from accelshim.devices.registry import records
+    from accelshim.devices.selection import resolve_device
     from accelshim.testing import emulate
     from accelshim.testing.stand_ins import PACKAGES, stand_in
 

@@ -79,7 +79,8 @@ def _targets() -> Rows:
     from accelshim.compiler import targets
     from accelshim.compiler.cache import Cache
     from accelshim.compiler.targets.base import Context
-    from accelshim.devices import get_device, resolve_device
+    from accelshim.devices import get_device
+    from accelshim.devices.selection import resolve_device
     from accelshim.options import Options
 
     context = Context(get_device(), resolve_device("auto"), Options(), Cache())

@@ -61,7 +61,7 @@ def add_accel_arguments(parser: argparse.ArgumentParser) -> None:
 def accel_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keywords for `enable_accel`, checked now: a typing error should not wait for a model to load."""
     from accelshim.adapters.attention import select_kernel
-    from accelshim.devices import resolve_device
+    from accelshim.devices.selection import resolve_device
     from accelshim.options import Options
 
     options = {"target": args.target, "attention": args.attention, "strict": args.strict}

@@ -5,7 +5,7 @@ from accelshim.devices.record import Device
 from accelshim.devices.registry import register_device
 from accelshim.devices.rng import randn_tensor
 from accelshim.devices.runtime import device_count, empty_cache, manual_seed, memory, reset_peak_memory, synchronize
-from accelshim.devices.selection import get_device, resolve_device, target_names
+from accelshim.devices.selection import get_device
 
 __all__ = [
     "Device",
@@ -18,7 +18,5 @@ __all__ = [
     "register_attention",
     "register_device",
     "reset_peak_memory",
-    "resolve_device",
     "synchronize",
-    "target_names",
 ]

@@ -8,7 +8,7 @@ import pkgutil
 import warnings
 
 from accelshim.compiler.targets.base import Context, Delegate, Target
-from accelshim.devices import target_names
+from accelshim.devices.selection import target_names
 from accelshim.errors import AccelWarning, UnavailableError, unknown_choice
 
 _BUILT_IN = {
