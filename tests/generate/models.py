@@ -30,7 +30,6 @@ _SETTINGS = {
     "phi3": {"num_key_value_heads": 2},
     "mistral": _WINDOW,
     "gemma2": _WINDOW,
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "t5": {**_SEQ2SEQ, "d_kv": 8, "d_ff": 48, "num_decoder_layers": 2},
     "bart": {

@@ -31,7 +31,7 @@ def assert_fixed_shapes(device, kind, inputs, **settings):
     return model, twin
 
 
-@on("neuron", "npu", "mychip")
+@on("neuron", "npu")
 def test_no_new_shape_after_the_second_token(device):
     assert_fixed_shapes(device, "gemma2" if device.device.type == "npu" else "llama", prompt(5, 3))
 

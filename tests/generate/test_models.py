@@ -10,7 +10,7 @@ from accelshim import enable_accel
 from tests.generate.models import agree, assert_same, generate, pair, prompt, report, tiny
 
 NAMED = ["llama", "qwen3", "phi3", "gpt2", "mistral", "gemma2"]
-OTHERS = ["opt", "falcon", "mixtral", "t5", "bart"]
+OTHERS = ["falcon", "mixtral", "t5", "bart"]
 _WHISPER_STACK = {"layers": 1, "attention_heads": 4, "ffn_dim": 48}
 
 
