@@ -29,7 +29,7 @@ def warmup(obj: T, /, *calls: Mapping[str, Any], forbid_compile: bool = False, *
         warmup(language_model, {"prompt_length": 30}, {"prompt_length": 200}, max_new_tokens=64)
 
     With `forbid_compile`, a later call that would need a trace or a build runs eager, and is in the report's fallbacks.
-    The next `warmup` lifts that.
+    A later `warmup` may still compile, and sets this anew.
     """
     for call in planned_calls(obj, calls, common):
         rehearse(obj, call)
@@ -51,18 +51,11 @@ def planned_calls(obj: Any, calls: Sequence[Mapping[str, Any]], common: Mapping[
 
 def rehearse(obj: Any, call: Mapping[str, Any]) -> None:
     """Make one call for what it compiles, even if compiling is forbidden, and leave the random state alone."""
-    place, compilers = execution_device(obj), [shared.compiler for shared in compiled.models(obj)]
-    forbidden = [compiler.forbidden for compiler in compilers]
-    try:
-        for compiler in compilers:
-            compiler.forbidden = False
-        with torch.no_grad(), torch.random.fork_rng([place.index or 0] * (place.type != "cpu"), device_type=place.type):
-            function, keywords = _call(obj, dict(call))
-            with parallel.allowed():
-                function(**keywords)
-    finally:
-        for compiler, state in zip(compilers, forbidden, strict=True):
-            compiler.forbidden = state
+    place = execution_device(obj)
+    own_noise = torch.random.fork_rng([place.index or 0] * (place.type != "cpu"), device_type=place.type)
+    with torch.no_grad(), own_noise, parallel.warming_up():
+        function, keywords = _call(obj, dict(call))
+        function(**keywords)
 
 
 def _call(obj: Any, given: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:

@@ -93,6 +93,12 @@ def test_code_that_could_see_the_padding_gets_none(change, reason):
     assert notes(twins.ours).count(reason) == 2
 
 
+def test_a_processor_that_is_patched_on_its_class_gets_no_padding(monkeypatch):
+    stock = AttnProcessor2_0.__call__
+    monkeypatch.setattr(AttnProcessor2_0, "__call__", lambda *args, **kwargs: stock(*args, **kwargs).flip(0))
+    assert "could see the padding" in notes(Twins.of_model(target="torch", batch_buckets=[3]).ours)
+
+
 def test_a_prompt_above_the_largest_bucket_keeps_its_length():
     twins = Twins.of_model(target="torch", sequence_buckets=[4])
     assert "longer than the largest bucket" in notes(twins.ours)

@@ -1,6 +1,8 @@
 """After any change, the next call gives what an untouched twin gives, and runs compiled."""
 
 import functools
+import os
+import sys
 import types
 
 import diffusers
@@ -157,6 +159,68 @@ def test_a_removed_hook_and_what_a_hook_reads():
     twins.after(lambda model: handles.append(block(model).ff.register_forward_hook(hook)))
     twins.after(lambda model: factors.update(now=-3.0))
     assert twins.after(lambda model: handles.pop().remove()) == 0
+
+
+def test_registering_a_hook_again_builds_nothing():
+    twins, work = Twins.of_model(target="torch"), []
+    for _ in range(3):
+        handles = [block(model).ff.register_forward_hook(doubled) for model in (twins.ours, twins.twin)]
+        work.append(twins.check())
+        for handle in handles:
+            handle.remove()
+    assert work[1:] == [0, 0]
+
+
+class Base:
+    factor = 1.0
+
+
+class Derived(Base):
+    pass
+
+
+_global_factor, TABLE, SETTINGS = 1.0, {}, Derived()
+
+
+def or_one(look_up):
+    try:
+        return look_up()
+    except (KeyError, AttributeError):
+        return 1.0
+
+
+HERE = sys.modules[__name__]
+LOOKUPS = {
+    "a global": (lambda: _global_factor, lambda patch: patch.setattr(HERE, "_global_factor", -2.0)),
+    "a variable": (lambda: float(os.getenv("TEST_FACTOR", "1")), lambda patch: patch.setenv("TEST_FACTOR", "-2")),
+    "a key": (lambda: or_one(lambda: TABLE["late"]), lambda patch: patch.setitem(TABLE, "late", -2.0)),
+    "an attribute": (lambda: or_one(lambda: SETTINGS.late), lambda patch: patch.setattr(SETTINGS, "late", -2.0, False)),
+    "a module's name": (lambda: getattr(types, "late", 1.0), lambda patch: patch.setattr(types, "late", -2.0, False)),
+    "a nearer class": (lambda: SETTINGS.factor, lambda patch: patch.setattr(Derived, "factor", -2.0)),
+}
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_name_that_is_defined_later_takes_effect(monkeypatch, name):
+    factor, define = LOOKUPS[name]
+    hook = lambda model: model.adaln_single.linear.register_forward_hook(lambda m, args, out: out * factor())  # noqa: E731
+    Twins.of_model(before=hook, target="torch").after(lambda model: define(monkeypatch))
+
+
+def test_a_processor_that_stops_recording_is_compiled_again():
+    class Recording(AttnProcessor2_0):
+        def __call__(self, attn, hidden_states, **kwargs):
+            if self.on:
+                self.seen.append(hidden_states)
+            return super().__call__(attn, hidden_states, **kwargs)
+
+    processor = Recording()
+    processor.on, processor.seen = True, []
+    with pytest.warns(UserWarning, match="changes Python state"):
+        record = lambda model: block(model).attn1.set_processor(processor)  # noqa: E731
+        twins = Twins.of_model(before=record, compiled=False, target="torch", strict=False)
+    processor.on = False
+    twins.check()
 
 
 def test_a_hook_that_records_sees_every_call():

@@ -75,6 +75,19 @@ def test_a_change_between_two_tokens():
     assert_same(ours, generate(twin, prompt(9), logits_processor=changing(twin)))
 
 
+@pytest.mark.parametrize("owner", ["model.layers.0", "model.layers.0.mlp"])
+def test_a_forward_of_the_users_never_sees_padding(owner):
+    model, twin = pair("llama")
+    for module in (model.get_submodule(owner), twin.get_submodule(owner)):
+
+        def steered(*args, inner=module.forward, **kwargs):
+            hidden = inner(*args, **kwargs)
+            return torch.cat([hidden[:, :-1], hidden[:, -1:] + 1], 1)
+
+        module.forward = steered
+    agree(model, twin, prompt(9))
+
+
 def test_a_hook_that_records_sees_what_the_twins_sees():
     model, twin = pair("llama")
     seen = {model: [], twin: []}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ IDLE_HOOK_TABLES = (
     "._forward_pre_hooks_with_kwargs",
 )
 TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+HOOK_TABLE = re.compile(r"\._forward(_pre)?_hooks(_with_kwargs|_always_called)?$")
 CALL_PATH = ("__call__", "_call_impl")
 
 
@@ -52,6 +54,13 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
 
 def hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def hook_kinds(module: torch.nn.Module) -> tuple[Any, ...]:
+    """How each hook is called. The tables' keys would say so too, but they differ at each registration."""
+    tables = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
+    after = tuple(tuple(key in table for table in tables) for key in module._forward_hooks)
+    return tuple(key in module._forward_pre_hooks_with_kwargs for key in module._forward_pre_hooks), after
 
 
 def has_global_hooks() -> bool:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from accelshim._torch_private import modules as private
+from accelshim.adapters.stock import is_stock
 from accelshim.compiler.capture import ambient
 from accelshim.compiler.capture.step import current
 from accelshim.options import Buckets, Options
@@ -40,7 +41,7 @@ _PROMPT_MASKS: dict[str, tuple[str, float]] = {
     "SanaTransformer2DModel": ("encoder_attention_mask", -5.0),
     "QwenImageTransformer2DModel": ("encoder_hidden_states_mask", 0.0),
 }
-_STOCK = ("diffusers.models.", "torch.nn.", "peft.tuners.")
+_STOCK = ("diffusers.models.", "diffusers.utils.", "torch.nn.", "peft.tuners.")
 
 
 class _NotPaddedError(Exception):
@@ -161,9 +162,9 @@ def _require_stock(model: torch.nn.Module) -> None:
     """Any other code could mix samples or ignore the mask, and a hook would see the padding."""
     for name, module in model.named_modules():
         place = name or "the model"
-        for part in (module, vars(module).get("processor", module)):
+        for part, method in ((module, "forward"), (vars(module).get("processor"), "__call__")):
             # Perturbed-attention guidance treats the parts of a batch differently.
-            if not type(part).__module__.startswith(_STOCK) or type(part).__name__.startswith("PAG"):
+            if part is not None and (not is_stock(part, method, _STOCK) or type(part).__name__.startswith("PAG")):
                 raise _NotPaddedError(f"{place} runs {type(part).__name__}, which could see the padding")
         offloaded = module is model and "_hf_hook" in vars(module)
         if private.hooks(module) or ("forward" in vars(module) and not offloaded):

@@ -121,7 +121,7 @@ class Compiler:
     @contextlib.contextmanager
     def working(self, text: str) -> Iterator[None]:
         """Around a trace or a build: show it, and charge its time."""
-        if self.forbidden:
+        if self.forbidden and not parallel.current.warming_up:
             raise ForbiddenError("this call was not warmed up, and compiling is forbidden")
         with progress.showing(), self.charged():
             progress.step(text)

@@ -30,9 +30,7 @@ class Loaded:
     timing: Timing
     fallbacks: Sequence[tuple[Origin, str]] = ()
     built: bool = False  # by this process, rather than found in the cache
-    deferred: Callable[[], None] | None = (
-        None  # if this only stands in for a build: that build's `parallel.Job.measure`
-    )
+    deferred: Callable[[], None] | None = None  # `Job.measure` of the build that this only stands in for
 
 
 class Compiled:

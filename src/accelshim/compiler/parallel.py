@@ -27,7 +27,7 @@ class Job:
 
 
 class _Local(threading.local):
-    allowed = False
+    warming_up = False
     jobs: dict[Hashable, Job] | None = None
 
 
@@ -35,19 +35,19 @@ current = _Local()
 
 
 @contextlib.contextmanager
-def allowed() -> Iterator[None]:
-    """The results of this thread's calls are thrown away, so they need not be the same bits as later ones."""
-    before, current.allowed = current.allowed, True
+def warming_up() -> Iterator[None]:
+    """This thread is warming up: it may always compile, and its results need not be the same bits as later ones."""
+    before, current.warming_up = current.warming_up, True
     try:
         yield
     finally:
-        current.allowed = before
+        current.warming_up = before
 
 
 @contextlib.contextmanager
 def gathering() -> Iterator[None]:
-    """Where it is allowed, builds in this block become jobs, which are done at its end."""
-    if not current.allowed or current.jobs is not None:
+    """In a warm-up, builds in this block become jobs, which are done at its end."""
+    if not current.warming_up or current.jobs is not None:
         yield
         return
     jobs: dict[Hashable, Job] = {}
@@ -60,6 +60,11 @@ def gathering() -> Iterator[None]:
         job.measure()
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "accelshim-build")
     try:
-        list(pool.map(lambda job: job.load(), jobs.values()))
+        list(pool.map(_load, jobs.values()))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _load(job: Job) -> None:
+    with warming_up():
+        job.load()

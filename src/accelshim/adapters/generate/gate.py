@@ -56,7 +56,8 @@ def check_token_ids(model: Any, arguments: Mapping[str, Any]) -> None:
     for name, reader in (("inputs", model), ("input_ids", model), ("decoder_input_ids", model.get_decoder())):
         ids = arguments.get(name)
         if isinstance(ids, torch.Tensor) and not ids.is_floating_point():
-            size, ids = getattr(reader.get_input_embeddings(), "num_embeddings", sys.maxsize), ids.cpu()
+            table = getattr(reader.get_input_embeddings(), "weight", None)
+            size, ids = len(table) if isinstance(table, torch.Tensor) else sys.maxsize, ids.cpu()
             placeholders = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
             for wrong in set(ids[(ids < 0) | (ids >= size)].tolist()).difference(placeholders):
                 raise IndexError(f"The token id {wrong} is out of range: the model has the ids 0 to {size - 1}.")

@@ -68,6 +68,8 @@ class Capture:
 
 def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variables) -> Capture:
     """Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line."""
+    from accelshim._torch_private.misses import guarding_misses
+
     if variables.sizes:
         args, kwargs = _without_bases((args, kwargs), {})
     # Dynamo installs names in the globals of the function that it traces, so each trace gets its own.
@@ -80,6 +82,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
             private.dynamo_config.patch(_SETTINGS),
             torch.compiler.config.patch(dynamic_sources=",".join(variables.sizes)),  # type: ignore[attr-defined]
             private.own_history(variables.floats),
+            guarding_misses(),
             private.metrics_context(),
             private.function_modes_lifted,
         ):

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from accelshim._torch_private import capture as private
+from accelshim._torch_private.modules import hook_kinds
 from accelshim.compiler.fingerprint import OpaqueError, describe
 
 PATH = re.compile(r"\b_p\d+\b")
@@ -192,5 +193,6 @@ def _scalar(number: float) -> torch.Tensor:
 
 @functools.cache
 def _helpers() -> dict[str, Any]:
-    ours = {"layout": _layout, "distinct": _distinct, "describe": describe, "scalar": _scalar}
+    ours: dict[str, Any] = {"layout": _layout, "distinct": _distinct, "describe": describe, "scalar": _scalar}
+    ours["hook_kinds"] = hook_kinds
     return {**private.shape_helpers, **private.guard_helpers(), "modules": sys.modules, "math": math, **ours}

@@ -21,13 +21,22 @@ def outline(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
 def _of_module(module: torch.nn.Module) -> object:
     attributes = tuple((name, _of_attribute(value)) for name, value in vars(module).items() if name[0] != "_")
     weights = tuple((type(weight), weight.dtype, weight.device) for weight in module.parameters(recurse=False))
-    return type(module), _code(type(module).forward), tuple(map(_code, private.hooks(module))), attributes, weights
+    return (
+        type(module),
+        _code(type(module).forward),
+        tuple(map(_of_attribute, private.hooks(module))),
+        attributes,
+        weights,
+    )
 
 
 def _of_attribute(value: Any) -> object:
     if isinstance(value, bool | str):
         return value
-    return _code(value) if callable(value) else type(value)
+    if not callable(value):
+        return type(value)
+    state = getattr(getattr(value, "__self__", value), "__dict__", {})  # of a processor, or of a hook's owner
+    return _code(value), tuple(name for name, flag in state.items() if flag is True)
 
 
 def _of_argument(value: Any) -> object:

@@ -17,6 +17,7 @@ import torch
 
 from accelshim._torch_private import capture as private
 from accelshim._torch_private import modules as private_modules
+from accelshim.compiler.capture import unguarded
 from accelshim.compiler.capture.facts import WHOLE_TENSOR, Fact, Facts, evaluation_scope
 from accelshim.compiler.fingerprint import OpaqueError, describe
 from accelshim.errors import CompileError
@@ -75,12 +76,15 @@ class Reader:
                 self._guard(guard.create_fn_name(), guard.originating_source, getattr(guard.create_fn, "keywords", {}))
         for source in sorted(self.output.guard_on_key_order, key=lambda source: source.name):
             if not self._is_fixed(source.name):
-                self._keys(self.path(source))
+                self._guard("DICT_KEYS_MATCH", source, {})
         if len(self.argument_tensors) > 1:
             self.add(f"distinct({', '.join(self.argument_tensors.values())})")
-        self._tensor_methods(graph)
         self._shapes()
-        self._versions()
+        for method in unguarded.tensor_methods(graph):
+            self._identity(self._name(f"{self._name(unguarded.TENSOR)}.{method}"), method)
+        modules = [*self.imports.values(), *(cls.__module__ for cls in self.classes)]
+        for expr in [*unguarded.versions(modules), *unguarded.environment(self.traced, self.scope.values())]:
+            self.add(expr)
         paths = map(self.path, inputs)
         fetched = [f"scalar({path})" if isinstance(self._evaluate(path), float) else path for path in paths]
         return Facts({name: expr for expr, name in self.names.items()}, list(self.found.values()), fetched, self.held)
@@ -93,17 +97,26 @@ class Reader:
         base, attribute = self.path(source.base), template.removeprefix("{0}.")
         if attribute in private_modules.TABLES and isinstance(self._evaluate(base), torch.nn.Module):
             return self._name(f"{self._name(f'{base}.__dict__')}[{attribute!r}]")  # a module's getattr is slow
+        self._not_overridden(source)
         return self._name(self._rebase(template.format(base)))
 
     def add(self, expr: str, varies: str = "", source: str = "") -> None:
         if expr not in self.found:
             self.found[expr] = Fact(expr, describe(self._evaluate(expr)), varies, source if varies else "")
 
+    def _not_overridden(self, source: Any) -> None:
+        """An attribute that was found on a base class must not have appeared on a nearer one."""
+        if found := re.search(r"\.__mro__\[(\d+)\]\)?\.__dict__\)?\[('\w+')\]$", source.name):
+            for depth in range(int(found[1])):
+                self.add(f"{found[2]} in {self.path(source.base.base.base)}[{depth}].__dict__")
+
     def _guard(self, kind: str, source: Any, details: dict[str, Any]) -> None:
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.name.endswith(private_modules.IDLE_HOOK_TABLES):
             return
         path = self.path(source)
-        if kind == "NOT_PRESENT_IN_GENERIC_DICT":
+        if (kind in _BY_KEYS or "key" in details) and private_modules.HOOK_TABLE.search(source.name):
+            self.add(f"hook_kinds({self.path(source.base)})")
+        elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
             self.add(f"{details['attr']!r} in {self._name(f'{path}.__dict__')}")
         elif kind in _EXPRESSIONS:
             self.add(_EXPRESSIONS[kind].format(path, **details))
@@ -210,15 +223,6 @@ class Reader:
                 if _code_of(member) is not None:
                     self.add(f"{owner}.{name}{'.fget' * isinstance(member, property)}.__code__")
 
-    def _tensor_methods(self, graph: torch.fx.GraphModule) -> None:
-        names = {node.target for node in graph.graph.nodes if node.op == "call_method"}
-        functions = (node.target for node in graph.graph.nodes if node.op == "call_function")
-        names |= {f"__{f.__name__.rstrip('_')}__" for f in functions if getattr(f, "__module__", "") == "_operator"}
-        tensor = self._name("modules['torch'].Tensor")
-        for name in sorted(names):
-            if callable(getattr(torch.Tensor, name, None)):
-                self._identity(self._name(f"{tensor}.{name}"), name)
-
     def _tensor(self, path: str, source: Any) -> None:
         if source.name.startswith(("L['args']", "L['kwargs']")):
             self.argument_tensors.setdefault(id(self._evaluate(path)), path)
@@ -252,20 +256,14 @@ class Reader:
             if not (left in offsets and right.isdecimal()):  # programs take a tensor wherever it starts
                 self.add(f"bool({self._rebase(condition)})")
 
-    def _versions(self) -> None:
-        packages = {module.partition(".")[0] for module in self.imports.values()}
-        packages |= {cls.__module__.partition(".")[0] for cls in self.classes}
-        for package in sorted(packages - {"accelshim"}):
-            if isinstance(getattr(sys.modules.get(package), "__version__", None), str):
-                self.add(f"str(modules[{package!r}].__version__)")
-
     def _is_fixed(self, name: str) -> bool:
         """Whether Dynamo's source `name` starts at a builtin, at our own wrapper or in one of the `_FIXED` modules."""
         root = re.search(r"\b([LG])\['(\w+)'\]", name)
         if root is None or root[1] == "L":
             return root is None and "___get_torch_function_mode_stack_at" in name
         if root[2] in self.imports:
-            return bool(_FIXED.match(self.imports[root[2]])) or "._global_" in name
+            module = self.imports[root[2]]  # torch's global hooks are for `ambient.py` to rule out
+            return bool(_FIXED.match(module)) or (module == "torch.nn.modules.module" and "._global_" in name)
         return root[2].startswith("__builtins_dict__") or not root[2].startswith("__")
 
     def _rebase(self, expr: str) -> str:

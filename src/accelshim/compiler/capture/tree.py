@@ -7,6 +7,7 @@ beside them the embedders, the samplers and the output head.
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,6 +25,7 @@ from accelshim.compiler.capture.region import Region
 from accelshim.compiler.capture.step import current, model_call
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+_lock = threading.RLock()  # for changing the regions of any tree
 
 
 class Tree:
@@ -39,7 +41,9 @@ class Tree:
 
     def update(self, root: nn.Module) -> bool:
         """Make the regions those of `root` as it is now. Returns whether there are any."""
-        if not self._glue or any((glue := ref()) is None or _children(glue) != known for ref, known in self._glue):
+        if self._glue and all((glue := ref()) is not None and _children(glue) == known for ref, known in self._glue):
+            return bool(self._regions)
+        with _lock:
             found: list[tuple[weakref.ref[nn.Module], list[Any]]] = []
             wanted = dict(self._walk(root, self.where, found))
             for module in [module for module in self._regions if module not in wanted]:
@@ -53,9 +57,10 @@ class Tree:
         return bool(self._regions)
 
     def remove(self) -> None:
-        for module in list(self._regions):
-            self._drop(module)
-        self._glue = []
+        with _lock:
+            for module in list(self._regions):
+                self._drop(module)
+            self._glue = []
 
     def _drop(self, module: nn.Module) -> None:
         undo, parts = self._regions.pop(module)
