@@ -78,7 +78,8 @@ def contest(row: Row, peers: list[str], cache: Path, rounds: int) -> dict[str, A
             calls["Inductor"] = call(twin(model), ids, cache_implementation="static", compile_config=config)
         if "llama.cpp" in peers:
             calls["llama.cpp"] = llama_cpp_peer.generator(model, ids, NEW_TOKENS, Path(folder))
-        tokens = {name: run()[:, row.prompt :] for name, run in calls.items()}
+        # The peers go first: what they change in the process as they compile would make ours trace again.
+        tokens = {name: run()[:, row.prompt :] for name, run in reversed(calls.items())}
         bandwidth = machine.read_bandwidth()
         timings = interleave(calls, rounds)
     return {

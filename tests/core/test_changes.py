@@ -193,6 +193,10 @@ HERE = sys.modules[__name__]
 LOOKUPS = {
     "a global": (lambda: _global_factor, lambda patch: patch.setattr(HERE, "_global_factor", -2.0)),
     "a variable": (lambda: float(os.getenv("TEST_FACTOR", "1")), lambda patch: patch.setenv("TEST_FACTOR", "-2")),
+    "the environment": (
+        lambda: float(os.environ.get("TEST_FACTOR", 1)),
+        lambda patch: patch.setenv("TEST_FACTOR", "3"),
+    ),
     "a key": (lambda: or_one(lambda: TABLE["late"]), lambda patch: patch.setitem(TABLE, "late", -2.0)),
     "an attribute": (lambda: or_one(lambda: SETTINGS.late), lambda patch: patch.setattr(SETTINGS, "late", -2.0, False)),
     "a module's name": (lambda: getattr(types, "late", 1.0), lambda patch: patch.setattr(types, "late", -2.0, False)),

@@ -17,7 +17,7 @@ from accelshim.adapters.stock import is_stock
 from accelshim.compiler.capture.finder import Shared
 from accelshim.compiler.capture.step import all_eager, current
 
-_STOCK = ("transformers.", "torch.", "peft.")
+_STOCK = ("transformers.", "torch.", "peft.", "kernels.")  # transformers wraps some of its layers with the last
 
 
 class Generator:

@@ -115,7 +115,7 @@ def tracing() -> Iterator[None]:
 def _rare_collections() -> Iterator[None]:
     """A trace makes a great many objects that live to its end. Searching them for cycles takes a tenth of its time."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000), *thresholds[1:])
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 20_000), *thresholds[1:])
     try:
         yield
     finally:

@@ -77,7 +77,7 @@ class Finder:
                 continue
             if unchanged is None:
                 of_state = trace.guard.state(*call)
-            elif (of_state := unchanged.get((self, trace))) is None:
+            elif (of_state := unchanged.get((self, trace), ...)) is ...:  # a miss is remembered too
                 of_state = unchanged[self, trace] = trace.guard.state(*call)
             if of_state is not None and trace.compiled is not None:
                 return Match(trace, trace.compiled, trace.guard.inputs(of_arguments, of_state))

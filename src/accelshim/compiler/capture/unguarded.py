@@ -28,8 +28,8 @@ def versions(modules: Iterable[str]) -> list[str]:
 
 
 def environment(traced: Collection[types.CodeType], read: Iterable[object]) -> list[str]:
-    """If the code looked into the environment: an expression for each variable that it could have named."""
-    if all(code.co_filename != os.getenv.__code__.co_filename for code in traced):
+    """If the code called `os.getenv`: an expression for each variable that it could have named."""
+    if os.getenv.__code__ not in traced:
         return []
     values = [*read, *(constant for code in traced for constant in code.co_consts)]
     names = {value for value in values if type(value) is str and value.isidentifier()}
