@@ -67,11 +67,12 @@ def conv(
     return Call("conv", [*sizes, *stage, *tensor4(x), *tensor4(weight), *epilogue(out, posts, pixels)])
 
 
-def attention(query, key, value, out, scale, mask=None, causal=False):
+def attention(query, key, value, out, scale, mask=None, causal=False, may_round=False):
     (batch, heads, queries, depth), (_, kv_heads, keys, value_depth) = query.shape, value.shape
     mask = None if mask is None else mask.expand(batch, heads, queries, keys)
     sizes = [batch, heads, kv_heads, queries, keys, depth, value_depth, int(causal), double(scale)]
-    return Call("attention", sizes + [word for x in (query, key, value, mask, out) for word in tensor4(x)])
+    tensors = [word for x in (query, key, value, mask, out) for word in tensor4(x)]
+    return Call("attention", [*sizes, *tensors, int(may_round)])
 
 
 def group_stats(x, groups, weight, bias, eps, scale, shift):

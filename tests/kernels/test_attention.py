@@ -48,6 +48,25 @@ def test_any_sizes_types_and_layouts(run, queries, masking):
         assert_matches(out, reference(*inputs, depth**-0.5, mask, masking == "causal"))
 
 
+@pytest.mark.parametrize("masking", ["none", "causal", "mask"])
+def test_rounding_the_weights_costs_no_more_than_their_last_bit(run, masking):
+    rng = random.Random(masking)
+    for _ in range(12):
+        queries, keys, depth = rng.randint(9, 150), rng.randint(1, 300), rng.choice((2, 40, 72, 128, 33))
+        value_depth, scale = rng.choice((depth, 23, 131)), rng.choice((1, 1, -1, 0)) * depth**-0.5
+        shapes = (2, 2, queries, depth), (2, 1, keys, depth), (2, 1, keys, value_depth)
+        query, key, value = (noise(rng, shape, (0, 2, 1, 3), torch.bfloat16, gaps=False) for shape in shapes)
+        mask = some_mask(rng, 2, 2, queries, keys) if masking == "mask" else None
+        if masking == "causal":
+            scale = abs(scale) or 1.0  # torch gives NaN otherwise
+        outs = [torch.empty(2, 2, queries, value_depth) for _ in range(2)]
+        for out, threads in zip(outs, (1, 3), strict=True):
+            run(calls.attention(query, key, value, out, scale, mask, masking == "causal", may_round=True), threads)
+        exact, size = (reference(query, key, x, scale, mask, masking == "causal") for x in (value, value.abs()))
+        assert ((outs[0] - exact).abs() <= size * 2**-8).all()
+        assert torch.equal(*outs)
+
+
 @pytest.mark.parametrize("queries", [1, 30])
 @pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.float32).min])
 def test_the_unfilled_part_of_a_cache_is_not_read(run, queries, hidden):

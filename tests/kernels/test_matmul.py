@@ -6,8 +6,10 @@ import torch
 from tests.kernels import calls
 from tests.kernels.tensors import ACTIVATIONS, THREADS, apply_posts, assert_matches, noise, some_posts
 
+FLIPPED = 2  # as in matmul.c
 
-def product(rng, groups, rows, k, n, own_b=False):
+
+def product(rng, groups, rows, k, n, own_b=False, order=None):
     def operand():
         shape = rng.choice([(1, 1, n), (groups, 1, n), (groups, rows, 1), (groups, rows, n)])
         return noise(rng, shape, rng.choice([(0, 1, 2), (0, 2, 1)]))
@@ -15,7 +17,7 @@ def product(rng, groups, rows, k, n, own_b=False):
     b = noise(
         rng,
         (groups if own_b else 1, k, n),
-        rng.choice([(0, 1, 2), (0, 2, 1), (0, 2, 1), (1, 2, 0)]),
+        order or rng.choice([(0, 1, 2), (0, 2, 1), (0, 2, 1), (1, 2, 0)]),
         scale=max(k, 1) ** -0.5,
     )
     out = noise(rng, (groups, rows, n), rng.choice([(0, 1, 2), (0, 1, 2), (0, 2, 1), (1, 2, 0)]))
@@ -23,7 +25,7 @@ def product(rng, groups, rows, k, n, own_b=False):
 
 
 def check(run, a, products, threads):
-    """Every variant."""
+    """Every variant. Returns the last one's number."""
     variant = variants = 0
     while variant <= variants:
         for _, out, _ in products:
@@ -32,6 +34,7 @@ def check(run, a, products, threads):
         for b, out, posts in products:
             assert_matches(out, apply_posts(a.double() @ b.double(), posts))
         variant += 1
+    return variants
 
 
 @pytest.mark.parametrize("rows", [(1, 1), (2, 13), (14, 70), (71, 300)], ids=str)
@@ -54,7 +57,18 @@ def test_long_and_empty_sizes(run, shape, threads):
     check(run, noise(rng, (1, m, k)), [product(rng, 1, m, k, n)], threads)
 
 
-@pytest.mark.parametrize("shape", [(1, 20, 34), (2, 75, 900)], ids=str)
+@pytest.mark.parametrize("rows", [13, 32, 77, 129, 256])
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_tens_of_rows_by_linear_weights(run, rows, threads):
+    """These have a flipped variant. The depth takes several slices, and the columns wide, narrow and ragged tasks."""
+    rng = random.Random(rows * threads)
+    k = rng.choice((50, 801, 1700))
+    a = noise(rng, (1, rows, k), rng.choice([(0, 1, 2), (0, 2, 1)]))
+    products = [product(rng, 1, rows, k, n, order=(0, 2, 1)) for n in (481, 7, 148)]
+    assert check(run, a, products, threads) >= FLIPPED
+
+
+@pytest.mark.parametrize("shape", [(1, 20, 34), (2, 75, 900), (1, 301, 1300)], ids=str)
 def test_bfloat16_on_both_sides(run, shape):
     rng = random.Random(0)
     groups, rows, k = shape
@@ -63,7 +77,7 @@ def test_bfloat16_on_both_sides(run, shape):
     check(run, a, [(b, noise(rng, (groups, rows, b.shape[2])), [("silu",)]) for b in weights], 2)
 
 
-@pytest.mark.parametrize("m", [1, 8, 130])
+@pytest.mark.parametrize("m", [1, 8, 64, 130, 600])
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["gpt2", "linear"])
 def test_the_threads_do_not_change_a_bit(run, m, order):
     rng = random.Random(0)
@@ -74,7 +88,7 @@ def test_the_threads_do_not_change_a_bit(run, m, order):
         assert torch.equal(out, outs[0])
 
 
-@pytest.mark.parametrize("m", [2, 40])
+@pytest.mark.parametrize("m", [2, 32, 40])
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["gpt2", "linear"])
 def test_nan_and_infinity_reach_only_their_own_rows_and_columns(run, m, order):
     rng = random.Random(0)

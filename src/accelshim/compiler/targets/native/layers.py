@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from accelshim.compiler.targets.native.products import CHANNELS_LAST
+from accelshim.compiler.program import Value
+from accelshim.compiler.targets.native.products import CHANNELS_LAST, as_pairs, prefers_pairs
 from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
 from accelshim.compiler.targets.native.steps import NativeStep, Word, address, double, dtype_code, tensor4
 from accelshim.compiler.targets.native.values import FLOATS, Expression, Item, Producer, filled, memory_order
@@ -27,11 +28,13 @@ class _Attention(Producer):
     words: list[Word]
     label: str
     flops: int
+    may_round: bool
 
     def write(self, schedule: Schedule, out: View) -> bool:
         if not _dense_rows(out):
             return False
-        schedule.steps.append(NativeStep("attention", self.words + tensor4(out), [out.buffer], self.label, self.flops))
+        words = [*self.words, *tensor4(out), int(self.may_round)]
+        schedule.steps.append(NativeStep("attention", words, [out.buffer], self.label, self.flops))
         return True
 
 
@@ -41,7 +44,8 @@ def _repeats(item: Item) -> int:
     return heads[-1][0] if heads and heads[-1][1] == 0 else 1
 
 
-def attention(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
+def attention(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], result: Value) -> Item:
+    shape, pairs = result.shape, prefers_pairs(result.dtype, rows=result.shape[2])
     if operands[1].shape[2] == 0:
         return filled(0, torch.float32, shape)
     tensors = operands[:3]
@@ -49,13 +53,15 @@ def attention(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any]
         tensors[1:] = (
             v._replace(dims=(v.dims[0], v.dims[1][:-1], *v.dims[2:])) for v in tensors[1:] if isinstance(v, View)
         )
+    if pairs:
+        tensors = [as_pairs(schedule, item, -1, _rows_inside(item)) for item in tensors]
     query, key, value = (schedule.suited(item, _dense_rows, _rows_inside(item)) for item in tensors)
     mask = tensor4(schedule.plain(operands[3])) if len(operands) > 3 else [0] * 6
     (batch, heads, queries, depth), (_, kv_heads, keys, value_depth) = query.shape, value.shape
     words = [batch, heads, kv_heads, queries, keys, depth, value_depth, int(attrs["causal"]), double(attrs["scale"])]
     label = f"attention {list(query.shape)} x {list(value.shape)}"
     flops = 2 * batch * heads * queries * keys * (depth + value_depth)
-    producer = _Attention([*words, *tensor4(query), *tensor4(key), *tensor4(value), *mask], label, flops)
+    producer = _Attention([*words, *tensor4(query), *tensor4(key), *tensor4(value), *mask], label, flops, pairs)
     return defer(producer, torch.float32, shape, _HEADS_INSIDE)
 
 

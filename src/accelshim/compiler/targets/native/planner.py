@@ -63,7 +63,9 @@ def _only_multiplied_in_pairs(program: Program) -> set[Value]:
     rounded: set[Value] = set()
     others: set[Value] = set()
     for op in program.ops:
-        count = int(op.kind == "matmul" and products.prefers_pairs(op.results[0]))
+        count = int(
+            op.kind == "matmul" and products.prefers_pairs(op.results[0].dtype, math.prod(op.results[0].shape[:-1]))
+        )
         rounded.update(op.operands[:count])
         others.update(op.operands[count:])
     return rounded - others
@@ -231,7 +233,7 @@ class _Planner:
             case "conv":
                 return products.conv(schedule, operands, attrs, op.results[0], variant)
             case "attention":
-                return layers.attention(schedule, operands, attrs, shape)
+                return layers.attention(schedule, operands, attrs, op.results[0])
             case "group_norm":
                 return layers.group_norm(schedule, operands, attrs, shape)
             case "cat":

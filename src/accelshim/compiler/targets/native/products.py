@@ -119,17 +119,16 @@ class _Conv(Product):
         return "conv", [*self.head, *epilogue], self.sizes, self.flops
 
 
-def prefers_pairs(result: Value, columns: int = -1) -> bool:
-    """Whether the kernel does this product twice as fast when both operands lie in memory as bfloat16."""
-    rows = math.prod(result.shape) // max(1, result.shape[columns])
-    return result.dtype is torch.bfloat16 and rows > _THIN_ROWS and "avx512bf16" in extensions()
+def prefers_pairs(dtype: torch.dtype, rows: int) -> bool:
+    """Whether a kernel does such a product twice as fast when both operands lie in memory as bfloat16."""
+    return dtype is torch.bfloat16 and rows > _THIN_ROWS and "avx512bf16" in extensions()
 
 
 def _is_paired(view: View, depth: int) -> bool:
     return view.buffer.dtype is torch.bfloat16 and view.strides[depth] == 1
 
 
-def _paired(schedule: Schedule, x: Item, depth: int, order: tuple[int, ...] | None = None) -> View:
+def as_pairs(schedule: Schedule, x: Item, depth: int, order: tuple[int, ...] | None = None) -> View:
     """`x` as bfloat16, dense along `depth`. This rounds it as eager does."""
     return x if isinstance(x, View) and _is_paired(x, depth) else schedule.dense(x, order, torch.bfloat16)
 
@@ -139,12 +138,12 @@ def matmul(schedule: Schedule, a: Item, b: Item, result: Value, variant: int) ->
     if k == 0:
         return filled(0, torch.float32, shape)
     groups = math.prod(b.shape[:-2])
-    pairs = prefers_pairs(result)
+    pairs = prefers_pairs(result.dtype, math.prod(shape[:-1]))
     if pairs and isinstance(b, Expression):  # such as a weight under autocast
         b = schedule.dense(b, memory_order(b), torch.bfloat16)
     right = schedule.plain(schedule.reshape(b, (groups, k, n)))
     if pairs and _is_paired(right, 1):
-        a = _paired(schedule, a, -1)
+        a = as_pairs(schedule, a, -1)
     describe = (lambda view: _grouped(view, groups)) if groups > 1 else _matrix
     left = describe(schedule.suited(a, describe))
     assert left is not None
@@ -167,8 +166,8 @@ def conv(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], res
     kernel = schedule.plain(weight)
     filters, channels, *window = kernel.shape
     pointwise = window == [1, 1] and tuple(stride) == (1, 1) and not any(padding)
-    if pointwise and prefers_pairs(result, columns=1) and _is_paired(kernel, 1):
-        x = _paired(schedule, x, 1, CHANNELS_LAST)
+    if pointwise and prefers_pairs(result.dtype, math.prod(shape) // filters) and _is_paired(kernel, 1):
+        x = as_pairs(schedule, x, 1, CHANNELS_LAST)
     image, low, stage, notes = _input_stage(schedule, x)
     if 1 < stride[1] < window[1] and channels >= _MANY_CHANNELS and image.strides[1] != 1:
         image = schedule.dense(image, CHANNELS_LAST)  # the kernel would gather each pixel's channels several times

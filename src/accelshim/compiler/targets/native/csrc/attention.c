@@ -2,7 +2,8 @@
    softmax.
 
    Scores and results are kept transposed, with a query to each lane. So the softmax never works across lanes, and a
-   head of any size needs no padding: the queries and the weights are panels, and the keys and the values are bands. */
+   head of any size needs no padding: the queries and the weights are panels, and the keys and the values are bands.
+   In the paired form, the first product pairs neighbours along the depth, and the second pairs neighbouring keys. */
 #include "attention.h"
 
 #include "multiply.h"
@@ -17,65 +18,26 @@ enum {
     TASKS_PER_THREAD = 4
 };
 
-static as_view head_view(const as_tensor4 *tensor, int64_t item, int64_t head) {
-    void *data = tensor->data
-                     ? as_offset(tensor->data, item * tensor->strides[0] + head * tensor->strides[1], tensor->dtype)
-                     : 0;
-    return (as_view){data, tensor->dtype, tensor->strides[2], tensor->strides[3]};
-}
-
-as_head as_head_at(const as_attention_args *args, int64_t index) {
-    int64_t item = index / args->heads, head = index % args->heads, kv_head = head / (args->heads / args->kv_heads);
-    return (as_head){head_view(&args->query, item, head), head_view(&args->key, item, kv_head),
-                     head_view(&args->value, item, kv_head), head_view(&args->mask, item, head),
-                     head_view(&args->out, item, head)};
-}
-
-int64_t as_visible_keys(const as_attention_args *args, const as_head *head, int64_t query) {
-    int64_t keys = args->causal ? as_min(args->keys, query + 1) : args->keys, count = keys;
-    if (!head->mask.data) return keys;
-    as_view row = as_view_from(head->mask, query, 0);
-    if (row.dtype == AS_BOOL) {
-        const uint8_t *attends = row.data;
-        for (uint64_t eight; row.col_stride == 1 && count >= 8; count -= 8) {
-            __builtin_memcpy(&eight, attends + count - 8, 8);
-            if (eight) break;
-        }
-        while (count && !attends[(count - 1) * row.col_stride]) count--;
-        return count;
-    }
-    /* Models write the lowest float for "masked". That hides a key only if some other key is not masked. */
-    while (count && as_get(row.data, (count - 1) * row.col_stride, row.dtype) < -1e30f) count--;
-    return count ? count : keys;
-}
-
-void as_read_mask(float *to, const as_view *mask, int64_t query, int64_t key, int64_t count) {
-    typedef uint8_t flags __attribute__((vector_size(AS_LANES), aligned(1), may_alias));
-    as_view row = as_view_from(*mask, query, key);
-    if (row.dtype != AS_BOOL) {
-        as_read_block(to, 0, AS_LANES, &row, 1, count);
-        return;
-    }
-    const uint8_t *attends = row.data;
-    int64_t i = 0;
-    for (; row.col_stride == 1 && i + AS_LANES <= count; i += AS_LANES) {
-        as_uvec wide = as_extend(__builtin_convertvector(*(const flags *)(attends + i), as_hvec));
-        as_store(to + i, as_select(wide == 0, as_splat(-AS_INFINITY), (as_vec){0}));
-    }
-    for (; i < count || i % AS_LANES; i++) to[i] = i < count && attends[i * row.col_stride] ? 0 : -AS_INFINITY;
-}
-
 /* Where things are in a thread's workspace, in floats. What belongs to a panel of queries repeats every `state`. */
 typedef struct {
     int64_t task_queries, head_tasks;
+    int64_t paired, depth; /* the depth counts floats, each of which may be a pair */
     int64_t keys, values, scores, mask, states, floats;
     int64_t state, peaks, totals, sums; /* the queries come first */
 } layout;
 
+static int is_paired(const as_attention_args *args) {
+    as_view query = {0, args->query.dtype, args->query.strides[2], 1};
+    as_view key = {0, args->key.dtype, args->key.strides[2], 1};
+    return args->may_round && as_holds_pairs(&query) && as_holds_pairs(&key) && args->depth % 2 == 0 &&
+           args->value.dtype == AS_BF16;
+}
+
 static layout lay_out(const as_attention_args *args, int64_t threads) {
-    layout at = {0};
+    layout at = {.paired = is_paired(args)};
+    at.depth = args->depth >> at.paired;
     int64_t value_rows = as_round_up(args->value_depth, AS_BAND);
-    at.peaks = args->depth * AS_PANEL, at.totals = at.peaks + AS_PANEL, at.sums = at.totals + AS_PANEL;
+    at.peaks = at.depth * AS_PANEL, at.totals = at.peaks + AS_PANEL, at.sums = at.totals + AS_PANEL;
     at.state = at.sums + as_round_up(value_rows, AS_LANES) * AS_PANEL;
 
     int64_t panels = as_ceil_div(args->queries, AS_PANEL);
@@ -84,7 +46,7 @@ static layout lay_out(const as_attention_args *args, int64_t threads) {
     int64_t task_panels = as_max(1, as_ceil_div(panels, as_max(wanted, as_ceil_div(panels, most))));
     at.task_queries = task_panels * AS_PANEL, at.head_tasks = as_ceil_div(panels, task_panels);
 
-    at.values = at.keys + KEY_BLOCK * as_round_up(args->depth, AS_LANES);
+    at.values = at.keys + KEY_BLOCK * as_round_up(at.depth, AS_LANES);
     at.scores = at.values + KEY_BLOCK * value_rows;
     at.mask = at.scores + KEY_BLOCK * AS_PANEL;
     at.states = at.mask + KEY_BLOCK * AS_PANEL;
@@ -92,11 +54,13 @@ static layout lay_out(const as_attention_args *args, int64_t threads) {
     return at;
 }
 
-static as_view transposed(as_view view) { return (as_view){view.data, view.dtype, view.col_stride, view.row_stride}; }
-
 static void scale_rows(float *panel, int64_t rows, const as_vec factors[AS_PANEL_VECTORS]) {
     for (as_vec *row = (as_vec *)panel; rows--; row += AS_PANEL_VECTORS)
         AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) row[j] *= factors[j];
+}
+
+static void scale_panel(float *panel, int64_t rows, float factor) {
+    for (int64_t i = 0; i < rows * AS_PANEL_VECTORS; i++) ((as_vec *)panel)[i] *= factor;
 }
 
 typedef struct {
@@ -117,7 +81,7 @@ static void add_mask(float *scores, float *staged, const as_view *mask, tile par
         as_vec columns[KEY_BLOCK];
         for (int64_t i = 0; i < count; i++)
             as_read_mask(staged + i * KEY_BLOCK, mask, part.query + first + i, part.key, part.keys);
-        as_read_block((float *)columns, AS_LANES, 0, &(as_view){staged, AS_F32, 1, KEY_BLOCK}, part.keys, count);
+        as_read_block((float *)columns, AS_LANES, &(as_view){staged, AS_F32, 1, KEY_BLOCK}, part.keys, count);
         for (int64_t i = 0; i < part.keys; i++) *(as_vec *)(scores + i * AS_PANEL + first) += columns[i];
     }
 }
@@ -131,18 +95,41 @@ static void hide_future(float *scores, tile part) {
         }
 }
 
-/* Turns scores into weights. `decays` gets what the sums so far must be multiplied by. */
-static void weigh(as_vec *scores, int64_t keys, as_vec *peaks, as_vec *totals, as_vec *decays) {
-    as_vec peak[AS_PANEL_VECTORS];
+/* Two vectors, each rounded to bfloat16, as one of pairs. */
+AS_INLINE as_vec pair_up(as_vec first, as_vec second) {
+    return (as_vec)(((as_uvec)first + 0x8000) >> 16 | (((as_uvec)second + 0x8000) & 0xffff0000));
+}
+
+/* Turns one vector's scores into weights, in their place, and returns their sum. */
+AS_INLINE as_vec exponentiate(as_vec *scores, int64_t keys, as_vec base, float scale, int paired) {
+    enum { STEP = AS_PANEL_VECTORS };
+    as_vec total = {0}, *to = scores;
+    for (; keys >= 2; keys -= 2, scores += 2 * STEP, to += paired ? STEP : 2 * STEP) {
+        as_vec first = as_exp_bounded((scores[0] - base) * scale);
+        as_vec second = as_exp_bounded((scores[STEP] - base) * scale);
+        total += first + second;
+        if (paired) to[0] = pair_up(first, second);
+        else to[0] = first, to[STEP] = second;
+    }
+    if (!keys) return total;
+    as_vec last = as_exp_bounded((scores[0] - base) * scale);
+    to[0] = paired ? pair_up(last, (as_vec){0}) : last;
+    return total + last;
+}
+
+/* Takes the running softmax through a tile of scores. They have yet to be multiplied by `scale`, which is positive, and
+   is 1 unless they are paired. `decays` gets what the sums so far must be multiplied by. */
+static void weigh(const layout *at, as_vec *scores, int64_t keys, float scale, float *state, as_vec *decays) {
+    as_vec peak[AS_PANEL_VECTORS], *peaks = (as_vec *)(state + at->peaks), *totals = (as_vec *)(state + at->totals);
     AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++) peak[j] = peaks[j];
     for (int64_t i = 0; i < keys; i++)
         AS_UNROLL for (int j = 0; j < AS_PANEL_VECTORS; j++)
             peak[j] = as_greater(peak[j], scores[i * AS_PANEL_VECTORS + j]);
     for (int j = 0; j < AS_PANEL_VECTORS; j++) {
-        as_vec base = as_softmax_base(peak[j]), total = {0};
-        _Pragma("GCC unroll 2") for (int64_t i = 0; i < keys; i++)
-            total += scores[i * AS_PANEL_VECTORS + j] = as_exp_bounded(scores[i * AS_PANEL_VECTORS + j] - base);
-        decays[j] = as_exp_bounded(peaks[j] - base);
+        as_vec base = as_softmax_base(peak[j]);
+        as_vec total = AS_PAIRS && at->paired ? exponentiate(scores + j, keys, base, scale, 1)
+                                              : exponentiate(scores + j, keys, base, 1, 0);
+        decays[j] = as_exp_bounded((peaks[j] - base) * scale);
         totals[j] = totals[j] * decays[j] + total;
         peaks[j] = peak[j];
     }
@@ -150,34 +137,60 @@ static void weigh(as_vec *scores, int64_t keys, as_vec *peaks, as_vec *totals, a
 
 static void attend(const as_attention_args *args, const layout *at, float *own, const as_head *head, float *state,
                    tile part, as_lookahead *ahead) {
-    float *scores = own + at->scores;
-    as_vec decays[AS_PANEL_VECTORS];
-    as_multiply(scores, AS_PANEL, 0, own + at->keys, part.keys, state, args->depth, ahead);
+    float *scores = own + at->scores, scale = at->paired ? (float)args->scale : 1; /* pairs cannot be scaled ahead */
+    as_factors keys = {own + at->keys, state, part.keys, at->depth, at->paired};
+    as_multiply(scores, AS_PANEL, 0, &keys, ahead);
+    if (scale != 1 && (head->mask.data || scale <= 0)) scale_panel(scores, part.keys, scale), scale = 1;
     if (head->mask.data) add_mask(scores, own + at->mask, &head->mask, part);
     if (args->causal) hide_future(scores, part);
-    weigh((as_vec *)scores, part.keys, (as_vec *)(state + at->peaks), (as_vec *)(state + at->totals), decays);
+    as_vec decays[AS_PANEL_VECTORS];
+    weigh(at, (as_vec *)scores, part.keys, scale, state, decays);
     if (part.key) scale_rows(state + at->sums, args->value_depth, decays);
-    as_multiply(state + at->sums, AS_PANEL, part.key > 0, own + at->values, args->value_depth, scores, part.keys,
-                ahead);
+    int64_t depth = at->paired ? as_ceil_div(part.keys, 2) : part.keys;
+    as_factors values = {own + at->values, scores, args->value_depth, depth, at->paired};
+    as_multiply(state + at->sums, AS_PANEL, part.key > 0, &values, ahead);
+}
+
+static void pack_paired_values(float *bands, const as_view *values, int64_t keys, int64_t depth) {
+    enum { COLS = AS_BAND * AS_LANES }; /* whole bands and whole vectors */
+    _Alignas(64) float staged[KEY_BLOCK / 2 * COLS];
+    int64_t pairs = as_ceil_div(keys, 2), step = values->row_stride;
+    for (int64_t first = 0; first < depth; first += COLS) {
+        int64_t cols = as_min(COLS, depth - first);
+        for (int64_t key = 0; key < keys; key += 2)
+            for (int64_t j = 0, at = key * step + first; j < cols; j += AS_LANES) {
+                as_vec even = as_read_part(values->data, at + j, cols - j, AS_BF16), odd = {0};
+                if (key + 1 < keys) odd = as_read_part(values->data, at + step + j, cols - j, AS_BF16);
+                as_store(staged + key / 2 * COLS + j, pair_up(even, odd));
+            }
+        as_pack_bands(bands + first * as_round_up(pairs, AS_LANES), &(as_view){staged, AS_F32, 1, COLS}, cols, pairs);
+    }
+}
+
+static void pack_keys(const as_attention_args *args, const layout *at, float *own, const as_head *head, int64_t key,
+                      int64_t count) {
+    as_view keys = as_view_from(head->key, key, 0), values = as_view_from(head->value, key, 0);
+    as_view columns = as_transposed(values);
+    if (at->paired) keys = as_pairs_of(keys);
+    as_pack_bands(own + at->keys, &keys, count, at->depth);
+    if (AS_PAIRS && at->paired) pack_paired_values(own + at->values, &values, count, args->value_depth);
+    else as_pack_bands(own + at->values, &columns, args->value_depth, count);
 }
 
 static void start_panel(const as_attention_args *args, const layout *at, float *state, as_view query, int64_t queries) {
-    as_vec scales[AS_PANEL_VECTORS];
-    query = transposed(query);
-    as_pack_panel(state, &query, args->depth, queries);
-    for (int j = 0; j < AS_PANEL_VECTORS; j++) {
-        scales[j] = as_splat((float)args->scale);
+    query = as_transposed(at->paired ? as_pairs_of(query) : query);
+    as_pack_panel(state, &query, at->depth, queries);
+    if (!at->paired) scale_panel(state, at->depth, (float)args->scale);
+    for (int j = 0; j < AS_PANEL_VECTORS; j++)
         ((as_vec *)(state + at->peaks))[j] = as_splat(-AS_INFINITY), ((as_vec *)(state + at->totals))[j] = (as_vec){0};
-    }
-    scale_rows(state, args->depth, scales);
-    as_zero_block(state + at->sums, AS_PANEL, args->value_depth, AS_PANEL);
+    as_zero_block(state + at->sums, 0, 1, args->value_depth * AS_PANEL);
 }
 
 static void finish_panel(const as_attention_args *args, const layout *at, float *state, as_view out, int64_t queries) {
     as_vec scales[AS_PANEL_VECTORS];
     for (int j = 0; j < AS_PANEL_VECTORS; j++) scales[j] = as_softmax_scale(((as_vec *)(state + at->totals))[j]);
     scale_rows(state + at->sums, args->value_depth, scales);
-    out = transposed(out);
+    out = as_transposed(out);
     as_write_block(&out, state + at->sums, AS_PANEL, args->value_depth, queries);
 }
 
@@ -216,17 +229,17 @@ static void run_task(const as_attention_args *args, const layout *at, float *own
     }
     for (int64_t key = 0; key < keys; key += KEY_BLOCK) {
         int64_t count = as_min(KEY_BLOCK, keys - key), next = as_min(KEY_BLOCK, keys - key - count);
-        as_view key_rows = as_view_from(head->key, key, 0), value_rows = transposed(as_view_from(head->value, key, 0));
-        as_pack_bands(own + at->keys, &key_rows, count, args->depth);
-        as_pack_bands(own + at->values, &value_rows, args->value_depth, count);
-        key_rows = as_view_from(head->key, key + count, 0), value_rows = as_view_from(head->value, key + count, 0);
+        pack_keys(args, at, own, head, key, count);
+        as_view key_rows = as_view_from(head->key, key + count, 0);
+        as_view value_rows = as_view_from(head->value, key + count, 0);
         as_lookahead ahead;
         as_fetch_nothing(&ahead);
         as_fetch_later(&ahead, &key_rows, next, args->depth);
         as_fetch_later(&ahead, &value_rows, next, args->value_depth);
         if (!next) as_fetch_later(&ahead, &out_rows, end - first, args->value_depth);
         if (!next && following) fetch_start(args, at, &ahead, following);
-        as_set_pace(&ahead, panels * (as_fetch_calls(count, args->depth) + as_fetch_calls(args->value_depth, count)));
+        as_set_pace(&ahead, panels * (as_fetch_calls(count, at->depth) +
+                                      as_fetch_calls(args->value_depth, count >> at->paired)));
         for (int64_t p = 0; p < panels; p++) {
             tile part = {first + p * AS_PANEL, as_min(AS_PANEL, end - first - p * AS_PANEL), key, count};
             if (key < visible[p]) attend(args, at, own, head, own + at->states + p * at->state, part, &ahead);

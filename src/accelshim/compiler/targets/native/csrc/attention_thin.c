@@ -35,7 +35,7 @@ typedef struct {
 static block read_block(float *staged, as_view from, int64_t first, int64_t count, int64_t depth) {
     from = as_view_from(from, first, 0);
     if (from.dtype == AS_F32 && depth % AS_LANES == 0) return (block){from.data, from.row_stride, count};
-    as_read_block(staged, as_round_up(depth, 16), AS_LANES, &from, count, depth);
+    as_read_block(staged, as_round_up(depth, 16), &from, count, depth);
     return (block){staged, as_round_up(depth, 16), count};
 }
 
@@ -122,7 +122,7 @@ static row start_row(const as_attention_args *args, int64_t index, float *memory
     self.weights = memory, self.vector = memory + KEY_BLOCK, self.sums = self.vector + as_round_up(args->depth, 16);
     self.visible = as_visible_keys(args, &self.head, self.query);
     as_view query = as_view_from(self.head.query, self.query, 0);
-    as_read_block(self.vector, 0, AS_LANES, &query, 1, args->depth);
+    as_read_block(self.vector, 0, &query, 1, args->depth);
     for (int64_t i = 0; i < args->depth; i += AS_LANES) *(as_vec *)(self.vector + i) *= (float)args->scale;
     as_zero_block(self.sums, 0, 1, args->value_depth);
     return self;

@@ -22,9 +22,7 @@ AS_OUTLINE void transpose(as_vec v[AS_LANES]) { as_transpose(v); }
 
 static void read_transposed(float *to, int64_t row_step, const as_view *from, int64_t rows, int64_t cols) {
     int64_t stride = from->col_stride, whole = cols == AS_LANES ? rows / AS_LANES * AS_LANES : 0;
-    if (from->dtype == AS_F32) read_columns(to, row_step, from->data, stride, whole, AS_F32);
-    else if (from->dtype == AS_BF16) read_columns(to, row_step, from->data, stride, whole, AS_BF16);
-    else read_columns(to, row_step, from->data, stride, whole, AS_F16);
+    AS_WITH_DTYPE(from->dtype, read_columns, to, row_step, from->data, stride, whole);
     for (int64_t next = whole; next < rows; next += AS_LANES) {
         int64_t i = as_max(0, as_min(next, rows - AS_LANES)); /* a last square overlaps the one before it */
         as_vec v[AS_LANES];
@@ -35,13 +33,11 @@ static void read_transposed(float *to, int64_t row_step, const as_view *from, in
     }
 }
 
-void as_read_block(float *to, int64_t row_step, int64_t vector_step, const as_view *from, int64_t rows, int64_t cols) {
+void as_read_spread(float *to, int64_t row_step, int64_t vector_step, const as_view *from, int64_t rows, int64_t cols) {
     int64_t done = 0, stride = from->row_stride;
     if (from->col_stride == 1) {
         done = cols / AS_LANES;
-        if (from->dtype == AS_F32) read_rows(to, row_step, vector_step, from->data, stride, rows, done, AS_F32);
-        else if (from->dtype == AS_BF16) read_rows(to, row_step, vector_step, from->data, stride, rows, done, AS_BF16);
-        else read_rows(to, row_step, vector_step, from->data, stride, rows, done, AS_F16);
+        AS_WITH_DTYPE(from->dtype, read_rows, to, row_step, vector_step, from->data, stride, rows, done);
     }
     for (int64_t j = done; j * AS_LANES < cols; j++) {
         as_view part = as_view_from(*from, 0, j * AS_LANES);
@@ -65,8 +61,15 @@ void as_read_matrix(float *to, int64_t row_step, const as_matrix *from, int64_t 
     for (int64_t done = 0, count; done < rows; done += count) {
         count = rows - done;
         as_view view = as_matrix_from(from, row + done, 0, &count);
-        as_read_block(to + done * row_step, row_step, AS_LANES, &view, count, cols);
+        as_read_block(to + done * row_step, row_step, &view, count, cols);
     }
+}
+
+AS_INLINE void write_rows(void *to, int64_t stride, const float *from, int64_t row_step, int64_t rows, int64_t cols,
+                          int64_t dtype) {
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t j = 0; j < cols; j += AS_LANES)
+            as_write_part(to, i * stride + j, cols - j, dtype, as_load(from + i * row_step + j));
 }
 
 static void write_transposed(const as_view *to, const float *from, int64_t row_step, int64_t rows, int64_t cols) {
@@ -80,27 +83,21 @@ static void write_transposed(const as_view *to, const float *from, int64_t row_s
             }
             for (int64_t i = 0; i < AS_LANES; i++) v[i] = as_load(from + as_min(row + i, rows - 1) * row_step + col);
             transpose(v);
-            for (int64_t j = 0; j < as_min(AS_LANES, cols - col); j++)
-                as_write_part(to->data, (col + j) * to->col_stride + row, rows - row, to->dtype, v[j]);
+            AS_WITH_DTYPE(to->dtype, write_rows, as_view_from(*to, row, col).data, to->col_stride, (float *)v, AS_LANES,
+                          as_min(AS_LANES, cols - col), as_min(AS_LANES, rows - row));
         }
 }
 
 void as_write_block(const as_view *to, const float *from, int64_t row_step, int64_t rows, int64_t cols) {
-    if (to->row_stride == 1 && to->col_stride != 1 && rows > 1) {
+    if (to->col_stride == 1) {
+        AS_WITH_DTYPE(to->dtype, write_rows, to->data, to->row_stride, from, row_step, rows, cols);
+    } else if (to->row_stride == 1 && rows > 1) {
         write_transposed(to, from, row_step, rows, cols);
-        return;
-    }
-    as_view view = *to;
-    int64_t whole = view.col_stride == 1 ? cols / AS_LANES * AS_LANES : 0;
-    for (int64_t i = 0; i < rows; i++, from += row_step) {
-        int64_t start = i * view.row_stride;
-        if (view.dtype == AS_F32)
-            for (int64_t j = 0; j < whole; j += AS_LANES) as_write(view.data, start + j, AS_F32, as_load(from + j));
-        else
-            for (int64_t j = 0; j < whole; j += AS_LANES) as_write(view.data, start + j, view.dtype, as_load(from + j));
-        for (int64_t j = whole; j < cols; j += AS_LANES)
-            as_scatter(view.data, start + j * view.col_stride, view.col_stride, as_min(AS_LANES, cols - j), view.dtype,
-                       as_load(from + j));
+    } else {
+        for (int64_t i = 0; i < rows; i++)
+            for (int64_t j = 0; j < cols; j += AS_LANES)
+                as_scatter(to->data, i * to->row_stride + j * to->col_stride, to->col_stride,
+                           as_min(AS_LANES, cols - j), to->dtype, as_load(from + i * row_step + j));
     }
 }
 

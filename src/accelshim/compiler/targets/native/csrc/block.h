@@ -27,6 +27,10 @@ AS_INLINE as_view as_view_from(as_view view, int64_t row, int64_t col) {
     return view;
 }
 
+AS_INLINE as_view as_transposed(as_view view) {
+    return (as_view){view.data, view.dtype, view.col_stride, view.row_stride};
+}
+
 /* The matrix from (row, col) on. Shortens *rows to what the view covers, which ends with the row's group. */
 AS_INLINE as_view as_matrix_from(const as_matrix *matrix, int64_t row, int64_t col, int64_t *rows) {
     int64_t group = row / matrix->group_rows, inside = row % matrix->group_rows;
@@ -47,7 +51,11 @@ AS_INLINE as_vec as_sum_four(as_vec v[4]) {
 }
 
 /* Vector j of row i goes to to[i * row_step + j * vector_step]. A row's last vector is filled up with zeros. */
-void as_read_block(float *to, int64_t row_step, int64_t vector_step, const as_view *from, int64_t rows, int64_t cols);
+void as_read_spread(float *to, int64_t row_step, int64_t vector_step, const as_view *from, int64_t rows, int64_t cols);
+
+AS_INLINE void as_read_block(float *to, int64_t row_step, const as_view *from, int64_t rows, int64_t cols) {
+    as_read_spread(to, row_step, AS_LANES, from, rows, cols);
+}
 
 /* Rows `row` to `row + rows` of a matrix as floats, each filled up to a whole vector. */
 void as_read_matrix(float *to, int64_t row_step, const as_matrix *from, int64_t row, int64_t rows, int64_t cols);

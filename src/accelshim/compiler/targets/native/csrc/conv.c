@@ -36,7 +36,7 @@ void as_read_pixels(float *to, int64_t step, const as_conv_args *args, as_pixels
 
     int64_t first = begin / zoom, count = (end - 1) / zoom + 1 - first;
     as_view row = as_view_from(as_image_row(args, run.item, run.y / zoom), first, channel);
-    as_read_block(to, step, AS_LANES, &row, count, channels);
+    as_read_block(to, step, &row, count, channels);
     if (args->scale || args->silu) normalize(to, step, count, args, run.item * args->channels + channel, channels);
     for (int64_t x = end - 1; zoom > 1 && x > begin; x--) /* from the right, so that none is overwritten too soon */
         for (int64_t c = 0, from = x / zoom - first; c < channels; c += AS_LANES)
@@ -90,7 +90,7 @@ static void write_windows(const void *context, float *to, int64_t row_step, int6
                 _Alignas(64) float gathered[AS_LANES * GATHER_CHANNELS];
                 int64_t channels = as_min(GATHER_CHANNELS, args->channels - c), count = as_min(AS_LANES, taps - tap);
                 read_taps(gathered, GATHER_CHANNELS, args, window, tap, tap + count, c, channels);
-                as_read_block(to + c * taps + tap, taps, 0, &(as_view){gathered, AS_F32, 1, GATHER_CHANNELS}, channels,
+                as_read_block(to + c * taps + tap, taps, &(as_view){gathered, AS_F32, 1, GATHER_CHANNELS}, channels,
                               count);
             }
     }

@@ -16,7 +16,7 @@ static void combine(int64_t kind, as_view operand, float *tile, int64_t row_step
     const float *values = operand.data;
     int64_t step = operand.row_stride;
     if (operand.dtype != AS_F32 || operand.col_stride != 1 || cols % AS_LANES) {
-        as_read_block(staged, STRIP_COLS, AS_LANES, &operand, step ? rows : 1, cols);
+        as_read_block(staged, STRIP_COLS, &operand, step ? rows : 1, cols);
         values = staged, step = step ? STRIP_COLS : 0;
     }
     if (kind == AS_ADD) {

@@ -8,6 +8,9 @@
 
 enum { AS_LINE = 64, AS_MAX_STREAMS = 12 };
 
+/* At least `floats`, and such that things this far apart fall into different sets of a cache. */
+AS_INLINE int64_t as_odd_lines(int64_t floats) { return (as_ceil_div(floats, AS_LINE / 4) | 1) * (AS_LINE / 4); }
+
 /* Runs of cache lines, `stride` bytes apart. */
 typedef struct {
     uintptr_t next, run_end;

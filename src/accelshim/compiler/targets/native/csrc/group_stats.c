@@ -24,7 +24,7 @@ static void add_strip(as_view x, int64_t pixels, int64_t channels, const as_vec 
                       as_vec *squares) {
     _Alignas(64) float staged[STRIP_PIXELS * STRIP_CHANNELS];
     if (x.dtype != AS_F32 || x.col_stride != 1 || channels % AS_LANES) {
-        as_read_block(staged, STRIP_CHANNELS, AS_LANES, &x, pixels, channels);
+        as_read_block(staged, STRIP_CHANNELS, &x, pixels, channels);
         x = (as_view){staged, AS_F32, STRIP_CHANNELS, 1};
     }
     for (int64_t j = 0; j * AS_LANES < channels; j++) {

@@ -73,11 +73,13 @@ typedef struct {
 
 /* query [batch, heads, queries, depth], key and value [batch, kv_heads, keys, depth or value_depth], out like query;
    their last strides are 1. mask.data may be null; a mask is [batch, heads, queries, keys] with any strides, AS_BOOL
-   (true attends) or additive. Keys after the last one that any query may see are not read. */
+   (true attends) or additive. Keys after the last one that any query may see are not read. With `may_round`, the
+   softmax's weights may be rounded to bfloat16 for a CPU's paired instruction, as torch rounds them. */
 typedef struct {
     int64_t batch, heads, kv_heads, queries, keys, depth, value_depth, causal;
     double scale;
     as_tensor4 query, key, value, mask, out;
+    int64_t may_round;
 } as_attention_args;
 
 /* GroupNorm's statistics of x [batch, channels, height, width] (any strides), folded with weight and bias (dense, of

@@ -1,7 +1,8 @@
 /* The one inner product loop that matmul, convolution and attention all spend their time in.
 
-   It multiplies *bands* by a *panel*. A panel is [depth][AS_PANEL] floats. A band is AS_BAND rows, with the depth
-   rounded up to whole vectors and stored as [vector][row][lane]: it needs no transposing, and is read front to back. */
+   It multiplies rows by a *panel*, which is [depth][AS_PANEL] floats, a *band* of AS_BAND rows at a time. The rows are
+   read number by number, so they need no transposing, and may stay where they are. A packed band is quicker to read: it
+   is [vector][row][lane], with the depth rounded up to whole vectors. */
 #ifndef AS_MULTIPLY_H
 #define AS_MULTIPLY_H
 
@@ -37,20 +38,26 @@ AS_INLINE as_vec as_multiply_add(as_vec sum, as_vec a, as_vec b, int paired) {
 #endif
 }
 
-/* sums = bands x panel, or += with `add`. Bands and sums have room for `rows` rounded up to whole bands. */
-void as_multiply(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
-                 int64_t depth, as_lookahead *ahead);
+/* [count, depth] rows and a panel. With `paired`, which needs AS_PAIRS, each float of both is really two bfloat16s. */
+typedef struct {
+    const void *rows;
+    const float *panel;
+    int64_t count, depth, paired;
+} as_factors;
 
-/* The same where each float is really two bfloat16s. Only with AS_PAIRS. */
-void as_multiply_pairs(float *sums, int64_t row_step, int add, const float *bands, int64_t rows, const float *panel,
-                       int64_t depth, as_lookahead *ahead);
+/* sums = the product, or += with `add`. The rows are packed bands. Sums have room for whole bands. */
+void as_multiply(float *sums, int64_t row_step, int add, const as_factors *factors, as_lookahead *ahead);
+
+/* The same for rows that are `step` floats apart, and for the vectors of the panel that hold its first `cols`. */
+void as_multiply_in_place(float *sums, int64_t row_step, int add, const as_factors *factors, int64_t step, int64_t cols,
+                          as_lookahead *ahead);
 
 /* How often either calls as_fetch_some. */
 AS_INLINE int64_t as_fetch_calls(int64_t rows, int64_t depth) {
     return as_ceil_div(rows, AS_BAND) * (depth / AS_FETCH_DEPTH);
 }
 
-/* Where row `row` of bands of this depth starts. Its vectors are AS_CHUNK apart. */
+/* Where row `row` of packed bands of this depth starts. Its vectors are AS_CHUNK apart. */
 AS_INLINE int64_t as_band_row(int64_t row, int64_t depth) {
     return row / AS_BAND * AS_BAND * depth + row % AS_BAND * AS_LANES;
 }
@@ -58,6 +65,13 @@ AS_INLINE int64_t as_band_row(int64_t row, int64_t depth) {
 /* Copy a view into each form, and fill its spare rows or columns with zeros. */
 void as_pack_bands(float *bands, const as_view *from, int64_t rows, int64_t depth);
 void as_pack_panel(float *panel, const as_view *from, int64_t depth, int64_t cols);
+
+/* Whether a view is bfloat16s that lie two by two along its rows, and the same memory as floats that each hold a pair.
+   Copying and transposing only move bits, so a pair goes through them as one float. */
+AS_INLINE int as_holds_pairs(const as_view *view) {
+    return AS_PAIRS && view->dtype == AS_BF16 && view->col_stride == 1 && view->row_stride % 2 == 0;
+}
+AS_INLINE as_view as_pairs_of(as_view view) { return (as_view){view.data, AS_F32, view.row_stride / 2, 1}; }
 
 #pragma GCC visibility pop
 

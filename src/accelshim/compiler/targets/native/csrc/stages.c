@@ -52,7 +52,7 @@ void as_run_stages(const as_team *team, const as_stages *stages) {
         if (first) as_barrier(team);
         for (int64_t i = team->id; i < count * parts; i = as_next_task(team))
             stages->pack(stages, first + i / parts, i % parts, buffers + i / parts * floats, own);
-        as_barrier(team);
+        if (parts) as_barrier(team);
         for (int64_t i = team->id, total = count * tasks; i < total;) {
             int64_t next = as_claim_early(team, i, total);
             int64_t next_task = next >= 0 && next < total ? task_at(stages, next / count, team->size) : -1;

@@ -214,6 +214,14 @@ AS_OUTLINE as_vec as_gather(const void *p, int64_t i, int64_t stride, int64_t co
         __asm__("vmovups (%1), %0%{%2%}%{z%}" : "=v"(x) : "r"((const float *)p + i), "Yk"(mask) : "memory");
         return x;
     }
+#if defined(__AVX512VL__) && defined(__AVX512BW__)
+    if (stride == 1) {
+        uint16_t mask = (uint16_t)((1u << as_max(count, 0)) - 1);
+        as_hvec h;
+        __asm__("vmovdqu16 (%1), %0%{%2%}%{z%}" : "=v"(h) : "r"((const uint16_t *)p + i), "Yk"(mask) : "memory");
+        return dtype == AS_BF16 ? as_widen_bf16(h) : as_widen_f16(h);
+    }
+#endif
 #endif
     for (int64_t lane = 0; lane < count; lane++) x[lane] = as_get(p, i + lane * stride, dtype);
     return x;
@@ -225,6 +233,14 @@ AS_OUTLINE void as_scatter(void *p, int64_t i, int64_t stride, int64_t count, in
         __asm__ volatile("vmovups %0, (%1)%{%2%}" : : "v"(x), "r"((float *)p + i), "Yk"(mask) : "memory");
         return;
     }
+#if defined(__AVX512VL__) && defined(__AVX512BW__)
+    if (stride == 1) {
+        uint16_t mask = (uint16_t)((1u << as_max(count, 0)) - 1);
+        as_hvec h = dtype == AS_BF16 ? as_narrow_bf16(x) : as_narrow_f16(x);
+        __asm__ volatile("vmovdqu16 %0, (%1)%{%2%}" : : "v"(h), "r"((uint16_t *)p + i), "Yk"(mask) : "memory");
+        return;
+    }
+#endif
 #endif
     for (int64_t lane = 0; lane < count; lane++) as_put(p, i + lane * stride, dtype, x[lane]);
 }

@@ -1,7 +1,7 @@
 /* The image's side of Winograd convolution: pixels to points, points to pixels, and the sharing out of the work. */
 #include "winograd.h"
 
-enum { MINUS_ONE = 2, LINE_FLOATS = AS_LINE / 4 };
+enum { MINUS_ONE = 2 };
 enum { RUN_TILES = 8, RUN_WIDTH = RUN_TILES * TILE + 2, RUN_CHANNELS = 32, PART_TILES = 16, PART_CHANNELS = 256 };
 enum { SLICE = 64, NARROW_SLICE = 32 };
 enum { BLOCK_TILES = 132, LEAST_BLOCK_TILES = 66, PACKED_FLOATS = 1 << 20 };
@@ -140,9 +140,6 @@ static void multiply_filters(const as_stages *stages, int64_t block, int64_t tas
     }
 }
 
-/* So that the points fall into different sets of a cache. */
-static int64_t odd_lines(int64_t floats) { return (as_ceil_div(floats, LINE_FLOATS) | 1) * LINE_FLOATS; }
-
 static layout lay_out(const as_conv_args *args, int64_t threads) {
     layout plan = {.stages = {.pack = pack_tiles, .use = multiply_filters}, .args = args};
     plan.across = as_ceil_div(args->out_w, TILE), plan.down = as_ceil_div(args->out_h, TILE);
@@ -155,8 +152,8 @@ static layout lay_out(const as_conv_args *args, int64_t threads) {
     int64_t most = as_min(BLOCK_TILES, as_max(LEAST_BLOCK_TILES, PACKED_FLOATS / (POINTS * args->channels)));
     most = as_min(most, as_max(4 * AS_BAND, plan.tiles * plan.stages.tasks / (2 * threads)));
     plan.block_tiles = as_even_pieces(plan.tiles, most, AS_BAND);
-    plan.band_step = odd_lines(plan.block_tiles * plan.slice);
-    plan.sum_step = odd_lines(plan.block_tiles * AS_PANEL), plan.panel_step = odd_lines(plan.slice * AS_PANEL);
+    plan.band_step = as_odd_lines(plan.block_tiles * plan.slice);
+    plan.sum_step = as_odd_lines(plan.block_tiles * AS_PANEL), plan.panel_step = as_odd_lines(plan.slice * AS_PANEL);
     plan.stages.blocks = as_ceil_div(plan.tiles, plan.block_tiles);
     plan.stages.parts = as_ceil_div(plan.block_tiles, PART_TILES) * as_ceil_div(args->channels, PART_CHANNELS);
     plan.stages.packed_floats = as_ceil_div(args->channels, plan.slice) * POINTS * plan.band_step;

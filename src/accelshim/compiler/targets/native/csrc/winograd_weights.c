@@ -35,7 +35,7 @@ static void read_taps(const as_winograd_plan *plan, float *to, int64_t filter, i
     int64_t runs = args->weight.strides[1] == TAPS ? 1 : TAPS, filled = as_round_up(filters, AS_LANES);
     as_zero_block(to + filled, width, depth * TAPS, width - filled);
     for (int64_t run = 0; run < runs; run++, from = as_view_from(from, args->channels, 0))
-        as_read_block(to + run * width, runs * width, AS_LANES, &from, depth * TAPS / runs, filters);
+        as_read_block(to + run * width, runs * width, &from, depth * TAPS / runs, filters);
 }
 
 static void fetch_taps(const as_winograd_plan *plan, as_lookahead *ahead, int64_t filter, int64_t channel) {
@@ -72,10 +72,12 @@ static void multiply_wide_row(const slice *part, int row, const as_vec *taps, fl
                 evaluate_row(to, step, evaluate_column(g, 3 * TAP, x), evaluate_column(g + TAP, 3 * TAP, x),
                              evaluate_column(g + 2 * TAP, 3 * TAP, x));
     }
-    for (int j = 0, point = row * SIDE; j < SIDE; j++, point++)
-        if (j != plan->skipped)
-            as_multiply(part->sums + point * plan->sum_step, AS_PANEL, part->add, part->bands + point * plan->band_step,
-                        part->tiles, panels + j * plan->panel_step, part->depth, ahead);
+    as_factors factors = {.count = part->tiles, .depth = part->depth};
+    for (int j = 0, point = row * SIDE; j < SIDE; j++, point++) {
+        if (j == plan->skipped) continue;
+        factors.rows = part->bands + point * plan->band_step, factors.panel = panels + j * plan->panel_step;
+        as_multiply(part->sums + point * plan->sum_step, AS_PANEL, part->add, &factors, ahead);
+    }
 }
 
 /* One band at two points that are `gap` apart: x and -x, or with `ends` 0 and infinity. A channel's three coefficients
