@@ -15,6 +15,7 @@ from torch.utils import flop_counter
 from accelshim import accel_report
 from accelshim.cli.contest import interleave, relative_error, timed
 from accelshim.compiler.targets import native
+from accelshim.compiler.targets.native.process import return_free_memory
 from benchmarks import machine, workloads
 from benchmarks.contenders import CONTENDERS, Step, in_fp32
 
@@ -27,6 +28,7 @@ def start(row: str, name: str, cache: Path) -> dict[str, Any]:
     for weight in case.model.parameters():
         weight.sum()  # a checkpoint is mapped lazily, and paging it in is nobody's cost
     gc.collect()
+    return_free_memory()  # or what building the model left behind would hide what a contender adds
     if _PROC.exists():
         (_PROC / "clear_refs").write_text("5")  # restarts the high-water mark
     step, _, first = _first_call(case, row, name, cache)

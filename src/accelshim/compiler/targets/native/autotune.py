@@ -20,6 +20,7 @@ from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Executable
 from accelshim.compiler.targets.native.cpu import computes_in
 from accelshim.compiler.targets.native.planner import LIBRARY, make_plan
+from accelshim.compiler.targets.native.process import return_free_memory
 from accelshim.compiler.targets.native.steps import NativeStep
 from accelshim.compiler.targets.native.trials import WEIGHT_BYTES, trials
 
@@ -63,6 +64,7 @@ class Tuner:
         if len(choices) == 1:
             return 0
         entrants = {choice: self.prepare(trial, {len(trial.ops) - 1: choice}) for choice in choices}
+        return_free_memory()  # a race is the peak of a small model's memory
         arguments = _arguments(trial)
         for choice in (0, *library):  # the first calls set up scratch memory and the library's kernel
             entrants[choice].run(next(arguments))

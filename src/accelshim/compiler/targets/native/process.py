@@ -28,6 +28,12 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
         _loaded().madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
+def return_free_memory() -> None:
+    """The C library holds on to what was freed, such as the leavings of a trace. This hands it back."""
+    if hasattr(_loaded(), "malloc_trim"):
+        _loaded().malloc_trim(ctypes.c_size_t(0))
+
+
 def _end_idle_threads() -> None:
     """OpenMP's threads do not survive a fork, and a child that expects them hangs. We use them for work so small that
     eager would not, so they are ended before a fork; parent and child each start new ones when they need them."""
