@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from accelshim.compiler import arithmetic, parallel, progress, targets
 from accelshim.compiler.binding import Binding, bind, example_values
 from accelshim.compiler.cache import Cache
+from accelshim.compiler.capture.step import current
 from accelshim.compiler.dump import dumper, graph_text
 from accelshim.compiler.executor import Compiled, Loaded
 from accelshim.compiler.fingerprint import own_source
@@ -121,7 +122,7 @@ class Compiler:
     @contextlib.contextmanager
     def working(self, text: str) -> Iterator[None]:
         """Around a trace or a build: show it, and charge its time."""
-        if self.forbidden and not parallel.current.warming_up:
+        if self.forbidden and not current.warming_up:
             raise ForbiddenError("this call was not warmed up, and compiling is forbidden")
         with progress.showing(), self.charged():
             progress.step(text)
@@ -203,7 +204,7 @@ class Compiler:
 
         def build() -> bytes:
             nonlocal built
-            if parallel.current.jobs is not None:
+            if current.jobs is not None:
                 raise parallel.DeferredError
             with self.working(f"building {where}"):
                 verify(program)  # with numbers for its sizes, every check applies

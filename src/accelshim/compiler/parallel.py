@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+
+from accelshim.compiler.capture.step import current, setting
 
 _MOST_THREADS = 8
 
@@ -26,22 +27,9 @@ class Job:
     load: Callable[[], object]
 
 
-class _Local(threading.local):
-    warming_up = False
-    jobs: dict[Hashable, Job] | None = None
-
-
-current = _Local()
-
-
-@contextlib.contextmanager
-def warming_up() -> Iterator[None]:
+def warming_up() -> contextlib.AbstractContextManager[bool]:
     """This thread is warming up: it may always compile, and its results need not be the same bits as later ones."""
-    before, current.warming_up = current.warming_up, True
-    try:
-        yield
-    finally:
-        current.warming_up = before
+    return setting("warming_up", True)
 
 
 @contextlib.contextmanager
@@ -51,11 +39,8 @@ def gathering() -> Iterator[None]:
         yield
         return
     jobs: dict[Hashable, Job] = {}
-    current.jobs = jobs
-    try:
+    with setting("jobs", jobs):
         yield
-    finally:
-        current.jobs = None
     for job in jobs.values():
         job.measure()
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "accelshim-build")

@@ -19,12 +19,14 @@ from transformers.utils.output_capturing import _active_collector
 
 from accelshim._torch_private.modules import call_with_hooks, children, hooks
 from accelshim.adapters.generate.layers import BlockCache, Layer, Pair, Place, StepCache, made_by
+from accelshim.adapters.stock import is_stock
 from accelshim.compiler.capture.finder import Shared
 from accelshim.compiler.capture.intercept import intercept
 from accelshim.compiler.capture.region import Region
 from accelshim.compiler.capture.step import all_eager, current
 
 _VARYING = (r"L\['(kw)?args'\]",)
+_STOCK = ("transformers.", "torch.", "peft.", "kernels.")  # transformers wraps some of its layers with the last
 
 
 class _Thread(threading.local):
@@ -49,8 +51,8 @@ class Survey(NamedTuple):
     """What the modules of a model are like at the start of one `generate`."""
 
     layers: list[int | None]  # the cache layer of each block; None if it has none, or several
-    hooked: bool  # one of the user's hooks is on a module below the root
-    hooked_outside: bool  # on a block, or on a module outside the blocks
+    stock: bool  # only the libraries' code runs in it, hooks on the root aside
+    hooked_outside: bool  # one of the user's hooks is on a block, or on a module outside the blocks
 
 
 class Blocks:
@@ -64,16 +66,17 @@ class Blocks:
         self._lock = threading.Lock()
 
     def survey(self, model: torch.nn.Module) -> Survey:
-        layers, hooked, hooked_outside = [], False, False
+        layers, stock, hooked_outside = [], _is_stock(model), False
         for module, where in _outside_blocks(model, self.where):
+            stock = stock and _is_stock(module)
             hooked_outside |= _has_user_hooks(module)
             if isinstance(module, GradientCheckpointingLayer):
                 parts = list(_below(module))
-                hooked |= any(map(_has_user_hooks, parts))
+                stock = stock and all(_is_stock(part) and not _has_user_hooks(part) for part in parts)
                 numbers = {vars(part).get("layer_idx") for part in (module, *parts)} - {None}
                 layers.append(numbers.pop() if len(numbers) == 1 else None)
                 self._handler(module, where).layer = layers[-1]
-        return Survey(layers, hooked or hooked_outside, hooked_outside)
+        return Survey(layers, stock and not hooked_outside, hooked_outside)
 
     def remove(self) -> None:
         for _, undo in self._known.values():
@@ -154,6 +157,10 @@ def _below(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
         if child is not None:
             yield child
             yield from _below(child)
+
+
+def _is_stock(module: torch.nn.Module) -> bool:
+    return "forward" not in vars(module) and is_stock(module, "forward", _STOCK)
 
 
 def _has_user_hooks(module: torch.nn.Module) -> bool:

@@ -13,11 +13,8 @@ from accelshim.adapters.generate import gate
 from accelshim.adapters.generate.blocks import Blocks
 from accelshim.adapters.generate.decoding import Decoding, Route
 from accelshim.adapters.generate.step import WholeModel
-from accelshim.adapters.stock import is_stock
 from accelshim.compiler.capture.finder import Shared
 from accelshim.compiler.capture.step import all_eager, current
-
-_STOCK = ("transformers.", "torch.", "peft.", "kernels.")  # transformers wraps some of its layers with the last
 
 
 class Generator:
@@ -41,9 +38,7 @@ class Generator:
         """How a call that has passed the gate runs, given the model as it is now."""
         survey, windows = self.blocks.survey(model), gate.windows(model)
         reason = gate.moving_rope(model)
-        # A hook, or any other code of the user's, must see the prompt as it is.
-        stock = all("forward" not in vars(part) and is_stock(part, "forward", _STOCK) for part in model.modules())
-        pads = stock and not (reason or survey.hooked)
+        pads = survey.stock and not reason  # a hook, or any other code of the user's, must see the prompt as it is
         if survey.layers != list(range(len(windows))) or None in windows or model.config.is_encoder_decoder:
             return Route(self.prefill, self.decode, pads)
         if survey.hooked_outside:

@@ -85,9 +85,8 @@ class Finder:
 
     def _search(self, call: Call, known: Match | None) -> Match:
         shared, compiler = self.shared, self.shared.compiler
-        failure_key = outline(*call), *ambient.settings(self._place.type).values()
-        if known is None and failure_key in shared.failures:
-            raise CompileError(shared.failures[failure_key])
+        if known is None and (reason := shared.failures.get(self._failure_key(call))) is not None:
+            raise CompileError(reason)
         with dynamo.tracing():
             with compiler.charged():
                 self._place = place_of([*ambient.tensors_in(call[1:]), *itertools.islice(call.module.parameters(), 1)])
@@ -104,7 +103,10 @@ class Finder:
 
     def remember(self, call: Call, reason: str) -> None:
         """Do not try again to compile calls like this one."""
-        self.shared.failures[outline(*call), *ambient.settings(self._place.type).values()] = reason
+        self.shared.failures[self._failure_key(call)] = reason
+
+    def _failure_key(self, call: Call) -> Hashable:
+        return outline(*call), *ambient.settings(self._place.type).values()
 
     def _trace(self, call: Call, environment: dict[str, str], family: list[Trace]) -> Match:
         compiler, settings = self.shared.compiler, ambient.settings(self._place.type)

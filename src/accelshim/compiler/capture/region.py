@@ -68,7 +68,7 @@ class Region:
     def _compiled(self, call: Call, match: Match, loaded: Loaded) -> Any:
         if loaded.fallbacks:
             self._record(located(self.where, loaded.fallbacks))
-        if loaded.deferred and (jobs := parallel.current.jobs) is not None:
+        if loaded.deferred and (jobs := current.jobs) is not None:
             sizes = match.compiled.sizes(match.inputs)
             load = functools.partial(match.compiled.loaded_at, sizes, self.where)
             jobs.setdefault((match.compiled, sizes), parallel.Job(loaded.deferred, load))

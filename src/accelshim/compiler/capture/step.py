@@ -19,13 +19,15 @@ class _Local(threading.local):
     step: Step | None = None
     eager = False
     unchanged: dict[Any, Any] | None = None
+    warming_up = False
+    jobs: dict[Any, Any] | None = None  # builds that are put off; see `parallel`
 
 
 current = _Local()
 
 
 @contextlib.contextmanager
-def _setting(name: str, value: Any) -> Iterator[Any]:
+def setting(name: str, value: Any) -> Iterator[Any]:
     before = getattr(current, name)
     setattr(current, name, value)
     try:
@@ -35,12 +37,12 @@ def _setting(name: str, value: Any) -> Iterator[Any]:
 
 
 def model_call() -> contextlib.AbstractContextManager[Step]:
-    return _setting("step", Step())
+    return setting("step", Step())
 
 
 def all_eager() -> contextlib.AbstractContextManager[bool]:
     """Every region runs its own code, and records nothing."""
-    return _setting("eager", True)
+    return setting("eager", True)
 
 
 def modules_unchanged() -> contextlib.AbstractContextManager[Any]:
@@ -49,4 +51,4 @@ def modules_unchanged() -> contextlib.AbstractContextManager[Any]:
     Each region then checks those facts once, and the facts about its arguments at every call. That what it writes to
     shares no memory with its other inputs is checked once too.
     """
-    return _setting("unchanged", {})
+    return setting("unchanged", {})

@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from accelshim._torch_private import aten as private
 from accelshim.compiler.aten.operators import written
+from accelshim.compiler.capture.ambient import tensors_in
 from accelshim.compiler.lowering.complex_numbers import Complex, join, real_view, split
 from accelshim.compiler.lowering.registry import Context
 from accelshim.compiler.program import Value
@@ -40,8 +41,8 @@ def call(b: Context, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], ro
     attrs: dict[str, Any] = {name: tuple(numbers) for name, numbers in lists.items()}
     attrs |= {"args": encoded, "kwargs": tuple(sorted(named.items())), "mutates": mutates}
     fake = b.node.meta.get("val")
-    attrs["orders"] = tuple(_order(*real_view(tensor)[1:]) for tensor in _tensors(fake))
-    types = [real_view(tensor)[:2] for tensor in _tensors(fake)]
+    attrs["orders"] = tuple(_order(*real_view(tensor)[1:]) for tensor in tensors_in(fake))
+    types = [real_view(tensor)[:2] for tensor in tensors_in(fake)]
     results = iter(b.append("call", operands, {"op": str(op), "role": role, "reason": reason, **attrs}, types))
 
     def decode(item: Any) -> Any:
@@ -66,9 +67,3 @@ def _numbers(encoded: Any) -> list[int]:
     if not encoded:
         return []
     return [encoded[1]] if encoded[0] == "%" else [number for item in encoded for number in _numbers(item)]
-
-
-def _tensors(item: Any) -> list[torch.Tensor]:
-    if isinstance(item, tuple | list):
-        return [tensor for part in item for tensor in _tensors(part)]
-    return [item] if isinstance(item, torch.Tensor) else []
