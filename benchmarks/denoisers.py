@@ -85,7 +85,7 @@ def parse_arguments() -> argparse.Namespace:
         default=["eager", "accelshim"],
         help="whose first call and peak memory to measure, in fresh processes (default: eager accelshim)",
     )
-    add("--rounds", type=positive, default=5, help="default: %(default)s")
+    add("--rounds", type=positive, default=11, help="default: %(default)s")
     add("--starts-only", dest="rounds", action="store_const", const=0, help="time no steps")
     add("--fill-caches", action="store_true", help="compile the peers into --cache and stop")
     add("--publish-only", action="store_true", help="write the table and the chart from the saved results")

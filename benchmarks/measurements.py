@@ -20,6 +20,7 @@ from benchmarks import machine, workloads
 from benchmarks.contenders import CONTENDERS, Step, in_fp32
 
 _PROC = Path("/proc/self")
+_SMALL_STEPS = 10  # so that a turn of the small row lasts about as long as one of the large
 
 
 def start(row: str, name: str, cache: Path) -> dict[str, Any]:
@@ -45,9 +46,7 @@ def contest(row: str, caches: dict[str, Path], rounds: int) -> dict[str, Any]:
     """Interleave the contenders named in `caches` with fp32 eager, and measure the machine before and after."""
     case = workloads.build(row)
     baseline = in_fp32(case)
-    attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-    with flop_counter.FlopCounterMode(display=False, custom_mapping=attention) as counter:
-        reference = baseline.step()
+    reference, gflop = _counted(baseline.step)
 
     steps: dict[str, Step] = {"eager": baseline.step}
     found: dict[str, dict[str, Any]] = {"eager": {"error": 0.0}}
@@ -64,13 +63,23 @@ def contest(row: str, caches: dict[str, Path], rounds: int) -> dict[str, Any]:
             steps[name] = step
             found[name] = {"error": relative_error(output, reference)}
 
+    growth: dict[str, Any] = {}
+    if row in workloads.LARGE and "accelshim" in steps:
+        small = workloads.build(growth.setdefault("of", row.removesuffix("-10x")))
+        growth["arithmetic"] = gflop / _counted(small.step)[1]
+        small_step, *_ = _first_call(small, growth["of"], "accelshim", caches["accelshim"])
+        steps["small"] = lambda: [small_step() for _ in range(_SMALL_STEPS)][-1]
+
     peak_before = machine.fma_peak()
     timings = interleave(steps, rounds)
+    if growth:
+        growth["time"] = [ratio * _SMALL_STEPS for ratio in timings.pop("small").speed_ups(timings["accelshim"])]
     run = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     for name, timing in timings.items():
         found[name] |= {"seconds": timing.rounds, "speed_ups": timing.speed_ups(timings["eager"]), "run": run}
     result = {
-        "gflop": counter.get_total_flops() / 1e9,
+        "gflop": gflop,
+        "growth": growth,
         "fma_peak_gflops": max(peak_before, machine.fma_peak()),
         "read_gb_per_s": machine.read_bandwidth(),
         "contenders": found,
@@ -86,6 +95,14 @@ def _first_call(case: workloads.Case, row: str, name: str, cache: Path) -> tuple
     step, set_up = timed(lambda: CONTENDERS[name](case, row, cache))
     output, first = timed(step)
     return step, output, set_up + first
+
+
+def _counted(step: Step) -> tuple[torch.Tensor, float]:
+    """An eager step's result, and its GFLOP."""
+    attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=attention) as counter:
+        result = step()
+    return result, counter.get_total_flops() / 1e9
 
 
 def _attention_flops(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> int:

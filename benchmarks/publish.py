@@ -41,7 +41,7 @@ def write(results: dict[str, Any], folder: Path) -> Path:
         _chart({name: row for name, row in timed.items() if name in GOALS} or timed, machine, folder / f"{NAME}.png")
         parts += [f"![Speed-up over eager, by workload]({NAME}.png)", *_steps(timed), *_errors(timed), *_kernels(timed)]
     path = folder / f"{NAME}.md"
-    path.write_text("\n\n".join([*parts, *_starts(rows)]) + "\n", encoding="utf-8")
+    path.write_text("\n\n".join([*parts, *_starts(rows), *_growth(rows)]) + "\n", encoding="utf-8")
     return path
 
 
@@ -53,9 +53,12 @@ def _speed_up(row: dict[str, Any], name: str) -> str:
     found = row["contenders"].get(name, {})
     if "speed_ups" not in found:
         return "failed" if "failed" in found else "not run"
-    ratios = found["speed_ups"]
     earlier = " †" if found["run"] != row["contenders"]["eager"]["run"] else ""
-    return f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}){earlier}"
+    return _spread(found["speed_ups"]) + earlier
+
+
+def _spread(ratios: list[float], digits: int = 2) -> str:
+    return f"{median(ratios):.{digits}f}x ({min(ratios):.{digits}f}-{max(ratios):.{digits}f})"
 
 
 def _steps(rows: Rows) -> list[str]:
@@ -119,14 +122,19 @@ def _kernels(rows: Rows) -> list[str]:
     ]
 
 
+def _peak(row: dict[str, Any], name: str) -> float:
+    """In MB, or 0 if it was not measured."""
+    return max((state["peak_mb"] or 0 for state in row.get("starts", {}).get(name, {}).values()), default=0)
+
+
 def _starts(rows: Rows) -> list[str]:
     lines = []
     for name, row in rows.items():
-        eager_peak = row["starts"].get("eager", {}).get("cold", {}).get("peak_mb")
+        eager_peak = _peak(row, "eager")
         for peer, label in LABELS.items():
             if states := row["starts"].get(peer):
                 extra = [f"{s['first_seconds'] - s['later_seconds']:.1f} s" for s in states.values()]
-                peak = max(state["peak_mb"] or 0 for state in states.values())
+                peak = _peak(row, peer)
                 ratio = f"{peak / eager_peak:.2f}x" if peak and eager_peak else ""
                 lines.append([name, label, *extra, f"{peak:.0f} MB" if peak else "", ratio])
     if not lines:
@@ -137,6 +145,23 @@ def _starts(rows: Rows) -> list[str]:
         "call: cold on an empty cache, kernel builds included, and warm on the cache that the cold process left.\n"
         "Memory is the higher peak of the two processes, beside eager's in the same dtype.",
         table(["Workload", "Compiler", "Cold start", "Warm start", "Peak memory", "Times eager's"], lines),
+    ]
+
+
+def _growth(rows: Rows) -> list[str]:
+    lines = []
+    for name, row in rows.items():
+        if growth := row.get("growth"):
+            large, small = _peak(row, "accelshim"), _peak(rows.get(growth["of"], {}), "accelshim")
+            memory = f"{large / small:.1f}x" if large and small else ""
+            lines.append([name, f"{growth['arithmetic']:.1f}x", _spread(growth["time"], digits=1), memory])
+    if not lines:
+        return []
+    return [
+        "## Growth",
+        "accelshim at ten times the tokens or pixels, over accelshim at the row's own size. The two take turns in one\n"
+        "run. Arithmetic counts the multiply-adds of products, convolutions and attention.",
+        table(["Workload", "Arithmetic", "Time", "Peak memory"], lines),
     ]
 
 

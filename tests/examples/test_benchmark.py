@@ -1,6 +1,6 @@
 import json
 
-from benchmarks import denoisers, publish
+from benchmarks import denoisers, measurements, publish, workloads
 
 
 def test_the_benchmark_measures_a_row_and_a_later_run_merges_with_it(tmp_path, monkeypatch):
@@ -21,6 +21,27 @@ def test_the_benchmark_measures_a_row_and_a_later_run_merges_with_it(tmp_path, m
     second = bench("--starts", "eager", "--starts-only")
     assert second["contenders"] == first["contenders"]
     assert list(second["starts"]) == ["eager"]
+
+
+def test_a_large_row_is_timed_beside_its_small_one(tmp_path, monkeypatch):
+    def larger():
+        case = workloads.smoke()
+        case.inputs["hidden_states"] = case.inputs["hidden_states"].repeat(1, 1, 5, 2)
+        return case
+
+    for group in (workloads.LARGE, workloads.WORKLOADS):
+        monkeypatch.setitem(group, "smoke-10x", larger)
+    row = measurements.contest("smoke-10x", {"accelshim": tmp_path}, rounds=2)
+    assert list(row["contenders"]) == ["eager", "accelshim"]
+    assert 5 < row["growth"]["arithmetic"] < 20
+    assert len(row["growth"]["time"]) == 2
+
+    def starts(peak):
+        return {"starts": {"accelshim": {"cold": {"first_seconds": 2, "later_seconds": 1, "peak_mb": peak}}}}
+
+    row["growth"] |= {"arithmetic": 12, "time": [9, 11]}
+    results = {"machine": denoisers.describe_machine(), "rows": {"smoke": starts(200), "smoke-10x": row | starts(300)}}
+    assert "| smoke-10x | 12.0x | 10.0x (9.0-11.0) | 1.5x |" in publish.write(results, tmp_path).read_text("utf-8")
 
 
 def test_the_page_owns_up_to_a_loss_a_failure_and_an_older_figure(tmp_path):

@@ -64,6 +64,9 @@ def test_a_transformer_block_is_seven_steps(dtype):
     labels = check(block, *block_inputs(dtype), counts=(1, 3))
     if dtype is torch.bfloat16 and "avx512bf16" in extensions():
         assert labels.pop(4).startswith("copy")  # the residual stays in float32, and products read a rounded copy
+        assert labels[2].endswith("paired")
+    else:
+        assert "paired" not in labels[2]
     assert kinds(labels) == ["rows", "matmul", "attention", "matmul", "matmul", "matmul", "matmul"]
     assert labels[1].count(" and ") == 2
     assert labels[3].endswith("+add +mul +add")

@@ -59,7 +59,7 @@ def attention(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any]
     mask = tensor4(schedule.plain(operands[3])) if len(operands) > 3 else [0] * 6
     (batch, heads, queries, depth), (_, kv_heads, keys, value_depth) = query.shape, value.shape
     words = [batch, heads, kv_heads, queries, keys, depth, value_depth, int(attrs["causal"]), double(attrs["scale"])]
-    label = f"attention {list(query.shape)} x {list(value.shape)}"
+    label = f"attention {list(query.shape)} x {list(value.shape)}" + " paired" * pairs
     flops = 2 * batch * heads * queries * keys * (depth + value_depth)
     producer = _Attention([*words, *tensor4(query), *tensor4(key), *tensor4(value), *mask], label, flops, pairs)
     return defer(producer, torch.float32, shape, _HEADS_INSIDE)
