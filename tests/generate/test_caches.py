@@ -68,6 +68,14 @@ def test_a_token_out_of_range(ids):
     agree(model, twin, prompt(5))
 
 
+def test_the_range_of_tokens_is_that_of_the_weight():
+    model, twin = pair("llama")
+    for each in (model, twin):
+        table = each.get_input_embeddings()
+        table.weight = torch.nn.Parameter(torch.cat([table.weight, table.weight[:3]]))  # num_embeddings stays
+    agree(model, twin, {"input_ids": torch.tensor([[5, 99]])})
+
+
 @pytest.mark.parametrize("length", [0, 19, 30])
 def test_an_empty_prompt_and_one_past_the_positions_give_stocks_error(length):
     model, twin = pair("gpt2", max_position_embeddings=21)

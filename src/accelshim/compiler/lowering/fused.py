@@ -11,7 +11,7 @@ from accelshim.compiler.lowering.calls import call
 from accelshim.compiler.lowering.registry import Context, rule
 from accelshim.compiler.passes import fused_ops
 from accelshim.compiler.program.ir import Value
-from accelshim.compiler.program.sizes import same
+from accelshim.compiler.program.sizes import hint, same
 
 
 @rule(fused_ops.attention)
@@ -32,13 +32,26 @@ def attention(
             x = b.broadcast(x, (*batch, count, rows, columns))
         return b.reshape(x, (math.prod(batch), count, rows, columns))
 
+    dtype = query.dtype
+    if dtype is torch.bfloat16 and _eager_widens(b.node):
+        query, key, value = (b.cast(x, torch.float32) for x in (query, key, value))
+        mask = b.cast(mask, torch.float32) if mask is not None and mask.dtype is dtype else mask
     if mask is not None:
         mask = folded(mask, heads, query.shape[-2], key.shape[-2])
     if scale is None:
         scale = 1.0 if same(query.shape[-1], 0) else 1 / torch.sym_sqrt(query.shape[-1])
     query = folded(query, heads, *query.shape[-2:])
     key, value = (folded(x, groups, *x.shape[-2:]) for x in (key, value))
-    return b.reshape(b.attention(query, key, value, mask, scale, causal), b.shape)
+    return b.cast(b.reshape(b.attention(query, key, value, mask, scale, causal), b.shape), dtype)
+
+
+def _eager_widens(node: Any) -> bool:
+    """Whether the CPU's flash kernel, which rounds the softmax's weights, refuses this. Eager then uses float32."""
+    tensors = [arg.meta["val"] for arg in node.args[:3]]
+    if tensors[0].device.type != "cpu":
+        return False
+    dense = all(x.dim() == 4 and same(x.stride(3), 1) for x in tensors)
+    return not dense or len({(hint(x.shape[0]), hint(x.shape[3])) for x in tensors}) > 1
 
 
 @rule("accelshim.attention_kernel.default")

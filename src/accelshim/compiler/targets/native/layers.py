@@ -45,7 +45,8 @@ def _repeats(item: Item) -> int:
 
 
 def attention(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], result: Value) -> Item:
-    shape, pairs = result.shape, prefers_pairs(result.dtype, rows=result.shape[2])
+    shape = result.shape
+    pairs = prefers_pairs(result.dtype, rows=shape[2]) and operands[0].shape[3] % 2 == 0
     if operands[1].shape[2] == 0:
         return filled(0, torch.float32, shape)
     tensors = operands[:3]

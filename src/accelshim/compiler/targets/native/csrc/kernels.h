@@ -57,7 +57,7 @@ typedef struct {
 
 #define AS_MAX_PRODUCTS 3
 
-/* `count` products of one [m, k] matrix, which is packed once. No product reads another's output. With a and b both in
+/* `count` products of one [m, k] matrix. No output overlaps a, and no product reads another's. With a and b both in
    bfloat16, a CPU's paired instruction may be used, which takes subnormal numbers for 0. */
 typedef struct {
     int64_t m, k, variant;
@@ -73,8 +73,8 @@ typedef struct {
 
 /* query [batch, heads, queries, depth], key and value [batch, kv_heads, keys, depth or value_depth], out like query;
    their last strides are 1. mask.data may be null; a mask is [batch, heads, queries, keys] with any strides, AS_BOOL
-   (true attends) or additive. Keys after the last one that any query may see are not read. With `may_round`, the
-   softmax's weights may be rounded to bfloat16 for a CPU's paired instruction, as torch rounds them. */
+   (true attends) or additive. Keys after the last one that any query may see are not read. With `may_round` and
+   bfloat16 inputs, a CPU's paired instruction may be used, for which the softmax's weights are rounded to bfloat16. */
 typedef struct {
     int64_t batch, heads, kv_heads, queries, keys, depth, value_depth, causal;
     double scale;

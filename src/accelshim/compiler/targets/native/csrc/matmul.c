@@ -27,14 +27,15 @@ static int can_flip(const as_matmul_args *args) {
     return can;
 }
 
-/* Costs are in multiply-adds for each number of b. The flipped form has the slower loop, above all on part panels. */
+/* Costs are in multiply-adds for each number of b, and fitted to timings. The upright form transposes b. The flipped
+   form transposes a and the result, and has a slower loop that is slower still on less than half a panel. */
 static int is_flipped(const as_matmul_args *args) {
     if (!can_flip(args) || args->variant) return can_flip(args) && args->variant == FLIPPED;
     const as_product *first = args->products;
     double transposing = 9, widening = first->b_dtype == AS_F32 ? 0 : 4, rows = (double)rows_of(args);
-    double moved = rows / (double)args->k + rows / (double)as_max(first->n, 1);
+    double a_and_result = rows / (double)as_max(first->n, 1) + rows / (double)args->k; /* their size, over b's */
     double multiplying = 1.05 * (double)as_round_up(rows_of(args), AS_PANEL / 2);
-    return multiplying + widening + moved * transposing < rows + transposing;
+    return multiplying + widening + a_and_result * transposing < rows + transposing;
 }
 
 /* `copy` gets the arguments with each pair described as one float, if they are paired. */

@@ -1,4 +1,4 @@
-/* The one inner product loop that matmul, convolution and attention all spend their time in.
+/* The inner product loop that matmul, convolution and attention all spend their time in.
 
    It multiplies rows by a *panel*, which is [depth][AS_PANEL] floats, a *band* of AS_BAND rows at a time. The rows are
    read number by number, so they need no transposing, and may stay where they are. A packed band is quicker to read: it
@@ -52,7 +52,7 @@ void as_multiply(float *sums, int64_t row_step, int add, const as_factors *facto
 void as_multiply_in_place(float *sums, int64_t row_step, int add, const as_factors *factors, int64_t step, int64_t cols,
                           as_lookahead *ahead);
 
-/* How often either calls as_fetch_some. */
+/* About how often either calls as_fetch_some. */
 AS_INLINE int64_t as_fetch_calls(int64_t rows, int64_t depth) {
     return as_ceil_div(rows, AS_BAND) * (depth / AS_FETCH_DEPTH);
 }
@@ -67,7 +67,7 @@ void as_pack_bands(float *bands, const as_view *from, int64_t rows, int64_t dept
 void as_pack_panel(float *panel, const as_view *from, int64_t depth, int64_t cols);
 
 /* Whether a view is bfloat16s that lie two by two along its rows, and the same memory as floats that each hold a pair.
-   Copying and transposing only move bits, so a pair goes through them as one float. */
+   Copying and transposing only move bits, so a pair goes through them as one float. A row's length must be even. */
 AS_INLINE int as_holds_pairs(const as_view *view) {
     return AS_PAIRS && view->dtype == AS_BF16 && view->col_stride == 1 && view->row_stride % 2 == 0;
 }

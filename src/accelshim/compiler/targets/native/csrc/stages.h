@@ -12,7 +12,7 @@
 
 typedef struct as_stages as_stages;
 struct as_stages {
-    int64_t blocks, parts, tasks;          /* of one block; with no parts, nothing is packed */
+    int64_t blocks, parts, tasks;          /* parts and tasks of one block; there may be no parts */
     int64_t last_tasks;                    /* how many of them must come after all the others */
     int64_t packed_floats, private_floats; /* one block's buffer, and one thread's */
     void (*pack)(const as_stages *self, int64_t block, int64_t part, float *packed, float *own);

@@ -1,4 +1,4 @@
-/* A tile of sums in registers: how both of the inner product loops start, add to and store one. */
+/* A tile of sums in registers: how both forms of the inner product loop start, add to and store one. */
 #ifndef AS_TILE_H
 #define AS_TILE_H
 
