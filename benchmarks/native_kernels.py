@@ -39,8 +39,11 @@ def conv(size: int, channels: int, stride: int = 1, before: Callable[[int], list
     return Case(model, [torch.randn(1, channels, size, size).contiguous(memory_format=torch.channels_last)])
 
 
-def attention(heads: int, kv_heads: int, queries: int, keys: int, depth: int) -> Case:
-    query, key, value = torch.randn(1, heads, queries, depth), *torch.randn(2, 1, kv_heads, keys, depth)
+def attention(
+    heads: int, kv_heads: int, queries: int, keys: int, depth: int, dtype: torch.dtype = torch.float32
+) -> Case:
+    query = torch.randn(1, heads, queries, depth, dtype=dtype)
+    key, value = torch.randn(2, 1, kv_heads, keys, depth, dtype=dtype)
     reads = 2 * key.nbytes if queries == 1 else 0
     return Case(lambda *inputs: F.scaled_dot_product_attention(*inputs, enable_gqa=True), [query, key, value], reads)
 
@@ -53,6 +56,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "matmul 512 x 1152 x 4608": partial(matmul, 512, 1152, 4608),
     "matmul 320 x 3072 x 3072": partial(matmul, 320, 3072, 3072),
     "matmul 77 x 2048 x 2560": partial(matmul, 77, 2048, 2560),
+    "matmul 64 x 1280 x 5120": partial(matmul, 64, 1280, 5120),
     "matmul 1001 x 777 x 1003": partial(matmul, 1001, 777, 1003),
     "matmul 512 x 1152 x 4608, bf16": partial(matmul, 512, 1152, 4608, torch.bfloat16),
     "matmul 1 x 2048 x 8192": partial(matmul, 1, 2048, 8192),
@@ -69,6 +73,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "attention 32 heads of 72, 256 tokens": partial(attention, 32, 32, 256, 256, 72),
     "attention 8 heads of 40, 2048 tokens": partial(attention, 8, 8, 2048, 2048, 40),
     "attention 8 heads of 128, 2048 tokens": partial(attention, 8, 8, 2048, 2048, 128),
+    "attention 8 heads of 128, 2048 tokens, bf16": partial(attention, 8, 8, 2048, 2048, 128, torch.bfloat16),
     "attention 32 heads of 128 on 8, 1 query, 2048 keys": partial(attention, 32, 8, 1, 2048, 128),
 }
 
@@ -88,7 +93,7 @@ def measure(case: Case, rounds: int) -> str:
             ours(*case.inputs)
         seconds = min(seconds, sum(profile.seconds.values()))
     work, unit = (case.reads, "GB/s") if case.reads else (sum(profile.flops.values()), "GFLOP/s")
-    rates = f"{work / theirs / 1e9:.0f} | {work / seconds / 1e9:.0f} | {unit}"
+    rates = f"{unit} | {work / theirs / 1e9:.0f} | {work / seconds / 1e9:.0f}"
     return f"{rates} | {theirs / seconds:.2f}x | {error:.0e}"
 
 
@@ -101,7 +106,7 @@ def main() -> None:
     if not names or args.rounds < 1:
         parser.error("no row's name contains any of these words" if not names else "--rounds must be at least 1")
     print(f"{torch.get_num_threads()} threads: {machine.fma_peak():.0f} GFLOP/s, {machine.read_bandwidth():.0f} GB/s\n")
-    print("| Kernel | torch | accelshim | Unit | Speed-up | Difference |\n|---|---|---|---|---|---|")
+    print("| Kernel | Unit | torch | accelshim | Speed-up | Difference |\n|---|---|---|---|---|---|")
     for name in names:
         print(f"| {name} | {measure(CASES[name](), args.rounds)} |", flush=True)
 
