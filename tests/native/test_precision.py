@@ -3,8 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from accelshim.cli.contest import relative_error
+from tests.core.twins import Twins, report, step
 
 SHAPES = {
     "flash": [(1, 4, 64, 64), (1, 4, 128, 64), (1, 4, 128, 64)],
@@ -16,19 +18,35 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("name", SHAPES)
+def plain(*tensors):
+    return F.scaled_dot_product_attention(*tensors)
+
+
+def without_flash(*tensors):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*tensors)
+
+
+@pytest.mark.parametrize(("name", "attend"), [*((name, plain) for name in SHAPES), ("flash", without_flash)])
 @torch.no_grad()
-def test_attention_is_as_exact_as_the_kernel_that_eager_picks(name):
+def test_attention_is_as_exact_as_the_kernel_that_eager_picks(name, attend):
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator).bfloat16() for shape in SHAPES[name]]
     inputs = [x.mT for x in inputs] if name == "transposed" else inputs
-
-    def attend(*tensors):
-        return F.scaled_dot_product_attention(*tensors)
-
     torch.compiler.reset()
     ours = torch.compile(attend, backend="accelshim", options={"target": "native", "strict": True})(*inputs)
     exact = attend(*(x.double() for x in inputs))
     assert ours.dtype is torch.bfloat16
     # Two equally good roundings differ by a percent or so. A needless one adds 30%.
     assert relative_error(ours, exact) < 1.03 * relative_error(attend(*inputs), exact)
+
+
+def test_turning_flash_attention_off_around_a_call_traces_again():
+    twins = Twins.of_model()
+    with torch.autocast("cpu", torch.bfloat16):
+        step(twins.ours)
+        with sdpa_kernel(SDPBackend.MATH):
+            ours, eager = step(twins.ours), step(twins.twin)
+    assert "flash attention was as by default and is off" in str(report(twins.ours)["notes"])
+    assert relative_error(ours, twins.last) <= relative_error(eager, twins.last)
+    assert twins.check() == 0

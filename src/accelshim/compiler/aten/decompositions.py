@@ -11,6 +11,7 @@ from torch import Tensor
 
 from accelshim._torch_private import aten as private
 from accelshim.compiler.aten.operators import all_overloads, overloads, written
+from accelshim.compiler.capture.ambient import without_flash
 from accelshim.compiler.passes import fused_ops
 from accelshim.errors import CompileError, OptionError
 from accelshim.options import Options
@@ -96,7 +97,12 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    return NotImplemented if dropout_p else fused_ops.attention(query, key, value, attn_mask, scale, is_causal)
+    if dropout_p:
+        return NotImplemented
+    if query.element_size() == 2 and without_flash(query.device.type):
+        mask = attn_mask.float() if attn_mask is not None and attn_mask.is_floating_point() else attn_mask
+        return fused_ops.attention(query.float(), key.float(), value.float(), mask, scale, is_causal).to(query.dtype)
+    return fused_ops.attention(query, key, value, attn_mask, scale, is_causal)
 
 
 def _batch_norm(

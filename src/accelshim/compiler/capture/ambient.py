@@ -25,12 +25,20 @@ def settings(device_type: str) -> dict[str, str]:
         for kind in dict.fromkeys(("cpu", device_type))
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     ]
-    return {
+    found = {
         "gradient mode": str(torch.is_grad_enabled()),
         "autocast": str(autocast or "off"),
         "the default dtype": str(torch.get_default_dtype()),
         "the default device": str(torch.get_default_device()) if private.function_mode_count() else "cpu",
     }
+    if without_flash(device_type):  # named only then, so that the traces in exported packages still match
+        found["flash attention"] = "off"
+    return found
+
+
+def without_flash(device_type: str) -> bool:
+    """Whether `sdpa_kernel` has left the CPU only its plain attention, which computes half precision in float32."""
+    return device_type == "cpu" and not torch.backends.cuda.flash_sdp_enabled()  # one switch serves every device
 
 
 def why_eager(module: torch.nn.Module, args: Any, kwargs: Any) -> str | None:

@@ -167,7 +167,8 @@ class Finder:
 
 def _why(previous: Trace, conditions: dict[str, str], changes: list[Any]) -> str:
     before = {**previous.environment, **previous.settings}
-    for name, now in conditions.items():
-        if before.get(name) != now:
-            return f"traced again: {name} was {before.get(name)} and is {now}"
+    for name in conditions | before:
+        was, now = (values.get(name, "as by default") for values in (before, conditions))
+        if was != now:
+            return f"traced again: {name} was {was} and is {now}"
     return f"traced again: {previous.facts.explain(changes) if changes else 'its program had left the cache'}"
