@@ -33,7 +33,7 @@ def start(row: str, name: str, cache: Path) -> dict[str, Any]:
     if _PROC.exists():
         (_PROC / "clear_refs").write_text("5")  # restarts the high-water mark
     step, _, first = _first_call(case, row, name, cache)
-    later = None if name == "eager" else timed(step)[1]
+    later = timed(step)[1]
     peak = re.search(r"VmHWM:\s*(\d+) kB", (_PROC / "status").read_text()) if _PROC.exists() else None
     return {"first_seconds": first, "later_seconds": later, "peak_mb": int(peak[1]) / 1024 if peak else None}
 

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import itertools
 import math
 import mmap
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -22,7 +21,7 @@ from accelshim.compiler.targets.native.cpu import computes_in
 from accelshim.compiler.targets.native.planner import LIBRARY, make_plan
 from accelshim.compiler.targets.native.process import return_free_memory
 from accelshim.compiler.targets.native.steps import NativeStep
-from accelshim.compiler.targets.native.trials import WEIGHT_BYTES, trials
+from accelshim.compiler.targets.native.trials import trials
 
 # A challenger must take less than this share of the default's time. A trial does not show what the library's kernel
 # costs the ops around it, which can no longer be fused.
@@ -65,10 +64,17 @@ class Tuner:
             return 0
         entrants = {choice: self.prepare(trial, {len(trial.ops) - 1: choice}) for choice in choices}
         return_free_memory()  # a race is the peak of a small model's memory
-        arguments = _arguments(trial)
+        arguments = [_filled(item.value.dtype, *item.value.shape) for item in trial.inputs]
         for choice in (0, *library):  # the first calls set up scratch memory and the library's kernel
-            entrants[choice].run(next(arguments))
-        return winner(choices, lambda choice: _seconds(entrants[choice], next(arguments)))
+            entrants[choice].run(arguments)
+        return winner(choices, lambda choice: self._seconds(entrants[choice], arguments))
+
+    def _seconds(self, executable: Executable, arguments: list[torch.Tensor]) -> float:
+        weight = arguments[1]  # a model's weights come from main memory
+        self.kernels.as_evict(ctypes.c_void_p(weight.data_ptr()), ctypes.c_int64(weight.nbytes))
+        start = time.perf_counter()
+        executable.run(arguments)
+        return time.perf_counter() - start
 
     def _variants(self, trial: Program) -> int:
         for step in make_plan(trial).steps:
@@ -89,23 +95,6 @@ def winner(choices: list[int], seconds: Callable[[int], float]) -> int:
         if len(best) == 1:
             break
     return min(best, key=lambda choice: best[choice] / goals.get(choice, best[0]))
-
-
-def _seconds(executable: Executable, arguments: list[torch.Tensor]) -> float:
-    start = time.perf_counter()
-    executable.run(arguments)
-    return time.perf_counter() - start
-
-
-def _arguments(trial: Program) -> Iterator[list[torch.Tensor]]:
-    """Arguments for one call after another. A model's weights are not in the CPU's cache, so these move each time."""
-    first, moving, *rest = trial.inputs
-    count = math.prod(moving.value.shape)
-    places = min(_ROUNDS * 4, max(1, 2 * WEIGHT_BYTES // (count * moving.value.dtype.itemsize)))
-    pool = _filled(moving.value.dtype, places, count)
-    fixed = [_filled(item.value.dtype, *item.value.shape) for item in (first, *rest)]
-    for place in itertools.cycle(pool):
-        yield [fixed[0], place.view(moving.value.shape), *fixed[1:]]
 
 
 def _filled(dtype: torch.dtype, *shape: int) -> torch.Tensor:

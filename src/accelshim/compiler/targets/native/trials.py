@@ -12,8 +12,7 @@ from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.sizes import dense_strides
 from accelshim.compiler.targets.native.planner import has_kernel
 
-WEIGHT_BYTES = 16 << 20  # the most in one trial
-
+_MOST_WEIGHT_BYTES = 16 << 20
 _LEAST_MULTIPLY_ADDS = 1 << 27  # about a millisecond; below it, noise is larger than any difference
 _MOST_MULTIPLY_ADDS = 1 << 31
 _LEAST_ROWS = 16  # with fewer, reading the other operand is the whole cost
@@ -56,7 +55,7 @@ def _matmul(b: Builder, op: Op, transposed: bool) -> Value | None:
     m = math.prod(left.shape[len(groups) : -1])
     if m < _LEAST_ROWS or math.prod(groups) * m * k * n < _LEAST_MULTIPLY_ADDS:
         return None
-    n = _halved(n, WEIGHT_BYTES / (k * left.dtype.itemsize))
+    n = _halved(n, _MOST_WEIGHT_BYTES / (k * left.dtype.itemsize))
     m = _rounded(_halved(m, _MOST_MULTIPLY_ADDS / (k * n), least=512))
     n = _halved(n, _MOST_MULTIPLY_ADDS / (m * k), least=256)
     batch = [_halved(math.prod(groups), _MOST_MULTIPLY_ADDS / (m * k * n))] if groups else []
@@ -70,7 +69,7 @@ def _conv(b: Builder, op: Op) -> Value | None:
     depth, across = math.prod(weight.shape[1:]), math.prod(columns)
     if batch * rows * across * filters * depth < _LEAST_MULTIPLY_ADDS:
         return None
-    filters = _halved(filters, WEIGHT_BYTES / (depth * x.dtype.itemsize))
+    filters = _halved(filters, _MOST_WEIGHT_BYTES / (depth * x.dtype.itemsize))
     pixels = max(1024, _MOST_MULTIPLY_ADDS / (filters * depth))
     batch = _halved(batch, pixels / (rows * across))
     kept = _halved(rows, pixels / (batch * across), least=8)

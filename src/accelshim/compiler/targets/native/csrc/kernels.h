@@ -136,4 +136,7 @@ int64_t as_run(const as_plan *plan, void *const *buffers, int64_t threads, doubl
 /* Frees the calling thread's arena and workspace. */
 void as_release(void);
 
+/* For timing: drops this memory from every cache of the CPU. Only on x86-64 and on 64-bit Arm under Linux. */
+void as_evict(const char *data, int64_t bytes);
+
 #endif
