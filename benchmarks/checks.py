@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from accelshim import enable_accel
-from accelshim.compiler.capture import ambient, finder, tree
+from accelshim.dispatch import dispatcher, partition, torch_state
 from benchmarks import workloads
 
 _ROUNDS = 7
@@ -41,7 +41,7 @@ def share(row: str) -> float:
 
 
 if __name__ == "__main__":
-    for owner, name in ((finder.Finder, "find"), (ambient, "why_eager"), (tree.Tree, "update")):
+    for owner, name in ((dispatcher.Dispatcher, "find"), (torch_state, "why_eager"), (partition.Partition, "update")):
         setattr(owner, name, _counted(getattr(owner, name)))
     for row in sys.argv[1:] or workloads.GOALS:
         print(f"{row}: {share(row):.2%}", flush=True)

@@ -6,21 +6,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from accelshim.api.enable import accel_report, disable_accel, enable_accel
+    from accelshim.api.export import export
+    from accelshim.api.warmup import warmup
+    from accelshim.base.errors import AccelError, AccelWarning, StrictError
     from accelshim.compiler.boundary import boundary
     from accelshim.devices import Device, device_count, get_device, randn_tensor, register_device, synchronize
-    from accelshim.enable import accel_report, disable_accel, enable_accel
-    from accelshim.errors import AccelError, AccelWarning, StrictError
-    from accelshim.exporting import export
-    from accelshim.warm import warmup
 
 # Each is imported on first use, so that `accelshim --help` does not wait for torch.
 _HOMES = {
     "compiler.boundary": ("boundary",),
     "devices": ("Device", "device_count", "get_device", "randn_tensor", "register_device", "synchronize"),
-    "enable": ("accel_report", "disable_accel", "enable_accel"),
-    "errors": ("AccelError", "AccelWarning", "StrictError"),
-    "exporting": ("export",),
-    "warm": ("warmup",),
+    "api.enable": ("accel_report", "disable_accel", "enable_accel"),
+    "base.errors": ("AccelError", "AccelWarning", "StrictError"),
+    "api.export": ("export",),
+    "api.warmup": ("warmup",),
 }
 
 __all__ = [
@@ -43,7 +43,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("debug", "devices", "testing"):
+    if name in ("debug", "devices", "errors", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     for home, names in _HOMES.items():
         if name in names:

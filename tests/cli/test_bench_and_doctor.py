@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accelshim.cli import contest, slow_targets
-from accelshim.compiler.cache import Cache
+from accelshim.store.cache import Cache
 from accelshim.testing.pipelines import tiny_pipeline
 
 
@@ -16,7 +16,7 @@ def own_cache(monkeypatch, tmp_path):
 def test_a_target_slower_than_eager_is_named_by_bench_and_then_by_doctor(accelshim, monkeypatch, own_cache):
     def bench(seconds):
         # The steps really run, but the clock is ours: a test must not depend on the machine's speed.
-        timings = {"eager": contest.Timing([1.0]), "accelshim": contest.Timing([seconds])}
+        timings = {"eager": contest.Samples([1.0]), "accelshim": contest.Samples([seconds])}
         monkeypatch.setattr(contest, "interleave", lambda steps, rounds: timings)
         return accelshim("bench", "tiny:pixart-sigma", "--target", "torch", "--no-inductor", "--strict").out
 

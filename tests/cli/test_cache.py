@@ -1,4 +1,4 @@
-from accelshim.compiler.cache import Cache
+from accelshim.store.cache import Cache
 
 
 def test_show_verify_and_clear(accelshim, tmp_path):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from accelshim.cli import processes
-from accelshim.compiler.cache import Cache
 from accelshim.devices import get_device
+from accelshim.store.cache import Cache
 from tests.cli.support import free_port, levels_apart, python, stock
 
 

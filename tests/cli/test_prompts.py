@@ -1,7 +1,7 @@
 import pytest
 
+from accelshim.base.errors import OptionError
 from accelshim.cli.prompts import read_prompts
-from accelshim.errors import OptionError
 
 PROMPTS = ["灯台, at dusk", '"quoted"; # not a comment', "منارة 🌊", "one\u2028prompt"]
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from accelshim.compiler.cache import default_folder
+from accelshim.store.cache import default_folder
 from tests.core.twins import Twins
 
 

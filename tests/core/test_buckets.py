@@ -3,7 +3,7 @@ import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
 
 from accelshim import disable_accel, enable_accel
-from accelshim.errors import OptionError
+from accelshim.base.errors import OptionError
 from accelshim.testing.pipelines import tiny_pipeline
 from tests.core.twins import Twins, error, picture, pixart, pixart_inputs, report, step
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from accelshim import AccelWarning, enable_accel
-from accelshim.compiler.cache import Cache
+from accelshim.store.cache import Cache
 from tests.core.twins import Twins, finish, pixart, report, start
 
 RUN = "print(json.dumps(report(Twins.of_model().ours)))"
@@ -59,7 +59,7 @@ def test_three_processes_on_a_damaged_cache_and_one_is_ended_mid_build(cache_wit
 def test_no_lock_outlives_its_owner(tmp_path):
     code = f"""
         import os, signal
-        from accelshim.compiler.cache import Cache
+        from accelshim.store.cache import Cache
         Cache({str(tmp_path)!r}).fetch("binary", "key", lambda: os.kill(os.getpid(), signal.SIGKILL))
     """
     process = start(code, prelude="")

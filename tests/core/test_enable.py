@@ -25,7 +25,7 @@ def test_every_private_torch_name_is_where_we_look(area):
 
 def test_every_public_name_and_option_is_in_the_reference():
     reference = (ROOT / "docs/reference.md").read_text()
-    options = import_module("accelshim.options").Options.__dataclass_fields__
+    options = import_module("accelshim.base.options").Options.__dataclass_fields__
     assert [name for name in accelshim.__all__ if getattr(accelshim, name) and f"`{name}" not in reference] == []
     assert [name for name in options if f"`{name}`" not in reference] == []
 

@@ -10,8 +10,8 @@ import torch
 
 from accelshim import AccelError, AccelWarning, enable_accel, export
 from accelshim.cli import main
-from accelshim.compiler.package import Package
 from accelshim.compiler.program import serialize, verify
+from accelshim.store.package import Package
 from tests.core.twins import Twins, finish, pixart, pixart_inputs, report, start, step
 
 FORMAT_1 = Path(__file__).with_name("format-1.accelshim")  # as the fixture `package` makes it; never make it again

@@ -10,8 +10,8 @@ import torch
 
 from accelshim import AccelWarning, enable_accel, warmup
 from accelshim.compiler import backend, lowering
-from accelshim.compiler.cache import Cache
 from accelshim.compiler.targets.native import NativeTarget
+from accelshim.store.cache import Cache
 from accelshim.testing.pipelines import tiny_pipeline
 from tests.core.twins import Twins, error, finish, picture, pixart, pixart_inputs, report, start, step
 

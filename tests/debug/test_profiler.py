@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from accelshim import enable_accel
-from accelshim.compiler import observe
 from accelshim.debug import profile
+from accelshim.dispatch import observe
 from tests.passes.models import Stack, rows
 
 

@@ -13,7 +13,7 @@ import traceback
 import pytest
 
 _PRELOAD = [
-    "accelshim.enable",
+    "accelshim.api.enable",
     "accelshim.testing.stand_ins",
     "accelshim.compiler.aten",
     "accelshim.compiler.capture.dynamo",

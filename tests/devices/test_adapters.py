@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from accelshim import AccelWarning, disable_accel, enable_accel, get_device, register_device
-from accelshim.adapters import host_rng
+from accelshim.adapters.repairs import host_rng
 from accelshim.testing import Refused
 from accelshim.testing.pipelines import tiny_inputs
 from tests.devices.one_region import Model

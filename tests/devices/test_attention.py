@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from accelshim import enable_accel
+from accelshim.base.errors import OptionError, UnavailableError
 from accelshim.devices import attention, register_attention
-from accelshim.errors import OptionError, UnavailableError
 from accelshim.testing.stand_ins import stand_in
 from tests.devices.pictures import LATENT, assert_same, build, distance, draw, pair, report
 from tests.devices.remote import on

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from accelshim.errors import OptionError, UnavailableError
+from accelshim.base.errors import OptionError, UnavailableError
 from accelshim.testing import Refused, emulate
 from tests.devices.remote import on
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from accelshim import AccelWarning, Device, device_count, devices, get_device, randn_tensor, register_device
+from accelshim.base.errors import OptionError, UnavailableError
 from accelshim.devices import probes, registry
 from accelshim.devices.selection import resolve_device
-from accelshim.errors import OptionError, UnavailableError
 from tests.devices.remote import on
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from accelshim import AccelWarning, StrictError, boundary, enable_accel
-from accelshim.compiler.capture import finder
-from accelshim.errors import UnavailableError
+from accelshim.base.errors import UnavailableError
+from accelshim.dispatch import dispatcher
 from accelshim.testing.stand_ins import stand_in
 from tests.devices.one_region import Model
 from tests.devices.pictures import LATENT, assert_same, draw, pair, report
@@ -132,7 +132,7 @@ def test_the_mindie_stand_in_has_the_documented_traps(device):
 
 @on("mychip")
 def test_past_a_number_of_shapes_a_region_runs_eager_with_one_warning(device):
-    model, most = enable_accel(Model(), device=device.device), finder.MOST_STATIC_TRACES
+    model, most = enable_accel(Model(), device=device.device), dispatcher.MOST_STATIC_TRACES
     assert f"{most} shapes" in (Path(__file__).parents[2] / "docs/devices.md").read_text()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

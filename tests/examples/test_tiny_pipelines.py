@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils import _pytree as pytree
 
-from accelshim.errors import OptionError
+from accelshim.base.errors import OptionError
 from accelshim.testing.pipelines import NAMES, tiny_inputs, tiny_pipeline
 
 

@@ -7,15 +7,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
+from accelshim.base.options import Options, env_switch
 from accelshim.compiler import targets
 from accelshim.compiler.aten import to_aten
-from accelshim.compiler.cache import Cache
 from accelshim.compiler.lowering import lower
 from accelshim.compiler.program import Output, Program
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.targets.base import Context
 from accelshim.devices import get_device
-from accelshim.options import Options, env_switch
+from accelshim.store.cache import Cache
 
 CPU = get_device("cpu")
 TARGETS = ("torch", "native", "stablehlo")

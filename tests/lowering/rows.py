@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from accelshim.compiler.passes import fused_ops as fused
+from accelshim.compiler import fused_ops as fused
 from tests.lowering.operands import N, bools, complexes, finite, floats, given, ints, positive
 
 aten = torch.ops.aten

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from accelshim.base.errors import CompileError
 from accelshim.compiler.lowering.complex_numbers import COMPLEX_RULES
 from accelshim.compiler.lowering.registry import RULES
-from accelshim.errors import CompileError
 from tests.lowering.harness import EVERYTHING, mismatches
 from tests.lowering.samples import OP_INFOS, lowered_sample, samples
 

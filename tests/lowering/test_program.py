@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from accelshim.base.errors import CompileError
 from accelshim.compiler.program import Input, Op, Origin, Output, Program, Sym, Value, cost, serialize
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.ops import SIGNATURES
 from accelshim.compiler.program.verify import verify
-from accelshim.errors import CompileError
 from tests.lowering.harness import lowered
 
 F32, I64 = torch.float32, torch.int64

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from accelshim.compiler.cache import Cache
+from accelshim.base.options import Options
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.base import Context
@@ -12,7 +12,7 @@ from accelshim.compiler.targets.native import NativeTarget
 from accelshim.compiler.targets.native.planner import make_plan
 from accelshim.compiler.targets.torch_ops import run_op
 from accelshim.devices import get_device
-from accelshim.options import Options
+from accelshim.store.cache import Cache
 
 CPU = torch.device("cpu")
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]

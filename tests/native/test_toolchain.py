@@ -8,11 +8,11 @@ import sys
 import pytest
 import torch
 
-from accelshim.compiler.cache import Cache
+from accelshim.base.errors import CompileError
 from accelshim.compiler.program import Origin
 from accelshim.compiler.targets.native import NativeTarget, describe, libraries
 from accelshim.compiler.targets.native.toolchain import find_toolchain
-from accelshim.errors import CompileError
+from accelshim.store.cache import Cache
 from tests.native.harness import assert_close, context, sample, trace
 
 ANSWER = {"answer.c": "int answer(void) { return ANSWER; }"}

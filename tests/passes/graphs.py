@@ -5,14 +5,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils import _pytree as pytree
 
+from accelshim.base.options import Options
 from accelshim.compiler import targets
 from accelshim.compiler.aten import to_aten
-from accelshim.compiler.cache import Cache
 from accelshim.compiler.lowering import lower
 from accelshim.compiler.passes import run_passes
 from accelshim.compiler.targets.base import Context
 from accelshim.devices import get_device
-from accelshim.options import Options
+from accelshim.store.cache import Cache
 
 CPU = get_device("cpu")
 

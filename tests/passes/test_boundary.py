@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from accelshim import AccelError, accel_report, boundary, enable_accel
+from accelshim.base.errors import OptionError
 from accelshim.devices import attention, register_attention
-from accelshim.errors import OptionError
 from tests.cli.support import python
 from tests.passes.models import Stack, rows
 

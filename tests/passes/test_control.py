@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from accelshim import AccelWarning, StrictError, accel_report, enable_accel
-from accelshim.compiler import targets
-from accelshim.compiler.passes import FUSIONS, PASS_NAMES, fused_ops
-from accelshim.errors import OptionError
+from accelshim.base.errors import OptionError
+from accelshim.compiler import fused_ops, targets
+from accelshim.compiler.passes import FUSIONS, PASS_NAMES
 from tests.passes.graphs import optimized, tensors
 from tests.passes.models import Stack, gelu_becomes_relu, rows
 from tests.passes.test_fusions import FUSED

@@ -12,7 +12,8 @@ from transformers import activations
 from transformers.integrations.sdpa_attention import repeat_kv
 from transformers.models.llama.modeling_llama import rotate_half
 
-from accelshim.compiler.passes import expand_fused, fused_ops
+from accelshim.compiler import fused_ops
+from accelshim.compiler.passes import expand_fused
 from tests.passes.graphs import assert_same, calls, compiled, optimized, tensors
 
 X, HEADS, TABLE, HALF, ROW = (2, 5, 8), (2, 3, 5, 8), (5, 8), (5, 4), (2, 1, 8)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from accelshim.errors import AccelWarning, StrictError
+from accelshim.base.errors import AccelWarning, StrictError
 from tests.targets.support import agree, compiled
 
 TARGETS = ["native", "stablehlo", "torch"]

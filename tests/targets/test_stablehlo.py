@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accelshim import enable_accel
-from accelshim.errors import AccelError, CompileError, UnavailableError
+from accelshim.base.errors import AccelError, CompileError, UnavailableError
 from tests.core.twins import pixart
 from tests.lowering.harness import CPU, check, load, lowered
 from tests.targets.support import agree, compiled

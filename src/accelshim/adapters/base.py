@@ -1,30 +1,39 @@
-"""What an adapter is, and how a list of them is applied as one change."""
+"""What an adapter is, and the one record of which objects have adapters applied."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
-from accelshim.options import Options
-from accelshim.report import Ledger
+from accelshim.base.options import Options
+from accelshim.base.report import Ledger
 
+T = TypeVar("T")
 Undo = Callable[[], None]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Subject:
     """An enabled pipeline or model. It is held weakly, and an adapter's undo must not hold it strongly either."""
 
     ref: weakref.ref[Any]
     options: Options
     ledger: Ledger
+    target: str | None = None
+    undo: Callable[[], object] = lambda: None
+    _kept: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def obj(self) -> Any:
         return self.ref()
+
+    def kept(self, kind: Callable[[Subject], T]) -> T:
+        """What an adapter keeps for this object: the one `kind(self)`, made on first use."""
+        return self._kept.get(kind) or self._kept.setdefault(kind, kind(self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +45,37 @@ class Adapter:
     apply: Callable[[Subject], Undo]
 
 
-def apply_all(adapters: Iterable[Adapter], subject: Subject) -> Undo:
-    """Check every adapter, then apply those that fit. If one fails, the ones before it are undone."""
+_lock = threading.RLock()
+_subjects: tuple[Subject, ...] = ()  # replaced, never changed, so that a call needs no lock
+
+
+def subjects() -> tuple[Subject, ...]:
+    """The enabled objects, the latest last."""
+    return _subjects
+
+
+def subject_of(obj: Any) -> Subject | None:
+    return next((subject for subject in _subjects if subject.obj is obj), None)
+
+
+def apply_all(adapters: Iterable[Adapter], subject: Subject) -> None:
+    """Check every adapter, then apply those that fit, until `subject.undo()` or until the object is collected.
+
+    If one fails, the ones before it are undone.
+    """
     verdicts = [(adapter, adapter.check(subject)) for adapter in adapters]
     with contextlib.ExitStack() as stack:
+        _set_listed(subject, True)
+        stack.callback(_set_listed, subject, False)
         for adapter, reason in verdicts:
             subject.ledger.adapter(adapter.name, reason)
             if reason is None:
                 stack.callback(adapter.apply(subject))
-        return stack.pop_all().close
+        subject.undo = undo = weakref.finalize(subject.obj, stack.pop_all().close)
+        undo.atexit = False
+
+
+def _set_listed(subject: Subject, listed: bool) -> None:
+    global _subjects
+    with _lock:
+        _subjects = (*(each for each in _subjects if each is not subject), *[subject] * listed)

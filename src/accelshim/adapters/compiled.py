@@ -16,18 +16,18 @@ from typing import Any
 import torch
 
 from accelshim.adapters import interception
-from accelshim.adapters.base import Adapter, Subject, Undo
-from accelshim.adapters.buckets import Bucketing
+from accelshim.adapters.base import Adapter, Subject, Undo, subject_of
 from accelshim.adapters.components import Kind, components, find_kind, kind_of
+from accelshim.adapters.diffusion.buckets import Bucketing
+from accelshim.base.options import Options
+from accelshim.base.report import Ledger
 from accelshim.compiler.backend import Compiler
-from accelshim.compiler.capture.finder import Shared
-from accelshim.compiler.capture.intercept import compiled_by_user, intercept
-from accelshim.compiler.capture.tree import compile_regions
-from accelshim.options import Options
-from accelshim.report import Ledger
+from accelshim.dispatch.intercept import compiled_by_user, intercept
+from accelshim.dispatch.model_state import ModelState
+from accelshim.dispatch.partition import compile_regions
 
-# Starts compiling a model. Its undo must hold neither the model nor `Shared` strongly: either could keep the other.
-Installer = Callable[[torch.nn.Module, str, Shared], Undo]
+# Starts compiling a model. Its undo must hold neither the model nor `ModelState` strongly: either could keep the other.
+Installer = Callable[[torch.nn.Module, str, ModelState], Undo]
 
 _lock = threading.RLock()
 
@@ -45,7 +45,7 @@ class _Installation:
     claims: list[_Claim] = dataclasses.field(default_factory=list)
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
     options: Options | None = None
-    shared: Callable[[], Shared | None] = lambda: None
+    state: Callable[[], ModelState | None] = lambda: None
     undo: Undo = lambda: None
 
     def settle(self, model: torch.nn.Module) -> None:
@@ -56,14 +56,13 @@ class _Installation:
             self.undo()
             del _installations[model]
             return
-        shared = Shared(Compiler(claim.options, Ledger()))
+        state = ModelState(Compiler(claim.options, Ledger()))
         self.undo()
-        self.options, self.ledger, self.shared = claim.options, shared.compiler.ledger, weakref.ref(shared)
-        self.undo = claim.install(model, claim.where, shared)
+        self.options, self.ledger, self.state = claim.options, state.compiler.ledger, weakref.ref(state)
+        self.undo = claim.install(model, claim.where, state)
 
 
 _installations: weakref.WeakKeyDictionary[torch.nn.Module, _Installation] = weakref.WeakKeyDictionary()
-_claims: weakref.WeakKeyDictionary[Any, _Claims] = weakref.WeakKeyDictionary()
 
 
 class _Claims:
@@ -92,9 +91,9 @@ def ledgers(obj: Any) -> list[Ledger]:
     return [installation.ledger for installation in _of(obj)]
 
 
-def models(obj: Any) -> list[Shared]:
+def models(obj: Any) -> list[ModelState]:
     """The compiler and the traces of each of the object's compiled models."""
-    return [shared for installation in _of(obj) if (shared := installation.shared()) is not None]
+    return [state for installation in _of(obj) if (state := installation.state()) is not None]
 
 
 def _of(obj: Any) -> list[_Installation]:
@@ -121,19 +120,19 @@ def _models(obj: Any, ledger: Ledger) -> dict[torch.nn.Module, tuple[str, Instal
     return found
 
 
-def _compile_in_buckets(model: torch.nn.Module, where: str, shared: Shared) -> Undo:
-    options = shared.compiler.options
+def _compile_in_buckets(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
+    options = state.compiler.options
     with contextlib.ExitStack() as undo:
-        undo.callback(compile_regions(model, where, shared))
+        undo.callback(compile_regions(model, where, state))
         if options.batch_buckets or options.sequence_buckets:
-            undo.callback(intercept(model, Bucketing(where, options, shared.compiler.ledger)))
+            undo.callback(intercept(model, Bucketing(where, options, state.compiler.ledger)))
         return undo.pop_all().close
 
 
-def _compile_generate(model: torch.nn.Module, where: str, shared: Shared) -> Undo:
+def _compile_generate(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
     from accelshim.adapters.generate import compile_generate  # it imports transformers
 
-    return compile_generate(model, where, shared)
+    return compile_generate(model, where, state)
 
 
 def _is_video(decoder: torch.nn.Module) -> bool:
@@ -141,30 +140,19 @@ def _is_video(decoder: torch.nn.Module) -> bool:
 
 
 def _around_call(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (claims := _claims.get(pipeline)) is not None:
-        claims.update(_models(pipeline, claims.subject.ledger))  # a component may have been replaced
+    if (subject := subject_of(pipeline)) is not None and subject.options.compile:
+        subject.kept(_Claims).update(_models(pipeline, subject.ledger))  # a component may have been replaced
     return original(pipeline, *args, **kwargs)
 
 
 def _apply(subject: Subject) -> Undo:
-    obj, claims = subject.obj, _Claims(subject)
-    unwrap: Undo = lambda: None  # noqa: E731
-
-    def undo() -> None:
-        unwrap()
-        claims.update({})
-        if subject.obj is not None and _claims.get(subject.obj) is claims:
-            del _claims[subject.obj]
-
-    try:
+    obj, claims = subject.obj, subject.kept(_Claims)
+    with contextlib.ExitStack() as undo:
+        undo.callback(claims.update, {})
         claims.update(_models(obj, subject.ledger))
-        _claims[obj] = claims
         if not isinstance(obj, torch.nn.Module):
-            unwrap = interception.intercept(type(obj), "__call__", _around_call)
-    except BaseException:
-        undo()
-        raise
-    return undo
+            undo.callback(interception.intercept(type(obj), "__call__", _around_call))
+        return undo.pop_all().close
 
 
 COMPILE = Adapter("compile", lambda subject: None if subject.options.compile else "compiling is off", _apply)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from accelshim.errors import UnsupportedObjectError
+from accelshim.base.errors import UnsupportedObjectError
 
 
 class Kind(enum.Enum):

@@ -12,7 +12,7 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from accelshim.errors import AccelError
+from accelshim.base.errors import AccelError
 
 COMMANDS = {
     "run": "make a picture or a video with an accelerated pipeline",

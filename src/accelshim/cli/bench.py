@@ -8,8 +8,8 @@ import functools
 import sys
 from typing import Any
 
+from accelshim.base.errors import OptionError
 from accelshim.cli import pipeline
-from accelshim.errors import OptionError
 
 
 class _Reached(Exception):
@@ -29,8 +29,8 @@ def run(args: argparse.Namespace) -> int:
     from accelshim import accel_report, enable_accel, synchronize
     from accelshim.cli import contest, slow_targets
     from accelshim.cli.tables import print_table
-    from accelshim.compiler.cache import Cache
     from accelshim.devices.selection import resolve_device
+    from accelshim.store.cache import Cache
 
     options, place = pipeline.accel_options(args), resolve_device(args.device)
     denoiser, positional, keywords = _first_denoiser_call(args, place)

@@ -7,10 +7,10 @@ import collections
 import contextlib
 from typing import TYPE_CHECKING
 
-from accelshim.errors import OptionError
+from accelshim.base.errors import OptionError
 
 if TYPE_CHECKING:
-    from accelshim.compiler.cache import Cache
+    from accelshim.store.cache import Cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from accelshim.cli.tables import print_table
-    from accelshim.compiler.cache import Cache
+    from accelshim.store.cache import Cache
 
     cache = Cache(args.cache_dir)
     try:

@@ -11,9 +11,9 @@ import traceback
 from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from accelshim.base.errors import OptionError
 from accelshim.cli.pipeline import add_pipeline_arguments, call_arguments, load_pipeline, refusals_explained
 from accelshim.cli.tables import print_table
-from accelshim.errors import OptionError
 
 if TYPE_CHECKING:
     import torch
@@ -70,10 +70,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _refuse_bad_options(options: dict[str, Any], place: torch.device) -> None:
     """Now, and not after the stock run."""
-    from accelshim.adapters.attention import select_kernel
+    from accelshim.adapters.repairs.attention import select_kernel
+    from accelshim.base.options import Options
+    from accelshim.base.report import Ledger
     from accelshim.compiler.backend import Compiler
-    from accelshim.options import Options
-    from accelshim.report import Ledger
 
     select_kernel(options["attention"], place)
     Compiler(Options.parse(options), Ledger()).check(place)

@@ -16,7 +16,7 @@ _SETTLE_SECONDS = 0.02  # a thread pool spins for a while after its work, and wo
 
 
 @dataclasses.dataclass(frozen=True)
-class Timing:
+class Samples:
     """Seconds of each round."""
 
     rounds: list[float]
@@ -25,11 +25,11 @@ class Timing:
     def median(self) -> float:
         return statistics.median(self.rounds)
 
-    def speed_ups(self, baseline: Timing) -> list[float]:
+    def speed_ups(self, baseline: Samples) -> list[float]:
         """Round by round, so that a machine whose speed drifts moves both sides of a ratio together."""
         return [theirs / ours for theirs, ours in zip(baseline.rounds, self.rounds, strict=False)]
 
-    def speed_up(self, baseline: Timing) -> float:
+    def speed_up(self, baseline: Samples) -> float:
         return statistics.median(self.speed_ups(baseline))
 
 
@@ -38,13 +38,13 @@ def timed(step: Callable[[], Any]) -> tuple[Any, float]:
     return step(), time.perf_counter() - start
 
 
-def interleave(steps: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, Timing]:
+def interleave(steps: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, Samples]:
     """Run each step once a round, the order rotating. The first is the baseline.
 
     A contender that took four times as long as the baseline in each of two rounds has lost, and sits out the rest.
     """
     names = list(steps)
-    timings = {name: Timing([]) for name in names}
+    timings = {name: Samples([]) for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             if turn < 2 or max(timings[name].speed_ups(timings[names[0]])) > 0.25:

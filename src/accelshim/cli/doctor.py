@@ -8,7 +8,7 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 
-from accelshim.errors import AccelError
+from accelshim.base.errors import AccelError
 
 _PACKAGES = ("accelshim", "torch", "diffusers", "transformers", "accelerate", "safetensors")
 Rows = Iterator[tuple[str, ...]]
@@ -56,8 +56,8 @@ def _versions() -> Rows:
 
 
 def _environment() -> Rows:
+    from accelshim.base.options import Options
     from accelshim.cli.pipeline import check_target
-    from accelshim.options import Options
 
     yield from sorted(item for item in os.environ.items() if item[0].startswith("ACCELSHIM_") or item[0] == "CC")
     check_target(Options.parse({}).target)
@@ -76,12 +76,12 @@ def _devices() -> Rows:
 
 
 def _targets() -> Rows:
+    from accelshim.base.options import Options
     from accelshim.compiler import targets
-    from accelshim.compiler.cache import Cache
     from accelshim.compiler.targets.base import Context
     from accelshim.devices import get_device
     from accelshim.devices.selection import resolve_device
-    from accelshim.options import Options
+    from accelshim.store.cache import Cache
 
     context = Context(get_device(), resolve_device("auto"), Options(), Cache())
     for name in targets.names():
@@ -118,7 +118,7 @@ def _toolchain() -> Rows:
 def _cache() -> Rows:
     from accelshim.cli import slow_targets
     from accelshim.cli.cache import summary
-    from accelshim.compiler.cache import Cache
+    from accelshim.store.cache import Cache
 
     cache = Cache()
     yield "folder", str(cache.folder)

@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from accelshim.base.errors import OptionError
 from accelshim.cli import pipeline
-from accelshim.errors import OptionError
 
 _NEW_TOKENS = 64
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         raise OptionError("--max-new-tokens is for a language model: add --prompt-lengths.")
 
     from accelshim import accel_report, enable_accel
-    from accelshim.exporting import checked_destination, export
+    from accelshim.api.export import checked_destination, export
 
     checked_destination(args.out)
     options = pipeline.accel_options(args)

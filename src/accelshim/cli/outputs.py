@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from accelshim.errors import OptionError, unknown_choice
+from accelshim.base.errors import OptionError, unknown_choice
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 VIDEO_SUFFIXES = (".gif", ".webp", ".png")  # what Pillow animates without a video codec

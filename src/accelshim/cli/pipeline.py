@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from accelshim.errors import OptionError, unknown_choice
+from accelshim.base.errors import OptionError, unknown_choice
 
 _TINY = "tiny:"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -60,9 +60,9 @@ def add_accel_arguments(parser: argparse.ArgumentParser) -> None:
 
 def accel_options(args: argparse.Namespace) -> dict[str, Any]:
     """Keywords for `enable_accel`, checked now: a typing error should not wait for a model to load."""
-    from accelshim.adapters.attention import select_kernel
+    from accelshim.adapters.repairs.attention import select_kernel
+    from accelshim.base.options import Options
     from accelshim.devices.selection import resolve_device
-    from accelshim.options import Options
 
     options = {"target": args.target, "attention": args.attention, "strict": args.strict}
     check_target(Options.parse(options).target)

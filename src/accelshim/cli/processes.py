@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
+from accelshim.base.errors import OptionError
 from accelshim.devices import get_device
 from accelshim.devices.selection import resolve_device
-from accelshim.errors import OptionError
 
 _PATIENCE = datetime.timedelta(days=1)  # at the end, the quickest process waits for the slowest
 

@@ -6,7 +6,7 @@ import io
 import json
 from pathlib import Path
 
-from accelshim.errors import OptionError
+from accelshim.base.errors import OptionError
 
 
 def read_prompts(path: Path) -> list[str]:

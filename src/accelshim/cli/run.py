@@ -8,9 +8,9 @@ import json
 import time
 from pathlib import Path
 
+from accelshim.base.errors import OptionError
 from accelshim.cli import outputs, pipeline
 from accelshim.cli.prompts import read_prompts
-from accelshim.errors import OptionError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

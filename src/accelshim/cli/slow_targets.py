@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from accelshim.compiler.cache import Cache
+from accelshim.store.cache import Cache
 
 _ENTRY = ("bench", "slower than eager")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,24 +12,25 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from accelshim.compiler import arithmetic, parallel, progress, targets
-from accelshim.compiler.binding import Binding, bind, example_values
-from accelshim.compiler.cache import Cache
-from accelshim.compiler.capture.step import current
+from accelshim.base import progress
+from accelshim.base.errors import AccelError, CompileError, PackageError, StrictError, UnavailableError, unknown_choice
+from accelshim.base.options import Options
+from accelshim.base.report import Ledger, Timing
+from accelshim.compiler import arithmetic, targets
+from accelshim.compiler.build_queue import WARMING_UP
+from accelshim.compiler.capture.binding import Binding, bind, example_values
 from accelshim.compiler.dump import dumper, graph_text
 from accelshim.compiler.executor import Compiled, Loaded
-from accelshim.compiler.fingerprint import own_source
-from accelshim.compiler.limits import check_limits
-from accelshim.compiler.package import Package
 from accelshim.compiler.passes import PASS_NAMES, run_passes
+from accelshim.compiler.passes.limits import check_limits
 from accelshim.compiler.passes.user import check_additions
 from accelshim.compiler.program import Origin, Program, cost
 from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.base import Context, Delegate, Executable, Target
 from accelshim.devices import get_device
-from accelshim.errors import AccelError, CompileError, PackageError, StrictError, UnavailableError, unknown_choice
-from accelshim.options import Options
-from accelshim.report import Ledger, Timing
+from accelshim.store.cache import Cache
+from accelshim.store.fingerprint import own_source
+from accelshim.store.package import Package
 
 
 class Compiler:
@@ -43,7 +43,7 @@ class Compiler:
         self.cache = Cache(options.cache_dir, self.package.entries if self.package else None)
         self.forbidden = False  # after a warm-up, a server may rule out tracing and building
         self._targets: dict[torch.device, tuple[Target | Delegate, Context]] = {}
-        self._packaged: set[torch.device] = set()  # where the package's binaries run
+        self.packaged: set[torch.device] = set()  # where the package's binaries run
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any], where: str) -> Compiled:
         """Raises CompileError. Binaries are built later, for the sizes of each call."""
@@ -67,14 +67,14 @@ class Compiler:
             fuse = isinstance(target, Target) or target.fuses
             with on_fakes(fakes):
                 fusions = run_passes(graph, context.device, self.options, fuse=fuse, dump=context.dump)
-            check_limits(graph, context, has_host=isinstance(target, Delegate))
+            check_limits(graph, place, context.device, self.options, has_host=isinstance(target, Delegate))
             if isinstance(target, Delegate):
                 timing = Timing(arithmetic.of_graph(graph))
                 function = target.compile(graph, inputs, context)
                 self.ledger.add("builds")
                 self.ledger.tally(self.ledger.fusions, fusions)
                 loaded = Loaded(lambda args: function(*args), timing)
-                return Compiled(binding, None, fusions, place, lambda sizes, where: loaded)
+                return Compiled(binding, None, fusions, place, loaded)
             program = lower(graph, context.device, self.options)
             context.dump("program.txt", program.text)
         return self.adopt(binding, program, fusions, context)
@@ -82,8 +82,11 @@ class Compiler:
     def adopt(self, binding: Binding, program: Program, fusions: dict[str, int], context: Context) -> Compiled:
         """The runnable form of a program that was just lowered, or that was stored."""
         self.ledger.tally(self.ledger.fusions, fusions)
-        load = functools.partial(self._load, binding, program, context)
-        return Compiled(binding, program, fusions, context.place, load)
+        target, _ = self.target(context.place)
+        assert isinstance(target, Target)
+        return Compiled(
+            binding, program, fusions, context.place, ProgramLoader(self, target, context, binding, program)
+        )
 
     def check(self, place: torch.device) -> str | None:
         """Refuse options that cannot work there. Returns the target's name, or None if compiling is off."""
@@ -108,24 +111,13 @@ class Compiler:
         self.ledger.target = self._targets[place][0].name
         return self._targets[place]
 
-    def exported_binary(self, compiled: Compiled, sizes: tuple[int, ...]) -> dict[tuple[str, str], bytes]:
-        """A package's entries for one program at one set of sizes."""
-        target, context = self.target(compiled.place)
-        assert isinstance(target, Target) and compiled.program is not None
-        program = compiled.program.specialize(sizes)
-        binary, _ = self._binary(target, program, context, "the package")
-        return {
-            ("binary", self._portable_key(target, program, context)): binary,
-            **target.shared_entries(binary, context),
-        }
-
     @contextlib.contextmanager
     def working(self, text: str) -> Iterator[None]:
         """Around a trace or a build: show it, and charge its time."""
-        if self.forbidden and not current.warming_up:
+        if self.forbidden and not WARMING_UP.value:
             raise ForbiddenError("this call was not warmed up, and compiling is forbidden")
-        with progress.showing(), self.charged():
-            progress.step(text)
+        with progress.showing() as line, self.charged():
+            line.step(text)
             yield
 
     @contextlib.contextmanager
@@ -146,7 +138,7 @@ class Compiler:
         except (ImportError, UnavailableError):
             misfit = f"it needs the {target.name} target"
         if misfit is None:
-            self._packaged.add(context.place)
+            self.packaged.add(context.place)
             return target, None
         if lacks:
             raise PackageError(
@@ -154,77 +146,100 @@ class Compiler:
             )
         return target, f"the package's programs are rebuilt, because {misfit}"
 
-    def _load(self, binding: Binding, program: Program, context: Context, sizes: tuple[int, ...], where: str) -> Loaded:
-        target, _ = self.target(context.place)
-        assert isinstance(target, Target)
-        with self.charged():
-            program = program.specialize(sizes)
-        on_torch: Any = targets.find("torch")
-        deferred = None
+
+@dataclasses.dataclass(frozen=True)
+class ProgramLoader:
+    """Finds or builds one program's binary for each set of sizes: the package's, the cache's or a new one."""
+
+    compiler: Compiler
+    target: Target
+    context: Context
+    binding: Binding
+    program: Program
+
+    def load(self, sizes: tuple[int, ...], where: str) -> Loaded:
+        compiler, built = self.compiler, False
+        with compiler.charged():
+            program = self.program.specialize(sizes)
         try:
-            executable, built = self._executable(target, program, context, where)
-        except parallel.DeferredError:
-            deferred = functools.partial(self._measure, target, program, context, where)
-            executable, built = on_torch.load(b"", program, context), False
+            with _as_compile_error():
+                binary, built = self._binary(program, where)
+                compiler.ledger.add("builds" if built else "cache_hits")
+                with compiler.charged():
+                    executable = self.target.load(binary, program, self.context)
         except ForbiddenError:
             raise
         except (CompileError, UnavailableError) as error:
-            reason = f"the {target.name} target failed, so the program runs on ATen: {error}"
-            executable = dataclasses.replace(on_torch.load(b"", program, context), fallbacks=[(Origin(), reason)])
-            built = False
-            if not self.options.strict:
-                targets.warn_once(f"accelshim: the {target.name} target failed to build; see accel_report for why.")
-        calls = [op for op in program.ops if op.kind == "call"]
-        library = collections.Counter(op.attrs["op"] for op in calls if op.attrs["role"] == "library")
-        on_aten = [
-            (op.origin, f"{op.attrs['op']}: {op.attrs['reason']}") for op in calls if op.attrs["role"] == "fallback"
-        ]
-        timing = Timing(cost.arithmetic(program))
-        if deferred is None:
-            self.ledger.tally(self.ledger.library_kernels, library + collections.Counter(executable.library_kernels))
-            self.ledger.timings.append(timing)
+            reason = f"the {self.target.name} target failed, so the program runs on ATen: {error}"
+            executable = dataclasses.replace(self._on_torch(program), fallbacks=[(Origin(), reason)])
+            if not compiler.options.strict:
+                targets.warn_once(f"accelshim: the {self.target.name} target failed to build; accel_report says why.")
+        library = [op.attrs["op"] for op in program.ops if op.kind == "call" and op.attrs["role"] == "library"]
+        kernels = collections.Counter(library) + collections.Counter(executable.library_kernels)
+        compiler.ledger.tally(compiler.ledger.library_kernels, kernels)
+        loaded = self._loaded(program, executable, built)
+        compiler.ledger.timings.append(loaded.timing)
+        return loaded
+
+    def stand_in(self, sizes: tuple[int, ...]) -> Loaded | None:
+        program = self.program.specialize(sizes)
+        if self._packaged(program) is not None or self.compiler.cache.get("binary", self._key(program)) is not None:
+            return None
+        return self._loaded(program, self._on_torch(program), built=False)
+
+    def tune(self, sizes: tuple[int, ...], where: str) -> None:
+        # What fails here fails in the build too, which reports it.
+        with contextlib.suppress(AccelError), _as_compile_error(), self.compiler.working(f"building {where}"):
+            self.target.measure(self.program.specialize(sizes), self.context)
+
+    def exported(self, sizes: tuple[int, ...]) -> dict[tuple[str, str], bytes]:
+        """A package's entries for the binary at these sizes."""
+        program = self.program.specialize(sizes)
+        binary, _ = self._binary(program, "the package")
+        return {("binary", self._portable_key(program)): binary, **self.target.shared_entries(binary, self.context)}
+
+    def _loaded(self, program: Program, executable: Executable, built: bool) -> Loaded:
+        binding = self.binding
+        calls = (op for op in program.ops if op.kind == "call" and op.attrs["role"] == "fallback")
+        on_aten = [(op.origin, f"{op.attrs['op']}: {op.attrs['reason']}") for op in calls]
 
         def run(args: Sequence[Any]) -> Sequence[torch.Tensor]:
             return binding.restore(executable.run(binding.inputs(args)))
 
-        return Loaded(run, timing, [*on_aten, *executable.fallbacks], built, deferred)
+        return Loaded(run, Timing(cost.arithmetic(program)), [*on_aten, *executable.fallbacks], built)
 
-    def _executable(self, target: Target, program: Program, context: Context, where: str) -> tuple[Executable, bool]:
-        with _as_compile_error():
-            binary, built = self._binary(target, program, context, where)
-            self.ledger.add("builds" if built else "cache_hits")
-            with self.charged():
-                return target.load(binary, program, context), built
+    def _on_torch(self, program: Program) -> Executable:
+        on_torch: Any = targets.find("torch")
+        return on_torch.load(b"", program, self.context)
 
-    def _binary(self, target: Target, program: Program, context: Context, where: str) -> tuple[bytes, bool]:
-        """The package's, the cache's or a new one; and whether it is new."""
-        key, built = self._portable_key(target, program, context), False
-        if context.place in self._packaged and (binary := self.cache.given.get(("binary", key))) is not None:
+    def _binary(self, program: Program, where: str) -> tuple[bytes, bool]:
+        """The binary, and whether it was built just now."""
+        compiler, built = self.compiler, False
+        if (binary := self._packaged(program)) is not None:
             return binary, built
 
         def build() -> bytes:
             nonlocal built
-            if current.jobs is not None:
-                raise parallel.DeferredError
-            with self.working(f"building {where}"):
+            with compiler.working(f"building {where}"):
                 verify(program)  # with numbers for its sizes, every check applies
-                binary = target.build(program, context)
+                binary = self.target.build(program, self.context)
             built = True
             return binary
 
-        key = repr((own_source(), target.fingerprint(context), key))
-        binary = build() if self.options.dump_dir else self.cache.fetch("binary", key, build)
+        binary = build() if compiler.options.dump_dir else compiler.cache.fetch("binary", self._key(program), build)
         return binary, built
 
-    def _measure(self, target: Target, program: Program, context: Context, where: str) -> None:
-        # What fails here fails in the build too, which reports it.
-        with contextlib.suppress(AccelError), _as_compile_error(), self.working(f"building {where}"):
-            target.measure(program, context)
+    def _packaged(self, program: Program) -> bytes | None:
+        runs_here = self.context.place in self.compiler.packaged
+        return self.compiler.cache.given.get(("binary", self._portable_key(program))) if runs_here else None
 
-    def _portable_key(self, target: Target, program: Program, context: Context) -> str:
+    def _key(self, program: Program) -> str:
+        return repr((own_source(), self.target.fingerprint(self.context), self._portable_key(program)))
+
+    def _portable_key(self, program: Program) -> str:
         """What decides a binary, other than the toolchain, the machine and our release."""
-        switches = sorted(set(self.options.disable) & set(target.switches))
-        return repr((target.name, context.device, switches, program.digest))
+        switches = sorted(set(self.compiler.options.disable) & set(self.target.switches))
+        return repr((self.target.name, self.context.device, switches, program.digest))
 
 
 class ForbiddenError(CompileError):
@@ -255,7 +270,7 @@ def _as_compile_error() -> Iterator[None]:
     """Whatever goes wrong while compiling, eager can still give the answer."""
     try:
         yield
-    except (AccelError, MemoryError, parallel.DeferredError):
+    except (AccelError, MemoryError):
         raise
     except Exception as error:
         raise CompileError(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}") from error

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelshim.errors import AccelError, OptionError, unknown_choice
+from accelshim.base.errors import AccelError, OptionError, unknown_choice
 
 NAMESPACE = "accelshim_boundary"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from torch.fx import GraphModule
 
-from accelshim.errors import AccelWarning
-from accelshim.options import Options
+from accelshim.base.errors import AccelWarning
+from accelshim.base.options import Options
 
 
 def graph_text(graph: GraphModule) -> str:

@@ -7,16 +7,15 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from accelshim._torch_private import capture as private
-from accelshim.compiler.binding import Binding
-from accelshim.compiler.capture.step import current
+from accelshim.base.report import Timing
+from accelshim.compiler.build_queue import BuildQueue
+from accelshim.compiler.capture.binding import Binding
 from accelshim.compiler.program import Origin, Program
-from accelshim.errors import CompileError
-from accelshim.report import Timing
 
 _MOST_SIZES = 64  # binaries kept loaded for one graph; the others are on disk
 _TIMED_CALLS = 3
@@ -30,11 +29,24 @@ class Loaded:
     timing: Timing
     fallbacks: Sequence[tuple[Origin, str]] = ()
     built: bool = False  # by this process, rather than found in the cache
-    deferred: Callable[[], None] | None = None  # `Job.measure` of the build that this only stands in for
+
+
+class Loader(Protocol):
+    """Makes one graph runnable at one set of sizes. `where` names the region in messages."""
+
+    def load(self, sizes: tuple[int, ...], where: str) -> Loaded: ...
+
+    def stand_in(self, sizes: tuple[int, ...]) -> Loaded | None:
+        """Something that runs at once, if `load` would have to build first."""
+
+    def tune(self, sizes: tuple[int, ...], where: str) -> None: ...
 
 
 class Compiled:
-    """A graph that is ready to run at any sizes that its guards allow. A delegate's has no `program`."""
+    """A graph that is ready to run at any sizes that its guards allow.
+
+    A delegate's has no `program`, and one `Loaded` for all sizes in place of a loader.
+    """
 
     def __init__(
         self,
@@ -42,45 +54,48 @@ class Compiled:
         program: Program | None,
         fusions: dict[str, int],
         place: torch.device,
-        load: Callable[[tuple[int, ...], str], Loaded],
+        loader: Loader | Loaded,
     ) -> None:
         self.binding = binding
         self.program = program
         self.fusions = fusions
         self.place = place
-        self._load = load
+        self.loader = loader
         self._loaded: dict[tuple[int, ...], Loaded] = {}
         self._lock = threading.RLock()
-        self._updated: list[int] = []
+        self.updated: list[int] = []  # the inputs that it writes to
         if program is not None:
             targets = {target.id for target, _ in program.updates}
-            self._updated = [i for i, item in enumerate(program.inputs) if item.value.id in targets]
+            self.updated = [i for i, item in enumerate(program.inputs) if item.value.id in targets]
 
-    def loaded(self, args: Sequence[Any], where: str) -> Loaded:
-        """Raises CompileError if this call cannot be run compiled; nothing has happened then."""
-        checked = current.unchanged
-        if self._updated and (checked is None or self not in checked):
-            self._refuse_overlap(args)
-            if checked is not None:
-                checked[self] = None
-        return self.loaded_at(self.sizes(args), where)
+    def loaded(self, args: Sequence[Any], where: str, queue: BuildQueue | None = None) -> Loaded:
+        """Raises CompileError if this call cannot be run compiled; nothing has happened then.
 
-    def loaded_at(self, sizes: tuple[int, ...], where: str) -> Loaded:
-        if (loaded := self._loaded.get(sizes)) is None:
-            with self._lock:
-                if (loaded := self._loaded.get(sizes)) is None:
-                    loaded = self._load(sizes, where)
-                    if loaded.deferred is None:
-                        self._loaded[sizes] = loaded
-                    if len(self._loaded) > _MOST_SIZES:
-                        del self._loaded[next(iter(self._loaded))]
+        With a `queue`, a build that is needed goes there, and what is returned only stands in for it.
+        """
+        sizes = self.sizes(args)
+        if (loaded := self._loaded.get(sizes)) is not None:
+            return loaded
+        if isinstance(loader := self.loader, Loaded):
+            return self._loaded.setdefault((), loader)
+        if queue is not None and (stand_in := loader.stand_in(sizes)) is not None:
+            queue.put((self, sizes), lambda: loader.tune(sizes, where), lambda: self._load(loader, sizes, where))
+            return stand_in
+        return self._load(loader, sizes, where)
+
+    def _load(self, loader: Loader, sizes: tuple[int, ...], where: str) -> Loaded:
+        with self._lock:
+            if (loaded := self._loaded.get(sizes)) is None:
+                loaded = self._loaded[sizes] = loader.load(sizes, where)
+                if len(self._loaded) > _MOST_SIZES:
+                    del self._loaded[next(iter(self._loaded))]
         return loaded
 
     def sizes(self, args: Sequence[Any]) -> tuple[int, ...]:
         return tuple([args[position] for position in self.binding.sizes.values()])
 
     def is_loaded(self, args: Sequence[Any]) -> bool:
-        return self.sizes(args) in self._loaded
+        return isinstance(self.loader, Loaded) or self.sizes(args) in self._loaded
 
     def calls(self) -> dict[tuple[int, ...], int]:
         """How often it has run at each set of sizes."""
@@ -100,13 +115,6 @@ class Compiled:
         if timing.calls <= _TIMED_CALLS:
             timing.seconds = min(timing.seconds, time.perf_counter() - start)
         return self.binding.assemble(args, outputs)
-
-    def _refuse_overlap(self, args: Sequence[Any]) -> None:
-        """A program reads its inputs as they were before the call, which is wrong if it writes to one's alias."""
-        memory = [tensor.untyped_storage().data_ptr() for tensor in self.binding.inputs(args)]
-        written = {memory[i] for i in self._updated} - {0}
-        if sum(map(written.__contains__, memory)) > len(written):
-            raise CompileError("it writes to a tensor that shares memory with another one that it uses")
 
 
 def _plain_ops() -> contextlib.ExitStack:

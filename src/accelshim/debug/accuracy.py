@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from accelshim.compiler.observe import RegionCall, observing
+from accelshim.base.errors import AccelError, OptionError
 from accelshim.debug import reproduction
 from accelshim.debug.compare import tensors_in, worst_difference
-from accelshim.errors import AccelError, OptionError
+from accelshim.dispatch.observe import RegionCall, observing
 
 
 class AccuracyError(AccelError):

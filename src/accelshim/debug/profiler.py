@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accelshim.compiler.observe import RegionCall, observing
 from accelshim.devices import synchronize
+from accelshim.dispatch.observe import RegionCall, observing
 
 
 class _Span(NamedTuple):

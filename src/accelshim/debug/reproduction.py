@@ -16,7 +16,7 @@ import torch
 
 from accelshim._torch_private import aten as private
 from accelshim.compiler.dump import new_folder
-from accelshim.compiler.observe import RegionCall
+from accelshim.dispatch.observe import RegionCall
 
 _SCRIPT = '''\
 """Runs one region compiled and eager, and exits with 1 if they differ.

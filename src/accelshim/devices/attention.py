@@ -11,10 +11,10 @@ from collections.abc import Callable, Collection
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from accelshim.base.errors import OptionError, UnavailableError, unknown_choice
 from accelshim.devices import attention_kernels as kernels
 from accelshim.devices import probes
 from accelshim.devices.selection import DeviceLike, get_device
-from accelshim.errors import OptionError, UnavailableError, unknown_choice
 
 # At or below this, an additive mask leaves a key no weight in float32. Models write -10000, or the dtype's minimum.
 _HIDDEN = -9000.0
@@ -143,3 +143,8 @@ _library.define(
 )
 _library.impl("attention_kernel", lambda *args: attend(*args).contiguous(), "CompositeExplicitAutograd")
 _library.impl("attention_kernel", lambda q, k, v, *_: q.new_empty(*q.shape[:-1], v.shape[-1]), "Meta")
+
+
+def without_flash(device_type: str) -> bool:
+    """Whether `sdpa_kernel` has left the CPU only its plain attention, which computes half precision in float32."""
+    return device_type == "cpu" and not torch.backends.cuda.flash_sdp_enabled()  # one switch serves every device

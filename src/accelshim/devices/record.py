@@ -7,7 +7,7 @@ import re
 
 import torch
 
-from accelshim.errors import OptionError
+from accelshim.base.errors import OptionError
 
 
 @dataclasses.dataclass(frozen=True)

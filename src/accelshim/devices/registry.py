@@ -6,9 +6,9 @@ import functools
 import importlib.metadata
 import warnings
 
+from accelshim.base.errors import AccelWarning, OptionError
 from accelshim.devices.builtin import BUILT_IN
 from accelshim.devices.record import Device
-from accelshim.errors import AccelWarning, OptionError
 
 ENTRY_POINT_GROUP = "accelshim.devices"
 

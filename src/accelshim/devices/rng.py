@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
+from accelshim.base.errors import OptionError
 from accelshim.devices.selection import get_device, resolve_device
-from accelshim.errors import OptionError
 
 
 def randn_tensor(

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from accelshim.base.errors import OptionError, UnavailableError, unknown_choice
 from accelshim.devices.probes import device_problem
 from accelshim.devices.record import Device
 from accelshim.devices.registry import record_for, records
-from accelshim.errors import OptionError, UnavailableError, unknown_choice
 
 DeviceLike = str | torch.device | Device | None
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,31 +22,29 @@ from accelshim.adapters.base import Undo
 from accelshim.adapters.generate import encoder, gate, host
 from accelshim.adapters.generate.decoding import Decoding, Route
 from accelshim.adapters.generate.generator import Generator
-from accelshim.compiler.capture.finder import Shared
-from accelshim.compiler.capture.intercept import intercept
-from accelshim.compiler.capture.step import all_eager, current, modules_unchanged
-from accelshim.compiler.capture.tree import as_model_call, compile_regions
+from accelshim.base.thread_state import PerThread
+from accelshim.dispatch.dispatcher import modules_unchanged
+from accelshim.dispatch.intercept import handler_of, intercept
+from accelshim.dispatch.model_call import as_model_call
+from accelshim.dispatch.model_state import ModelState
+from accelshim.dispatch.partition import compile_regions
+from accelshim.dispatch.region import ALL_EAGER
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 
 
 class _Approval(NamedTuple):
     model: Any
-    shared: Shared
+    state: ModelState
     route: Route
 
 
-class _Thread(threading.local):
-    approval: _Approval | None = None  # of the `generate` that has passed the gate, until its loop starts
+_approval: PerThread[_Approval | None] = PerThread(None)  # of a `generate` that passed the gate, until its loop starts
 
 
-_thread = _Thread()
-_generators: weakref.WeakKeyDictionary[Any, weakref.ref[Generator]] = weakref.WeakKeyDictionary()
-
-
-def compile_generate(model: torch.nn.Module, where: str, shared: Shared) -> Undo:
+def compile_generate(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
     """An `Installer` for a model that can generate. A plain call without a cache is compiled as any model's is."""
-    generator = Generator(where, shared)
+    generator = Generator(where, state)
     wrappers: dict[str, interception.Around] = {
         "generate": _generate,
         "_prepare_text_encoder_decoder_kwargs_for_generation": _encode,
@@ -56,24 +53,21 @@ def compile_generate(model: torch.nn.Module, where: str, shared: Shared) -> Undo
         "prepare_inputs_for_generation": _prepare_inputs,
     }
     with contextlib.ExitStack() as undo:
-        undo.callback(compile_regions(model, where, shared))
+        undo.callback(compile_regions(model, where, state))
         undo.callback(intercept(model, generator))
         undo.callback(_remove, weakref.ref(generator))
         for name, around in wrappers.items():
             undo.callback(interception.intercept(GenerationMixin, name, around))
-        _generators[model] = weakref.ref(generator)
         return undo.pop_all().close
 
 
 def _remove(ref: weakref.ref[Generator]) -> None:
     if (generator := ref()) is not None:
         generator.blocks.remove()
-        for model in [model for model, other in _generators.items() if other is ref]:
-            del _generators[model]
 
 
 def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if current.eager or (ref := _generators.get(model)) is None or (generator := ref()) is None:
+    if ALL_EAGER.value or (generator := handler_of(model, Generator)) is None:
         return original(model, *args, **kwargs)
     _, *named = _SIGNATURE.bind(model, *args, **kwargs).arguments.items()
     arguments = dict(named)
@@ -84,36 +78,33 @@ def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs:
         with generator.eager(".generate", reason):
             return original(model, **arguments)
     gate.check_token_ids(model, arguments)
-    outer, _thread.approval = _thread.approval, _Approval(model, generator.shared, generator.route(model))
-    try:
+    with _approval.set_to(_Approval(model, generator.state, generator.route(model))):
         return host.generate_on_host(original, model, arguments)
-    finally:
-        _thread.approval = outer
 
 
 def _encode(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (approval := _thread.approval) is None or approval.model is not model or args:
+    if (approval := _approval.value) is None or approval.model is not model or args:
         return original(model, *args, **kwargs)
     given = kwargs.pop("inputs_tensor"), kwargs.pop("model_kwargs"), approval.route.pads
-    return as_model_call(approval.shared, functools.partial(encoder.encode, original, model, *given, **kwargs))
+    return as_model_call(approval.state, functools.partial(encoder.encode, original, model, *given, **kwargs))
 
 
 def _encode_images(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The encoder is asked for its hidden states, which transformers collects with hooks that cannot be traced."""
-    with all_eager() if model in _generators else contextlib.nullcontext():
+    with ALL_EAGER.set_to(ALL_EAGER.value or handler_of(model, Generator) is not None):
         return original(model, *args, **kwargs)
 
 
 def _sample(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    approval, config, stock = _thread.approval, kwargs.get("generation_config"), kwargs.get("cache")
+    approval, config, stock = _approval.value, kwargs.get("generation_config"), kwargs.get("cache")
     if approval is None or approval.model is not model or config is None or stock is None:
-        if config is not None and model in _generators:
+        if config is not None and handler_of(model, Generator) is not None:
             gate.leave_to_transformers(config)
         return original(model, *args, **kwargs)
-    _thread.approval = None
+    _approval.value = None
     config.disable_compile = True  # it is this call's own copy
     end = _last_length(model, args[0], kwargs)
-    decoding = kwargs["cache"] = Decoding(model, approval.shared, approval.route, config, stock, end)
+    decoding = kwargs["cache"] = Decoding(model, approval.state, approval.route, config, stock, end)
     try:
         quiet = approval.route.pads and not _runs_user_code(model, kwargs)
         with modules_unchanged() if quiet else contextlib.nullcontext():

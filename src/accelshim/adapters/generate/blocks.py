@@ -18,33 +18,25 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.output_capturing import _active_collector
 
 from accelshim._torch_private.modules import call_with_hooks, children, hooks
-from accelshim.adapters.generate.layers import BlockCache, Layer, Pair, Place, StepCache, made_by
+from accelshim.adapters.generate.cache_layers import BlockCache, Layer, Pair, PassCache, WriteSlots, made_by
 from accelshim.adapters.stock import is_stock
-from accelshim.compiler.capture.finder import Shared
-from accelshim.compiler.capture.intercept import intercept
-from accelshim.compiler.capture.region import Region
-from accelshim.compiler.capture.step import all_eager, current
+from accelshim.base.thread_state import PerThread
+from accelshim.dispatch.intercept import intercept
+from accelshim.dispatch.model_state import ModelState
+from accelshim.dispatch.region import ALL_EAGER, Region
 
 _VARYING = (r"L\['(kw)?args'\]",)
 _STOCK = ("transformers.", "torch.", "peft.", "kernels.")  # transformers wraps some of its layers with the last
 
 
-class _Thread(threading.local):
-    by_blocks = False
-
-
-_thread = _Thread()
+_by_blocks = PerThread(False)
 
 
 @contextlib.contextmanager
 def by_blocks() -> Iterator[None]:
-    """Compile the blocks that are called in here, and no other region. Within `all_eager`, compile nothing."""
-    before, _thread.by_blocks = _thread.by_blocks, not current.eager
-    try:
-        with all_eager():
-            yield
-    finally:
-        _thread.by_blocks = before
+    """Compile the blocks that are called in here, and no other region. Within `ALL_EAGER`, compile nothing."""
+    with _by_blocks.set_to(not ALL_EAGER.value), ALL_EAGER.set_to(True):
+        yield
 
 
 class Survey(NamedTuple):
@@ -58,8 +50,8 @@ class Survey(NamedTuple):
 class Blocks:
     """The blocks of one model, kept in step with it. It holds none of them strongly."""
 
-    def __init__(self, where: str, shared: Shared) -> None:
-        self.where, self.shared = where, shared
+    def __init__(self, where: str, state: ModelState) -> None:
+        self.where, self.state = where, state
         self._known: weakref.WeakKeyDictionary[torch.nn.Module, tuple[_Block, Callable[[], None]]] = (
             weakref.WeakKeyDictionary()
         )
@@ -85,7 +77,7 @@ class Blocks:
     def _handler(self, module: torch.nn.Module, where: str) -> _Block:
         with self._lock:
             if module not in self._known:
-                block = _Block(Region(where, self.shared, varying=_VARYING))
+                block = _Block(Region(where, self.state, varying=_VARYING))
                 self._known[module] = block, intercept(module, block)
             return self._known[module][0]
 
@@ -98,21 +90,21 @@ class _Block:
         self.layer: int | None = None
 
     def __call__(self, proceed: Callable[..., Any], block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        return call_with_hooks(block, self._forward, args, kwargs) if _thread.by_blocks else proceed(*args, **kwargs)
+        return call_with_hooks(block, self._forward, args, kwargs) if _by_blocks.value else proceed(*args, **kwargs)
 
     def _forward(self, block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         arguments = {**dict(enumerate(args)), **kwargs}
         key = next((key for key, value in arguments.items() if isinstance(value, Cache)), None)
         if key is None:
-            return self.region.forward(_BlockStep(block), (args, kwargs), {})[0]
+            return self.region.forward(_BlockPass(block), (args, kwargs), {})[0]
         cache = arguments[key]
-        if type(cache) is not StepCache or self.layer is None or type(layer := cache.layers[self.layer]) is not Layer:
+        if type(cache) is not PassCache or self.layer is None or type(layer := cache.layers[self.layer]) is not Layer:
             self.region.ledger.note(self.region.where, "left eager: it has no cache layer of its own")
             return block.forward(*args, **kwargs)
         pair = None if layer.keys is None else (layer.keys, layer.values)
-        step = _BlockStep(block, key, layer.is_sliding)
+        step = _BlockPass(block, key, layer.is_sliding)
         output, made = self.region.forward(
-            step, (*_put(args, kwargs, key, None), pair, *vars(layer.place).values()), {}
+            step, (*_put(args, kwargs, key, None), pair, *vars(layer.write).values()), {}
         )
         if made is not None:
             (layer.keys, layer.values), layer.made = made, True
@@ -120,17 +112,17 @@ class _Block:
         return output
 
 
-class _BlockStep(torch.nn.Module):
+class _BlockPass(torch.nn.Module):
     """A block, and its layer of the cache as tensors. `key` is where among its arguments the cache goes, if at all."""
 
     def __init__(self, block: torch.nn.Module, key: int | str | None = None, is_sliding: bool = False) -> None:
         super().__init__()
         self.block, self.key, self.is_sliding = block, key, is_sliding
 
-    def forward(self, args: Any, kwargs: Any, pair: Pair | None = None, *place: Any) -> tuple[Any, Pair | None]:
+    def forward(self, args: Any, kwargs: Any, pair: Pair | None = None, *write: Any) -> tuple[Any, Pair | None]:
         layer = None
         if self.key is not None:
-            layer = Layer(pair, Place(*place), self.is_sliding)
+            layer = Layer(pair, WriteSlots(*write), self.is_sliding)
             args, kwargs = _put(args, kwargs, self.key, BlockCache(layers=[layer]))
         token = _active_collector.set({})  # tells transformers' idle hooks so, in the one way that can be traced
         try:

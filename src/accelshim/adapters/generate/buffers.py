@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import EncoderDecoderCache
 
-from accelshim.adapters.generate.layers import Pair
+from accelshim.adapters.generate.cache_layers import Pair
 from accelshim.adapters.generate.sizes import padded, round_up
 
 _RING_UNIT = 16

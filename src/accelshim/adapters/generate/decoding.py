@@ -11,10 +11,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from accelshim.adapters.generate import encoder, gate, sizes
 from accelshim.adapters.generate.buffers import Buffers, self_attention
+from accelshim.adapters.generate.forward_pass import ForwardPass, WholeModel
 from accelshim.adapters.generate.host import host_for
-from accelshim.adapters.generate.step import Step, WholeModel
-from accelshim.compiler.capture.tree import as_model_call
 from accelshim.devices import get_device
+from accelshim.dispatch.model_call import as_model_call
 
 # What has an entry for each token, and along which dimension. The tokens themselves come first.
 _PER_TOKEN = {
@@ -41,12 +41,12 @@ class Decoding(Cache):
 
     is_croppable = False
 
-    def __init__(self, model: Any, shared: Any, route: Route, config: Any, stock: Any, end: int) -> None:
+    def __init__(self, model: Any, state: Any, route: Route, config: Any, stock: Any, end: int) -> None:
         """The loop will put up to `end` tokens through the model, counting those that `stock` holds."""
         super().__init__(layers=[])
-        self.model, self.shared, self.route, self.config, self.stock, self.end = (
+        self.model, self.state, self.route, self.config, self.stock, self.end = (
             model,
-            shared,
+            state,
             route,
             config,
             stock,
@@ -54,7 +54,7 @@ class Decoding(Cache):
         )
         self.place = model.device
         self.host = host_for(self.place)
-        self.step = Step(model, gate.windows(model))
+        self.step = ForwardPass(model, gate.windows(model))
         self.has_encoder = model.config.is_encoder_decoder
         self.mask_name = "decoder_attention_mask" if self.has_encoder else "attention_mask"
         self.known = {*_PER_TOKEN, *_SETTINGS, self.mask_name, *(_OF_ENCODER if self.has_encoder else ())}
@@ -154,8 +154,8 @@ class Decoding(Cache):
             "buffers": buffers.pairs,
             "cross": buffers.cross,
         }
-        run = (self.route.prefill if length > 1 or None in buffers.cross else self.route.decode) or Step.forward
-        logits, made = as_model_call(self.shared, lambda: run(self.step, **arguments))
+        run = (self.route.prefill if length > 1 or None in buffers.cross else self.route.decode) or ForwardPass.forward
+        logits, made = as_model_call(self.state, lambda: run(self.step, **arguments))
         if made:
             buffers.adopt(made)
         buffers.length += real

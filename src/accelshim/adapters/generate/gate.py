@@ -19,7 +19,7 @@ from transformers.cache_utils import (
 from transformers.generation import GenerationMode
 
 from accelshim.adapters.generate.buffers import self_attention
-from accelshim.compiler.capture import ambient
+from accelshim.dispatch import torch_state
 
 _OWN_CONFIG = "your CompileConfig names a backend, a mode or options, so transformers compiles the step with those"
 _STATIC = ("static", "sliding_window", "hybrid_chunked")
@@ -38,7 +38,7 @@ def why_not(model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None
         or _about_the_cache(model, config, arguments.get("cache", arguments.get("past_key_values")))
         or (_OWN_CONFIG if _is_own(config.compile_config) else None)
         or _about_the_model(model)
-        or ambient.why_eager(model, (), {})
+        or torch_state.why_eager(model, (), {})
     )
 
 

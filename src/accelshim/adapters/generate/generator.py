@@ -12,24 +12,24 @@ from accelshim._torch_private.modules import call_with_hooks
 from accelshim.adapters.generate import gate
 from accelshim.adapters.generate.blocks import Blocks
 from accelshim.adapters.generate.decoding import Decoding, Route
-from accelshim.adapters.generate.step import WholeModel
-from accelshim.compiler.capture.finder import Shared
-from accelshim.compiler.capture.step import all_eager, current
+from accelshim.adapters.generate.forward_pass import WholeModel
+from accelshim.dispatch.model_state import ModelState
+from accelshim.dispatch.region import ALL_EAGER
 
 
 class Generator:
     """Stands in for the calls of the model, which alone keeps it alive."""
 
-    def __init__(self, where: str, shared: Shared) -> None:
-        self.where, self.shared, self.ledger = where, shared, shared.compiler.ledger
-        self.blocks = Blocks(where, shared)
-        self.prefill, self.decode = (WholeModel(f"{where}.generate, {part}", shared) for part in ("prefill", "decode"))
+    def __init__(self, where: str, state: ModelState) -> None:
+        self.where, self.state, self.ledger = where, state, state.compiler.ledger
+        self.blocks = Blocks(where, state)
+        self.prefill, self.decode = (WholeModel(f"{where}.generate, {part}", state) for part in ("prefill", "decode"))
 
     def __call__(self, proceed: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         cache = kwargs.get("cache")
         if isinstance(cache, Decoding):
             return call_with_hooks(model, self._step, args, kwargs)
-        if current.eager or (cache is None and not kwargs.get("use_cache", getattr(model.config, "use_cache", True))):
+        if ALL_EAGER.value or (cache is None and not kwargs.get("use_cache", getattr(model.config, "use_cache", True))):
             return proceed(*args, **kwargs)
         with self.eager("", "a call that fills a cache is compiled only within generate; or pass use_cache=False"):
             return proceed(*args, **kwargs)
@@ -50,7 +50,7 @@ class Generator:
     def eager(self, suffix: str, reason: str) -> contextlib.AbstractContextManager[Any]:
         self.ledger.note(self.where + suffix, reason)
         self.ledger.add("eager_calls")
-        return all_eager()
+        return ALL_EAGER.set_to(True)
 
     def _step(self, model: Any, args: Any, kwargs: Any) -> Any:
         decoding = kwargs["cache"]

@@ -15,6 +15,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from accelshim._torch_private import aten as private
+from accelshim.base.errors import AccelError, CompileError
+from accelshim.base.options import Options
 from accelshim.compiler.aten.decompositions import decompositions
 from accelshim.compiler.aten.fakes import on_fakes
 from accelshim.compiler.aten.higher_order import spelling
@@ -24,8 +26,6 @@ from accelshim.compiler.aten.subscripts import without_scalar_tensors
 from accelshim.compiler.aten.tape import Tape
 from accelshim.compiler.program import Origin
 from accelshim.compiler.program.sizes import SYMBOLIC
-from accelshim.errors import AccelError, CompileError
-from accelshim.options import Options
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep

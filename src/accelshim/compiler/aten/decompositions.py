@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from accelshim._torch_private import aten as private
+from accelshim.base.errors import CompileError, OptionError
+from accelshim.base.options import Options
+from accelshim.compiler import fused_ops
 from accelshim.compiler.aten.operators import all_overloads, overloads, written
-from accelshim.compiler.capture.ambient import without_flash
-from accelshim.compiler.passes import fused_ops
-from accelshim.errors import CompileError, OptionError
-from accelshim.options import Options
+from accelshim.devices.attention import without_flash
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from accelshim._torch_private import aten as private
-from accelshim.compiler.passes import fused_ops
-from accelshim.errors import CompileError
+from accelshim.base.errors import CompileError
+from accelshim.compiler import fused_ops
 
 
 def spelling(target: Any) -> Any:

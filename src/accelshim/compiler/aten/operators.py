@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from accelshim._torch_private import aten as private
-from accelshim.errors import OptionError
+from accelshim.base.errors import OptionError
 
 BOUNDARIES = "accelshim_boundary"
 COLLECTIVES = "_c10d_functional"

@@ -15,9 +15,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from accelshim._torch_private import aten as private
+from accelshim.base.errors import CompileError
 from accelshim.compiler.aten.operators import by_name, functional_variant, required, written
 from accelshim.compiler.aten.tape import Tape
-from accelshim.errors import CompileError
 
 aten = torch.ops.aten
 _DEVICE = torch.ops.prim.device.default

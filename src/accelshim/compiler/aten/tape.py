@@ -17,11 +17,11 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from accelshim._torch_private import aten as private
+from accelshim.base.errors import CompileError
 from accelshim.compiler.aten.numbers import FUNCTIONS
 from accelshim.compiler.aten.operators import bind
 from accelshim.compiler.program import Origin
 from accelshim.compiler.program.sizes import SYMBOLIC, inverse_permutation, same
-from accelshim.errors import CompileError
 
 aten = torch.ops.aten
 _RESHAPES = {aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.alias}

@@ -1,1 +1,1 @@
-"""Dynamo captures a region; what it read becomes facts that we check ourselves, in this process and in later ones."""
+"""Dynamo captures a region. What it read becomes guards, which we check ourselves in any process."""

@@ -17,9 +17,9 @@ from torch.fx import GraphModule
 
 from accelshim._torch_private import capture as private
 from accelshim._torch_private.shapes import fewer_guards
-from accelshim.compiler.capture.facts import Change, Facts
-from accelshim.compiler.capture.reading import Reader
-from accelshim.errors import CompileError
+from accelshim.base.errors import CompileError
+from accelshim.compiler.capture.guard_collector import GuardCollector
+from accelshim.compiler.capture.guards import Change, GuardSet
 
 _SETTINGS = {
     "assume_static_by_default": True,
@@ -44,11 +44,11 @@ class Variables:
     def widened(self, changes: Iterable[Change], *, sizes: bool, floats: bool) -> Variables:
         """These, and what has been seen to change. When one size of the arguments changes, all of them may."""
         patterns, names = set(self.sizes), set(self.floats)
-        for fact, _ in changes:
-            if sizes and fact.varies in ("size", "int"):
-                patterns.add(_ARGUMENT if re.match(_ARGUMENT, fact.source) else re.escape(fact.source) + "$")
-            if floats and fact.varies in ("float", "int"):  # a scale of 1 is often followed by 0.5
-                names.add(fact.source)
+        for guard, _ in changes:
+            if sizes and guard.varies in ("size", "int"):
+                patterns.add(_ARGUMENT if re.match(_ARGUMENT, guard.source) else re.escape(guard.source) + "$")
+            if floats and guard.varies in ("float", "int"):  # a scale of 1 is often followed by 0.5
+                names.add(guard.source)
         return Variables(tuple(sorted(p for p in patterns if not re.search("[ ,]", p))), tuple(sorted(names)))
 
 
@@ -59,11 +59,11 @@ class Capture:
     graph: GraphModule
     example_inputs: list[Any]
     result: Any
-    reader: Reader
+    collector: GuardCollector
     sources: list[Any]
 
-    def facts(self) -> Facts:
-        return self.reader.read(self.sources, self.graph)
+    def guards(self) -> GuardSet:
+        return self.collector.read(self.sources, self.graph)
 
 
 def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variables) -> Capture:
@@ -96,8 +96,8 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     result = output.forward_callable(compiled_fn=lambda *_: indices, extra_globals=namespace)(module, args, kwargs)
     captured = output.graph_capture_output
     sources = list(captured.output_graph.export_metadata.graph_input_idx_to_local_source.values())
-    reader = Reader(captured, namespace, module, args, kwargs)
-    return Capture(graph, output.backend_input.example_inputs, result, reader, sources)
+    collector = GuardCollector(captured, namespace, module, args, kwargs)
+    return Capture(graph, output.backend_input.example_inputs, result, collector, sources)
 
 
 @contextlib.contextmanager

@@ -12,9 +12,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
 
 from accelshim._torch_private import aten as private
+from accelshim.base.errors import CompileError
+from accelshim.base.options import Options
 from accelshim.compiler.aten import origin_of
 from accelshim.compiler.aten.operators import BOUNDARIES, COLLECTIVES, all_overloads, bind, has_effect, live_nodes
-from accelshim.compiler.expression import from_sympy
 
 # Importing a family registers its rules.
 from accelshim.compiler.lowering import (  # noqa: F401
@@ -33,11 +34,10 @@ from accelshim.compiler.lowering.calls import call
 from accelshim.compiler.lowering.complex_numbers import Complex, join, lower_complex, real_view, split
 from accelshim.compiler.lowering.registry import RULES, Context, Decline
 from accelshim.compiler.program import Output, Program, Sym, Value
+from accelshim.compiler.program.expression import from_sympy
 from accelshim.compiler.program.sizes import SYMBOLIC, dense_like, same
 from accelshim.compiler.program.verify import verify
 from accelshim.devices.record import Device
-from accelshim.errors import CompileError
-from accelshim.options import Options
 
 aten = torch.ops.aten
 

@@ -9,13 +9,13 @@ import torch
 from torch.fx.node import map_arg
 
 from accelshim._torch_private import aten as private
+from accelshim.base.errors import CompileError
+from accelshim.base.tensors import tensors_in
 from accelshim.compiler.aten.operators import written
-from accelshim.compiler.capture.ambient import tensors_in
 from accelshim.compiler.lowering.complex_numbers import Complex, join, real_view, split
 from accelshim.compiler.lowering.registry import Context
 from accelshim.compiler.program import Value
 from accelshim.compiler.program.sizes import dense_strides, hint, same
-from accelshim.errors import CompileError
 
 
 def call(b: Context, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], role: str, reason: str) -> Any:

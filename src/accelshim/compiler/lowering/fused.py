@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from accelshim.compiler import fused_ops
 from accelshim.compiler.lowering.calls import call
 from accelshim.compiler.lowering.registry import Context, rule
-from accelshim.compiler.passes import fused_ops
 from accelshim.compiler.program.ir import Value
 from accelshim.compiler.program.sizes import hint, same
 

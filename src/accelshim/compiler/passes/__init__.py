@@ -11,13 +11,14 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import GraphModule
 
+from accelshim.base.options import Options
+from accelshim.compiler import fused_ops
 from accelshim.compiler.dump import graph_text
-from accelshim.compiler.passes import attention, complex_parts, elementwise, fused_ops, narrow, norms, rope, user
+from accelshim.compiler.passes import attention, complex_parts, elementwise, narrow, norms, rope, user
 from accelshim.compiler.passes.edit import Rewrite, drop_unused_sizes
 from accelshim.compiler.passes.match import aten, nodes, val
 from accelshim.devices.attention import is_pinned
 from accelshim.devices.record import Device
-from accelshim.options import Options
 
 REPAIRS = (narrow.split_as_slices, complex_parts.complex_as_real, narrow.narrow_float64, narrow.narrow_int64)
 # Multiply-add comes last, since it would take a piece of most of the others.

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from accelshim._torch_private import aten as private
-from accelshim.compiler.passes import fused_ops
+from accelshim.compiler import fused_ops
 from accelshim.compiler.passes import match as m
 from accelshim.compiler.passes.edit import Rewrite
 from accelshim.compiler.passes.match import aten, shape, val

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from accelshim.compiler.passes import fused_ops
+from accelshim.compiler import fused_ops
 from accelshim.compiler.passes import match as m
 from accelshim.compiler.passes.edit import Rewrite
 from accelshim.compiler.passes.match import aten

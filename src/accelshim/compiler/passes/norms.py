@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from accelshim.compiler.passes import fused_ops
+from accelshim.compiler import fused_ops
 from accelshim.compiler.passes import match as m
 from accelshim.compiler.passes.edit import Rewrite
 from accelshim.compiler.passes.match import aten, val

@@ -11,11 +11,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from accelshim._torch_private import aten as private
+from accelshim.base.errors import CompileError, OptionError
+from accelshim.base.options import Options
 from accelshim.compiler.passes import match as m
 from accelshim.compiler.passes.edit import Rewrite, callee, evaluate, faking, origin
 from accelshim.devices.record import Device
-from accelshim.errors import CompileError, OptionError
-from accelshim.options import Options
 
 
 def check_additions(options: Options) -> None:

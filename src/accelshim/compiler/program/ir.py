@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accelshim.compiler.expression import evaluate
+from accelshim.compiler.program.expression import evaluate
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from accelshim.base.errors import CompileError
 from accelshim.compiler.program.ir import Input, Op, Origin, Output, Program, Sym, Value
-from accelshim.errors import CompileError
 
 FORMAT = 1
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)

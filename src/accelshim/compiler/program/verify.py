@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from accelshim.base.errors import CompileError
 from accelshim.compiler.program.ir import Op, Program, Sym, Value
 from accelshim.compiler.program.ops import COMPARISONS, ELEMENTWISE, REDUCERS, SIGNATURES
-from accelshim.errors import CompileError
 
 _FLOAT_ONLY = {"exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "silu", "div"}
 _FLOAT_ONLY |= {"gelu", "gelu_tanh", "softmax", "layer_norm", "rms_norm", "group_norm", "rope", "attention"}

@@ -7,19 +7,19 @@ import importlib.metadata
 import pkgutil
 import warnings
 
+from accelshim.base.errors import AccelWarning, UnavailableError, unknown_choice
 from accelshim.compiler.targets.base import Context, Delegate, Target
 from accelshim.devices.selection import target_names
-from accelshim.errors import AccelWarning, UnavailableError, unknown_choice
 
 _BUILT_IN = {
     "native": "native:NativeTarget",
     "torch": "torch:TorchTarget",
     "stablehlo": "stablehlo:StableHloTarget",
     "inductor": "inductor:InductorTarget",
-    "neuron": "neuron:NeuronTarget",
-    "mindie": "mindie:MindieTarget",
-    "torchair": "ascend:TorchairTarget",
-    "npu_inductor": "ascend:NpuInductorTarget",
+    "neuron": "vendors.neuron:NeuronTarget",
+    "mindie": "vendors.mindie:MindieTarget",
+    "torchair": "vendors.ascend:TorchairTarget",
+    "npu_inductor": "vendors.ascend:NpuInductorTarget",
 }
 _warned: set[str] = set()
 

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from accelshim.compiler.cache import Cache
+from accelshim.base.options import Options
 from accelshim.compiler.program import Origin, Program
 from accelshim.devices.record import Device
-from accelshim.options import Options
+from accelshim.store.cache import Cache
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from accelshim._torch_private import inductor as private
+from accelshim.base.errors import CompileError
 from accelshim.compiler.dump import graph_text
 from accelshim.compiler.passes import expand_fused
 from accelshim.compiler.targets.base import Context, Delegate
-from accelshim.errors import CompileError
 
 # In force for this one compilation, whatever the user has set for their own. Frozen weights would go stale, a CUDA
 # graph's outputs are overwritten by its next replay, and Inductor's random numbers are not eager's.

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accelshim.base.errors import CompileError
 from accelshim.compiler.aten.operators import COLLECTIVES, lookup
 from accelshim.compiler.program import Op
 from accelshim.compiler.program.ops import BINARY, COMPARISONS, UNARY
 from accelshim.devices import get_device
-from accelshim.errors import CompileError
 
 Kernel = Callable[..., Any]
 

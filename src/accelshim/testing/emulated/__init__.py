@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from accelshim._torch_private import devices as private
+from accelshim.base.errors import OptionError, UnavailableError
 from accelshim.devices import Device, get_device, probes, register_device
-from accelshim.errors import OptionError, UnavailableError
 from accelshim.testing.emulated import kernels, memory
 from accelshim.testing.emulated.emulation import Emulation
 

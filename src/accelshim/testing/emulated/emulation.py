@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 import accelshim
+from accelshim.base.errors import AccelError
 from accelshim.devices import Device, get_device
-from accelshim.errors import AccelError
 
 # An event is laid at the door of the first caller that is neither torch nor us.
 MACHINERY = (*(package.__path__[0] + os.sep for package in (torch, accelshim)), "<eval_with_key>")

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from accelshim.errors import unknown_choice
+from accelshim.base.errors import unknown_choice
 
 __all__ = ["NAMES", "tiny_inputs", "tiny_pipeline"]
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import importlib.util
 
+from accelshim.base.errors import UnavailableError, unknown_choice
 from accelshim.devices import probes
-from accelshim.errors import UnavailableError, unknown_choice
 from accelshim.testing.emulated import emulate
 from accelshim.testing.stand_ins import mindie, neuron, torch_npu
 from accelshim.testing.stand_ins.log import Build, Log

@@ -14,7 +14,6 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from accelshim.compiler.cache import Cache
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Executable
 from accelshim.compiler.targets.native.cpu import computes_in
@@ -22,6 +21,7 @@ from accelshim.compiler.targets.native.planner import LIBRARY, make_plan
 from accelshim.compiler.targets.native.process import return_free_memory
 from accelshim.compiler.targets.native.steps import NativeStep
 from accelshim.compiler.targets.native.trials import trials
+from accelshim.store.cache import Cache
 
 # A challenger must take less than this share of the default's time. A trial does not show what the library's kernel
 # costs the ops around it, which can no longer be fused.

@@ -11,10 +11,10 @@ import tempfile
 import threading
 from collections.abc import Mapping
 
-from accelshim.compiler.cache import Cache
+from accelshim.base.errors import CompileError
 from accelshim.compiler.targets.native import codegen
 from accelshim.compiler.targets.native.toolchain import SOURCES, Toolchain, find_toolchain
-from accelshim.errors import CompileError
+from accelshim.store.cache import Cache
 
 KERNELS = "kernels"  # the kind of their entry in the cache
 

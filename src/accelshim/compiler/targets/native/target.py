@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Mapping
 
+from accelshim.base.errors import UnavailableError
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Context, Executable, Target
 from accelshim.compiler.targets.native import codegen, cpu, libraries, runtime
@@ -12,7 +13,6 @@ from accelshim.compiler.targets.native.autotune import Tuner
 from accelshim.compiler.targets.native.binary import Binary, encode, loop_functions
 from accelshim.compiler.targets.native.planner import Plan, make_plan
 from accelshim.compiler.targets.native.toolchain import find_toolchain
-from accelshim.errors import UnavailableError
 
 
 class NativeTarget(Target):

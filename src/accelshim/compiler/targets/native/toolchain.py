@@ -14,9 +14,9 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from accelshim.compiler.cache import Cache
+from accelshim.base.errors import CompileError, UnavailableError
 from accelshim.compiler.targets.native.cpu import cpu_signature, extensions
-from accelshim.errors import CompileError, UnavailableError
+from accelshim.store.cache import Cache
 
 SOURCES = Path(__file__).with_name("csrc")
 

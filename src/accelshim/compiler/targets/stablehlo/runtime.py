@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from jaxlib import xla_client
 
+from accelshim.base.errors import AccelError, CompileError
 from accelshim.compiler.program import Program, Value
 from accelshim.compiler.program.sizes import inverse_permutation
 from accelshim.compiler.targets.stablehlo.pieces import memory_order
 from accelshim.devices.record import Device
-from accelshim.errors import AccelError, CompileError
 
 _INT32 = np.iinfo(np.int32)
 

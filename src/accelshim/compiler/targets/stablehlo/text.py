@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from accelshim.base.errors import CompileError
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.composites import SPELLINGS
@@ -21,7 +22,6 @@ from accelshim.compiler.targets.stablehlo.ops import ARITHMETIC, MOVES, key
 from accelshim.compiler.targets.stablehlo.pieces import is_checked, memory_order
 from accelshim.compiler.targets.stablehlo.runtime import numpy_dtype
 from accelshim.devices.record import Device
-from accelshim.errors import CompileError
 
 
 def module(program: Program, device: Device) -> str:

@@ -1,0 +1,1 @@
+"""What is particular to diffusers' models and pipelines."""

@@ -1,0 +1,185 @@
+"""Repairs that are in force for the length of one call of an enabled object.
+
+An object can be moved, and its parts replaced, at any time. So a repair is chosen anew for each call, from the device
+and the parts of that moment, and nothing is left on the object between calls.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from accelshim.adapters.base import Adapter, Subject, Undo, subjects
+from accelshim.adapters.components import components, execution_device, find_kind
+from accelshim.adapters.interception import Around, intercept
+from accelshim.adapters.repairs.eager_mode import EagerRepairs
+from accelshim.base.errors import AccelError
+from accelshim.base.thread_state import PerThread
+from accelshim.devices import Device, get_device
+from accelshim.devices.repair_mode import RepairMode, outside_modes
+
+_RUNS = ("__call__", "encode_prompt", "encode", "decode", "generate")
+_MOVES = ("to", "cpu")
+
+
+@dataclasses.dataclass(frozen=True)
+class Repair:
+    """`skip` gives the reason why the repair is not needed on a device, or None. `begin` puts it in force for a call.
+
+    A move (`to`) counts as a call only for the repairs with `on_moves`.
+    """
+
+    name: str
+    skip: Callable[[Subject, Device], str | None]
+    begin: Callable[[Call], None]
+    on_moves: bool = False
+
+    def adapter(self) -> Adapter:
+        def check(subject: Subject) -> None:
+            self.skip(subject, get_device(execution_device(subject.obj)))  # it may raise; its verdict may change
+
+        return Adapter(self.name, check, lambda subject: _add(subject, self))
+
+
+class Move(NamedTuple):
+    device: torch.device | None
+    dtype: torch.dtype | None
+
+
+class Call:
+    """One outermost call, on one thread. `target` is the enabled object, or one of its components called directly."""
+
+    def __init__(self, subject: Subject, target: Any, place: torch.device, move: Move | None) -> None:
+        self.subject, self.target, self.place, self.move = subject, target, place, move
+        self.device = get_device(place)
+        self.mode = EagerRepairs(place, subject.ledger)
+        self.exits = contextlib.ExitStack()
+
+    def intercept(self, cls: type, name: str, around: Around) -> None:
+        """Run `around` in place of a method of `cls`, if it has one, for what this call does and no other."""
+
+        def scoped(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if current_call() is self else original(*args, **kwargs)
+
+        if inspect.isfunction(inspect.getattr_static(cls, name, None)):
+            self.exits.callback(intercept(cls, name, scoped))
+
+
+_call: PerThread[Call | None] = PerThread(None)
+
+
+def current_call() -> Call | None:
+    return _call.value
+
+
+class _Repairs:
+    """The repairs of one enabled object, and the entry points through which it or its components can be called."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.repairs: tuple[Repair, ...] = ()
+        self.members: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.undos: list[Undo] = []
+
+    def watch(self) -> None:
+        """Take in the object and the components that it has now."""
+        obj = self.subject.obj
+        for member in (obj, *components(obj).values()):
+            if member not in self.members and find_kind(member) is not None:
+                self.members.add(member)
+                for name in (*_RUNS, *_MOVES):
+                    if inspect.isfunction(inspect.getattr_static(type(member), name, None)):
+                        self.undos.append(intercept(type(member), name, _move if name in _MOVES else _run))
+
+    def needed(self, place: torch.device, record: bool, moving: bool = False) -> list[Repair]:
+        device = get_device(place)
+        verdicts = [
+            (repair, repair.skip(self.subject, device)) for repair in self.repairs if repair.on_moves or not moving
+        ]
+        if record:
+            for repair, reason in verdicts:
+                self.subject.ledger.adapter(repair.name, reason)
+        return [repair for repair, reason in verdicts if reason is None]
+
+
+_lock = threading.RLock()
+
+
+def _add(subject: Subject, repair: Repair) -> Undo:
+    with _lock:
+        held = subject.kept(_Repairs)
+        held.repairs = (*held.repairs, repair)
+        held.watch()
+    subject.ledger.adapter(repair.name, repair.skip(subject, get_device(execution_device(subject.obj))))
+
+    def undo() -> None:
+        with _lock:
+            held.repairs = tuple(each for each in held.repairs if each is not repair)
+            if not held.repairs:
+                held.members.clear()
+                while held.undos:
+                    held.undos.pop()()
+
+    return undo
+
+
+def _repairs_of(target: Any) -> _Repairs | None:
+    """The repairs that a call of `target` starts; None if `target` is not ours, or the current call covers it."""
+    if (call := _call.value) is not None and _holds(call.target, target):
+        return None
+    owners = [subject.kept(_Repairs) for subject in reversed(subjects()) if _holds(subject.obj, target)]
+    return min(owners, key=lambda held: held.subject.obj is not target, default=None)
+
+
+def _holds(obj: Any, target: Any) -> bool:
+    return obj is target or (obj is not None and any(part is target for part in components(obj).values()))
+
+
+def _run(original: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (held := _repairs_of(target)) is None:
+        return original(target, *args, **kwargs)
+    whole = held.subject.obj is target
+    with _lock:
+        if whole and held.repairs:
+            held.watch()
+    place = execution_device(target)
+    with _in_force(Call(held.subject, target, place, None), held.needed(place, record=whole)):
+        return original(target, *args, **kwargs)
+
+
+def _move(original: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (held := _repairs_of(target)) is None:
+        return original(target, *args, **kwargs)
+    given = (*args, *kwargs.values())
+    move = Move(
+        next((torch.device(item) for item in given if type(item) in (str, torch.device)), None),
+        next((item for item in given if isinstance(item, torch.dtype)), None),
+    )
+    # On the way back to the host, the limits that count are those of the device that is left.
+    place = move.device if move.device and move.device.type != "cpu" else execution_device(target)
+    repairs = held.needed(place, record=False, moving=True)
+    with _in_force(Call(held.subject, target, place, move), repairs):
+        result = original(target, *args, **kwargs)
+    for subject in subjects():  # pipelines that share the moved components have moved too
+        if (obj := subject.obj) is not None:
+            with contextlib.suppress(AccelError):  # such as a named kernel that cannot follow; its next call says so
+                subject.kept(_Repairs).needed(execution_device(obj), record=True)
+    return result
+
+
+def _in_force(call: Call, repairs: list[Repair]) -> contextlib.ExitStack:
+    with call.exits as exits:
+        exits.enter_context(_call.set_to(call))
+        exits.enter_context(outside_modes(RepairMode))  # those of a pipeline that called this one
+        for repair in repairs:
+            repair.begin(call)
+        if call.mode.has_work():
+            exits.enter_context(call.mode)
+        return exits.pop_all()

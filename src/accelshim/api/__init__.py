@@ -1,0 +1,1 @@
+"""The public calls: enabling, warming up, exporting, and the torch.compile backend."""

@@ -1,0 +1,59 @@
+"""`export`: what some calls of an enabled object need, as one file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from accelshim.adapters import compiled
+from accelshim.api.warmup import planned_calls, rehearse
+from accelshim.base.errors import PackageError
+from accelshim.compiler.backend import ProgramLoader
+from accelshim.dispatch.traces import Trace, exported_entries
+from accelshim.store.package import Package
+
+_Use = tuple[Trace, tuple[int, ...]]  # a trace at one set of sizes
+
+
+def export(obj: Any, path: str | os.PathLike[str], /, *calls: Mapping[str, Any], **common: Any) -> Path:
+    """Write a package with which `enable_accel(obj, package=path)` runs these calls compiled, with no C compiler.
+
+    `obj` must be enabled, and the calls are given as to `warmup`. The package holds no weights, and serves any weights
+    of the same architecture and dtype.
+    """
+    planned, file = planned_calls(obj, calls, common), checked_destination(path)
+    used: set[_Use] = set()
+    for call in planned:
+        before = dict(_uses(obj))
+        rehearse(obj, call)
+        used |= {use for use, count in _uses(obj) if count > before.get(use, -1)}
+    if not used:
+        raise PackageError("These calls compiled nothing, so there is nothing to export. accel_report says why.")
+
+    traces = {trace for trace, _ in used}
+    entries = exported_entries(t for state in compiled.models(obj) for t in state.traces if t in traces)
+    for trace, sizes in used:
+        assert trace.compiled is not None and isinstance(trace.compiled.loader, ProgramLoader)
+        loader = trace.compiled.loader
+        entries |= loader.exported(sizes)
+    Package(loader.target.name, loader.target.machine(loader.context), entries).write(file)
+    return file
+
+
+def checked_destination(path: str | os.PathLike[str]) -> Path:
+    """A mistyped path should not wait for the compile."""
+    file = Path(path).expanduser()
+    if file.is_dir():
+        raise PackageError(f"{file} is a folder. Name the package's file, such as {file / 'model.accelshim'}.")
+    if not file.parent.is_dir():
+        raise PackageError(f"The package {file} cannot be written: the folder {file.parent} does not exist.")
+    return file
+
+
+def _uses(obj: Any) -> Iterator[tuple[_Use, int]]:
+    for state in compiled.models(obj):
+        for trace in state.traces:
+            for sizes, count in trace.calls().items():
+                yield (trace, sizes), count

@@ -1,0 +1,85 @@
+"""`warmup`: compiling ahead of the first request, and forbidding it afterwards."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from accelshim.adapters import compiled
+from accelshim.adapters.base import subject_of
+from accelshim.adapters.components import Kind, execution_device, kind_of
+from accelshim.api.enable import not_enabled
+from accelshim.base.errors import OptionError
+from accelshim.compiler.build_queue import WARMING_UP
+
+T = TypeVar("T")
+
+_STEPS = 2  # the first step of a run often differs from the others
+
+
+def warmup(obj: T, /, *calls: Mapping[str, Any], forbid_compile: bool = False, **common: Any) -> T:
+    """Compile an enabled object for the given calls, and return it. No random number of the caller's is drawn.
+
+    Each of `calls` holds the keywords of one call, beside the `common` ones; without any there is one call:
+
+        warmup(pipe, {"height": 512, "width": 512}, {"height": 768, "width": 512}, guidance_scale=5.0)
+        warmup(language_model, {"prompt_length": 30}, {"prompt_length": 200}, max_new_tokens=64)
+
+    With `forbid_compile`, a later call that would need a trace or a build runs eager, and is in the report's fallbacks.
+    A later `warmup` may still compile, and sets this anew.
+    """
+    for call in planned_calls(obj, calls, common):
+        rehearse(obj, call)
+    for state in compiled.models(obj):
+        state.compiler.forbidden = forbid_compile
+    return obj
+
+
+def planned_calls(obj: Any, calls: Sequence[Mapping[str, Any]], common: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The keywords of each call. Raises if `obj` is not enabled."""
+    kind_of(obj)
+    if subject_of(obj) is None:
+        raise not_enabled(obj)
+    for call in calls:
+        if not isinstance(call, Mapping):
+            raise OptionError(f"{call!r} is not a call. Give each call as keywords, such as {{'height': 512}}.")
+    return [{**common, **call} for call in calls or ({},)]
+
+
+def rehearse(obj: Any, call: Mapping[str, Any]) -> None:
+    """Make one call for what it compiles, even if compiling is forbidden, and leave the random state alone."""
+    place = execution_device(obj)
+    own_noise = torch.random.fork_rng([place.index or 0] * (place.type != "cpu"), device_type=place.type)
+    with torch.no_grad(), own_noise, WARMING_UP.set_to(True):
+        function, keywords = _call(obj, dict(call))
+        function(**keywords)
+
+
+def _call(obj: Any, given: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    if "generator" in given:
+        generator = given["generator"]
+        given["generator"] = [g.clone_state() for g in generator] if isinstance(generator, list) else None
+    if kind_of(obj) is Kind.DIFFUSERS_PIPELINE:
+        return obj, {**_pipeline_defaults(obj, given), **given}
+    model = obj.model if kind_of(obj) is Kind.TRANSFORMERS_PIPELINE else obj
+    if not hasattr(model, "generate") or not model.can_generate():
+        return model, given
+    if "prompt_length" in given:
+        ids = torch.ones(given.pop("batch_size", 1), given.pop("prompt_length"), dtype=torch.long, device=model.device)
+        given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **given}
+    return model.generate, {"cache_implementation": "static", "min_new_tokens": _STEPS, **given}
+
+
+def _pipeline_defaults(pipeline: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(pipeline.__call__).parameters
+    defaults: dict[str, Any] = {}
+    if "prompt" in parameters and "prompt_embeds" not in given:
+        defaults["prompt"] = "a"
+    if "num_inference_steps" in parameters:
+        strength = given.get("strength", parameters["strength"].default if "strength" in parameters else 1)
+        defaults["num_inference_steps"] = math.ceil(_STEPS / (strength or 1))
+    return defaults

@@ -1,0 +1,131 @@
+"""How a captured graph's arguments and results map to a program's inputs and outputs.
+
+A program takes real tensors and gives fresh ones. A graph also takes and returns sizes and complex tensors, and may
+return an argument, or a view of one that the caller goes on to write through. Those are put back together here.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from accelshim._torch_private import capture as private
+from accelshim.base.errors import CompileError
+from accelshim.compiler.program.expression import evaluate, from_sympy
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """Plain data, so that it can be stored. Tensors are numbered through the arguments and on through the outputs.
+
+    A result is ["tensor", i], ["view", i, sizes, strides, offset], ["number", expression] or ["none"].
+    """
+
+    arity: int
+    sizes: dict[str, int]  # symbol to argument
+    complex: list[int]
+    on_host: list[int]  # outputs that eager leaves on the CPU
+    results: list[list[Any]]
+
+    def inputs(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
+        if self.complex:
+            args = [torch.view_as_real(arg) if i in self.complex else arg for i, arg in enumerate(args)]
+        return [arg for arg in args if isinstance(arg, torch.Tensor)] if self.sizes else args
+
+    def restore(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """A program's outputs, as the graph gives them."""
+        if not self.complex and not self.on_host:
+            return outputs
+        numbered = list(enumerate(outputs, self.arity))
+        moved = [(i, output.cpu() if i in self.on_host else output) for i, output in numbered]
+        return [torch.view_as_complex(output) if i in self.complex else output for i, output in moved]
+
+    def assemble(self, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[Any]:
+        def result(kind: str, *parts: Any) -> Any:
+            if kind == "none":
+                return None
+            if kind == "number":
+                return number(parts[0])
+            base = args[parts[0]] if parts[0] < self.arity else outputs[parts[0] - self.arity]
+            if kind == "tensor":
+                return base
+            sizes, strides = (list(map(number, part)) for part in parts[1:3])
+            return base.as_strided(sizes, strides, base.storage_offset() + number(parts[3]))
+
+        def number(expr: str) -> Any:
+            return evaluate(expr, {name: args[position] for name, position in self.sizes.items()})
+
+        return [result(*spec) for spec in self.results]
+
+
+def example_values(graph: GraphModule) -> list[Any]:
+    return [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+
+
+def bind(graph: GraphModule, place: torch.device) -> Binding:
+    """Work out the binding of Dynamo's `graph`, and leave it returning only the tensors that must be computed."""
+    values = example_values(graph)
+    for value in values:
+        if not isinstance(value, torch.SymInt) and type(value).__name__ != "FakeTensor":
+            raise CompileError(f"it reads a {type(value).__name__}, and only plain tensors and sizes are compiled")
+        if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_conj() or value.is_neg()):
+            raise CompileError("it reads a sparse tensor, or a lazily conjugated one")
+    arity = len(values)
+    sizes = {f"_{i}": i for i, value in enumerate(values) if isinstance(value, torch.SymInt)}
+    symbols = {values[i].node.expr: name for name, i in sizes.items() if values[i].node.expr.is_Symbol}
+
+    def text(number: Any) -> str:
+        if not hasattr(number, "node"):
+            return repr(number)
+        expr = number.node.expr
+        if not expr.free_symbols <= symbols.keys():
+            raise CompileError("it returns a number that depends on the values in a tensor")
+        return from_sympy(expr.xreplace({s: type(s)(name, **s.assumptions0) for s, name in symbols.items()}))
+
+    output = graph.graph.output_node()
+    computed: list[Any] = []
+    results: list[list[Any]] = []
+    for node in output.args[0]:  # type: ignore[union-attr]
+        value = node.meta["example_value"] if isinstance(node, Node) else node
+        if not isinstance(value, torch.Tensor):
+            results.append(["none"] if value is None else ["number", text(value)])
+        elif (base := _base(value, values, arity)) is None:
+            results.append(["tensor", len(values)])
+            values.append(value)
+            computed.append(node)
+        elif _same_layout(value, values[base]):
+            results.append(["tensor", base])
+        else:
+            offset = text(value.storage_offset() - values[base].storage_offset())
+            results.append(["view", base, list(map(text, value.shape)), list(map(text, value.stride())), offset])
+    output.args = (tuple(computed),)
+    graph.recompile()
+    tensors = [(i, value) for i, value in enumerate(values) if isinstance(value, torch.Tensor)]
+    on_host = [i for i, value in tensors if i >= arity and value.device.type != place.type]
+    return Binding(arity, sizes, [i for i, value in tensors if value.is_complex()], on_host, results)
+
+
+def _base(view: torch.Tensor, values: Sequence[Any], arity: int) -> int | None:
+    """The argument, or the output that fills its whole storage, in whose memory `view` lies."""
+    storage = private.storage_id(view.untyped_storage())
+    for i, value in enumerate(values):
+        if not isinstance(value, torch.Tensor) or value.dtype != view.dtype:
+            continue
+        if private.storage_id(value.untyped_storage()) == storage and (i < arity or _fills_storage(value)):
+            return i
+    return None
+
+
+def _fills_storage(tensor: torch.Tensor) -> bool:
+    dense = not any(statically_known_true(stride == 0) for stride in tensor.stride())
+    return dense and statically_known_true(tensor.numel() * tensor.itemsize == tensor.untyped_storage().nbytes())
+
+
+def _same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+    first, second = ((*t.shape, *t.stride(), t.storage_offset()) for t in (a, b))
+    return a.ndim == b.ndim and all(statically_known_true(x == y) for x, y in zip(first, second, strict=True))

@@ -1,0 +1,335 @@
+"""From the guards that Dynamo recorded to guards of ours, with the ones that Dynamo leaves out.
+
+Dynamo takes a class's methods, the absence of hooks and a library's version for granted. We do not.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from accelshim._torch_private import capture as private
+from accelshim._torch_private import modules as private_modules
+from accelshim.base.errors import CompileError
+from accelshim.compiler.capture import unguarded
+from accelshim.compiler.capture.guards import WHOLE_TENSOR, Guard, GuardSet, evaluation_scope
+from accelshim.store.fingerprint import OpaqueError, describe
+
+# What is read from these is fixed by the versions of Python and the libraries, which are checked anyway.
+_FIXED = re.compile(
+    r"(torch\._dynamo|torch\.utils\._(cxx_)?pytree|accelshim\.(base|compiler|dispatch|store|_torch_private)|inspect|typing|enum"
+    r"|transformers\.utils\.output_capturing)(\.|$)"  # its table grows with each class of model that is loaded
+)
+# Guards on the state of the thread, which `dispatch/torch_state.py` covers, and on the hooks that it rules out.
+_AMBIENT = {
+    *("SHAPE_ENV", "GRAD_MODE", "DEFAULT_DEVICE", "GLOBAL_STATE", "TORCH_FUNCTION_STATE", "DETERMINISTIC_ALGORITHMS"),
+    *("AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE", "FUNCTORCH_STACK_MATCH", "DUAL_LEVEL"),
+}
+_EXPRESSIONS = {
+    "HASATTR": "hasattr({0}, {attr!r})",
+    "DICT_CONTAINS": "{key!r} in {0}",
+    "DICT_NOT_CONTAINS": "{key!r} in {0}",
+    "SET_CONTAINS": "{key!r} in {0}",
+    "SET_NOT_CONTAINS": "{key!r} in {0}",
+    "NOT_NONE_MATCH": "{0} is None",
+    "WEAKREF_ALIVE": "{0} is None",
+    "EMPTY_NN_MODULE_HOOKS_DICT": "len({0})",
+    "TUPLE_ITERATOR_LEN": "___tuple_iterator_len({0})",
+}
+_BY_VALUE = {"CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "CONSTANT_SUBCLASS_MATCH"}
+_BY_IDENTITY = {"ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "CLOSURE_MATCH", "BUILTIN_MATCH"}
+_BY_KEYS = {"DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"}
+_OPAQUE = {"FAKE_SCRIPT_TYPE_MATCH", "OPAQUE_OBJ_GUARD_FN_MATCH"}
+
+
+class GuardCollector:
+    """Collects the guards of one capture. `namespace` holds the globals of the function that was traced."""
+
+    def __init__(self, capture: Any, namespace: dict[str, Any], module: Any, args: Any, kwargs: Any) -> None:
+        self.output = capture.output_graph
+        self.traced = set(capture.traced_code)
+        self.namespace = namespace
+        self.imports = {
+            name: module
+            for name, module in capture.import_sources.items()
+            if sys.modules.get(module) is namespace[name]
+        }
+        self.held: list[Any] = []
+        self.scope = evaluation_scope(self.held, module, args, kwargs)
+        self.names: dict[str, str] = {}  # expression to path
+        self.found: dict[str, Guard] = {}
+        self.classes: dict[type, str] = {}
+        self.argument_tensors: dict[int, str] = {}
+        self.identified: list[str] = []
+
+    def read(self, inputs: Iterable[Any], graph: torch.fx.GraphModule) -> GuardSet:
+        """`inputs` are the sources of the graph's arguments. Call it last: lowering may add to the shape guards."""
+        for guard in sorted(self.output.guards, key=lambda guard: (guard.name, guard.create_fn_name())):
+            if guard.create_fn_name() not in _AMBIENT and not self._is_fixed(guard.name):
+                self._guard(guard.create_fn_name(), guard.originating_source, getattr(guard.create_fn, "keywords", {}))
+        for source in sorted(self.output.guard_on_key_order, key=lambda source: source.name):
+            if not self._is_fixed(source.name):
+                self._guard("DICT_KEYS_MATCH", source, {})
+        if len(self.argument_tensors) > 1:
+            self.add(f"distinct({', '.join(self.argument_tensors.values())})")
+        self._shapes()
+        for method in unguarded.tensor_methods(graph):
+            self._identity(self._name(f"{self._name(unguarded.TENSOR)}.{method}"), method)
+        modules = [*self.imports.values(), *(cls.__module__ for cls in self.classes)]
+        for expr in [*unguarded.versions(modules), *unguarded.environment(self.traced, self.scope.values())]:
+            self.add(expr)
+        paths = map(self.path, inputs)
+        fetched = [f"scalar({path})" if isinstance(self._evaluate(path), float) else path for path in paths]
+        return GuardSet(
+            {name: expr for expr, name in self.names.items()}, list(self.found.values()), fetched, self.held
+        )
+
+    def path(self, source: Any) -> str:
+        """The name under which guards can refer to one of Dynamo's sources."""
+        if not isinstance(source, private.ChainedSource):
+            return self._name(self._rebase(source.name))
+        template = private.source_template(source).replace("dict({0}.__dict__)", "{0}.__dict__")
+        base, attribute = self.path(source.base), template.removeprefix("{0}.")
+        if attribute in private_modules.TABLES and isinstance(self._evaluate(base), torch.nn.Module):
+            return self._name(f"{self._name(f'{base}.__dict__')}[{attribute!r}]")  # a module's getattr is slow
+        self._not_overridden(source)
+        return self._name(self._rebase(template.format(base)))
+
+    def add(self, expr: str, varies: str = "", source: str = "") -> None:
+        if expr not in self.found:
+            self.found[expr] = Guard(expr, describe(self._evaluate(expr)), varies, source if varies else "")
+
+    def _not_overridden(self, source: Any) -> None:
+        """An attribute that was found on a base class must not have appeared on a nearer one."""
+        if found := re.search(r"\.__mro__\[(\d+)\]\)?\.__dict__\)?\[('\w+')\]$", source.name):
+            for depth in range(int(found[1])):
+                self.add(f"{found[2]} in {self.path(source.base.base.base)}[{depth}].__dict__")
+
+    def _guard(self, kind: str, source: Any, details: dict[str, Any]) -> None:
+        if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.name.endswith(private_modules.IDLE_HOOK_TABLES):
+            return
+        path = self.path(source)
+        if (kind in _BY_KEYS or "key" in details) and private_modules.HOOK_TABLE.search(source.name):
+            self.add(f"hook_kinds({self.path(source.base)})")
+        elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
+            self.add(f"{details['attr']!r} in {self._name(f'{path}.__dict__')}")
+        elif kind in _EXPRESSIONS:
+            self.add(_EXPRESSIONS[kind].format(path, **details))
+        elif kind in _BY_VALUE:
+            self._value(path, source.name)
+        elif kind == "ID_MATCH" and isinstance(self._evaluate(path), torch.nn.Module):
+            self._module_identity(path)
+        elif kind in _BY_IDENTITY or kind == "NN_MODULE":
+            self._identity(path, source.name)
+        elif kind in _BY_KEYS:
+            self._keys(path)
+        elif kind in ("TYPE_MATCH", "SEQUENCE_LENGTH"):
+            if not source.name.endswith(("._modules", "._parameters", "._buffers")):
+                self._type(path)
+            if kind == "SEQUENCE_LENGTH":
+                self.add(f"len({path})")
+        elif kind == "TENSOR_MATCH":
+            self._tensor(path, source)
+        elif kind in _OPAQUE and _names_processes(self._evaluate(path)):
+            self._hold(path)
+        elif kind == "DUPLICATE_INPUT":
+            self.add(f"{path} is {self.path(details['source_b'])}")
+        else:
+            raise CompileError(f"it reads {source.name} in a way that cannot be checked later ({kind})")
+
+    def _value(self, path: str, source: str) -> None:
+        value = self._evaluate(path)
+        if value is None or isinstance(value, bool):
+            self.add(f"{path} is {value}")
+        elif isinstance(value, types.CodeType):
+            self.add(path)
+        elif not _has_fingerprint(value):
+            self._hold(path)
+        else:
+            # The type comes first and ends the comparison of a tensor with a number. It also tells 1 from 1.0.
+            self.add(f"type({path})")
+            varies = type(value).__name__ if type(value) in (int, float) else ""
+            self.add(
+                path if _compares_exactly(value) else f"{'repr' if varies else 'describe'}({path})", varies, source
+            )
+
+    def _identity(self, path: str, source: str) -> None:
+        value = self._evaluate(path)
+        if isinstance(value, types.FunctionType):
+            self.add(f"{path}.__code__")
+        elif isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
+            self.add(f"{path}.__func__.__code__")
+        elif isinstance(value, torch.Tensor):
+            self._whole_tensor(path, source)  # its address is of no use to us: every tensor is an argument
+        elif isinstance(value, type):
+            self.add(path)
+            self._methods(path, value)
+        elif _has_fingerprint(value) and not isinstance(value, list | dict | set | functools.partial):
+            self.add(path)
+        else:
+            self._hold(path)
+
+    def _module_identity(self, path: str) -> None:
+        """What is read from a module has guards of its own, so `id(module)` only tells it from other modules."""
+        self._type(path)
+        for other in self.identified:
+            self.add(f"{path} is {other}")
+        self.identified.append(path)
+
+    def _hold(self, path: str) -> None:
+        self.held.append(self._evaluate(path))
+        self.add(f"{path} is held[{len(self.held) - 1}]")
+
+    def _keys(self, path: str) -> None:
+        keys = tuple(self._evaluate(path))
+        if _has_fingerprint(keys):
+            self.add(f"tuple({path})")
+        else:
+            self.held.append(keys)
+            self.add(f"tuple({path}) == held[{len(self.held) - 1}]")
+
+    def _type(self, path: str) -> None:
+        cls = type(self._evaluate(path))
+        if cls.__module__ == "builtins":
+            self.add(f"type({path})")
+        elif cls in self.classes:
+            self.add(f"type({path}) is {self.classes[cls]}")
+        else:
+            self.classes[cls] = self._name(f"type({path})")
+            self.add(self.classes[cls])
+            self._methods(self.classes[cls], cls)
+
+    def _methods(self, path: str, cls: type) -> None:
+        """The code of each method of `cls` that was traced, as found from every class that could override it."""
+        if issubclass(cls, torch.nn.Module):
+            for name in private_modules.CALL_PATH:
+                if inspect.isfunction(getattr(cls, name)):
+                    self.add(f"{path}.{name}.__code__")
+        definitions: dict[str, list[int]] = {}
+        for depth, base in enumerate(cls.__mro__):
+            for name, member in vars(base).items():
+                if name.isidentifier() and _code_of(member) in self.traced:
+                    definitions.setdefault(name, []).append(depth)
+        for name, depths in definitions.items():
+            nearest = next(depth for depth, base in enumerate(cls.__mro__) if name in vars(base))
+            for depth in range(1 if depths == [nearest] else depths[-1] + 1):  # more than one, where super() was used
+                owner = f"{path}.__mro__[{depth}]" if depth else path
+                member = inspect.getattr_static(cls.__mro__[depth], name, None)
+                if _code_of(member) is not None:
+                    self.add(f"{owner}.{name}{'.fget' * isinstance(member, property)}.__code__")
+
+    def _tensor(self, path: str, source: Any) -> None:
+        if source.name.startswith(("L['args']", "L['kwargs']")):
+            self.argument_tensors.setdefault(id(self._evaluate(path)), path)
+        traced = self.output.input_source_to_sizes_strides.get(source, {"size": (), "stride": ()})
+        if any(isinstance(size, torch.SymInt) for size in (*traced["size"], *traced["stride"])):
+            self.add(f"layout({path})")
+            self.add(f"{path}.ndim")  # `_shapes` has the rest
+        else:
+            self._whole_tensor(path, source.name)
+
+    def _whole_tensor(self, path: str, source: str) -> None:
+        for form in WHOLE_TENSOR:
+            self.add(form.format(path), "size" if form.endswith("shape") else "", source)
+
+    def _shapes(self) -> None:
+        """What the trace assumed of the sizes and numbers that it took as variables."""
+        shape_env = self.output.shape_env
+        tracked = [entry for entry in shape_env.tracked_fakes or () if _is_symbolic(entry.fake)]
+        if not tracked:
+            return
+        conditions = shape_env.produce_guards(
+            [entry.fake for entry in tracked],
+            [entry.source for entry in tracked],
+            input_contexts=[entry.symbolic_context for entry in tracked],
+            source_ref=self.path,
+            ignore_static=False,
+        )
+        offsets = {name for expr, name in self.names.items() if expr.endswith(".storage_offset()")}
+        for condition in conditions:
+            left, _, right = condition.partition(" == ")
+            if not (left in offsets and right.isdecimal()):  # programs take a tensor wherever it starts
+                self.add(f"bool({self._rebase(condition)})")
+
+    def _is_fixed(self, name: str) -> bool:
+        """Whether Dynamo's source `name` starts at a builtin, at our own wrapper or in one of the `_FIXED` modules."""
+        root = re.search(r"\b([LG])\['(\w+)'\]", name)
+        if root is None or root[1] == "L":
+            return root is None and "___get_torch_function_mode_stack_at" in name
+        if root[2] in self.imports:
+            module = self.imports[root[2]]  # torch's global hooks are for `dispatch/torch_state.py` to rule out
+            return bool(_FIXED.match(module)) or (module == "torch.nn.modules.module" and "._global_" in name)
+        return root[2].startswith("__builtins_dict__") or not root[2].startswith("__")
+
+    def _rebase(self, expr: str) -> str:
+        """`expr` with Dynamo's names for locals and globals replaced by ours."""
+
+        def replace(match: re.Match[str]) -> str:
+            scope, name = match.groups()
+            if scope == "L":
+                return name
+            if name in self.imports:
+                return f"modules[{self.imports[name]!r}]"
+            if name.startswith("__builtins_dict__"):
+                return "modules['builtins'].__dict__"
+            if not any(self.namespace[name] is value for value in self.held):
+                self.held.append(self.namespace[name])
+            return f"held[{next(i for i, value in enumerate(self.held) if value is self.namespace[name])}]"
+
+        return re.sub(r"\b([LG])\['(\w+)'\]", replace, expr)
+
+    def _name(self, expr: str) -> str:
+        if expr.isidentifier():
+            return expr
+        if expr not in self.names:
+            value = self._evaluate(expr)
+            self.names[expr] = f"_p{len(self.names)}"
+            self.scope[self.names[expr]] = value
+        return self.names[expr]
+
+    def _evaluate(self, expr: str) -> Any:
+        if expr in self.scope:
+            return self.scope[expr]
+        try:
+            return eval(expr, self.scope)
+        except Exception as error:
+            raise CompileError(f"it reads {expr}, which cannot be checked later ({error!r})") from error
+
+
+def _has_fingerprint(value: Any) -> bool:
+    try:
+        describe(value)
+    except OpaqueError:
+        return False
+    return True
+
+
+def _names_processes(value: Any) -> bool:
+    """A mesh or a group, as context parallelism reads them. Neither changes, so its identity says all."""
+    distributed = torch.distributed
+    return distributed.is_available() and isinstance(value, distributed.DeviceMesh | distributed.ProcessGroup)
+
+
+def _compares_exactly(value: Any) -> bool:
+    """Whether `==` with a remembered value will do: not for -0.0, NaN, or anything that can change in place."""
+    if isinstance(value, tuple):
+        return all(map(_compares_exactly, value))
+    return not isinstance(value, list | set | dict) and not (isinstance(value, float) and not abs(value) > 0)
+
+
+def _code_of(member: Any) -> types.CodeType | None:
+    function = member.__func__ if isinstance(member, staticmethod | classmethod) else member
+    function = function.fget if isinstance(function, property) else function
+    return function.__code__ if isinstance(function, types.FunctionType) else None
+
+
+def _is_symbolic(fake: Any) -> bool:
+    parts = (*fake.shape, *fake.stride(), fake.storage_offset()) if isinstance(fake, torch.Tensor) else (fake,)
+    return any(isinstance(part, torch.SymInt | torch.SymFloat) for part in parts)

@@ -1,0 +1,1 @@
+"""Delegates for the compilers that come with AWS Neuron and Huawei Ascend."""

@@ -1,0 +1,171 @@
+"""Finds the trace that fits a call of a region: one it used before, a sibling's, a stored one, or a new one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from accelshim.base.errors import AccelError, CompileError
+from accelshim.base.tensors import tensors_in
+from accelshim.base.thread_state import PerThread
+from accelshim.compiler.backend import ForbiddenError, place_of
+from accelshim.compiler.capture import dynamo
+from accelshim.compiler.executor import Compiled
+from accelshim.compiler.targets.base import Target
+from accelshim.devices import attention
+from accelshim.dispatch import torch_state
+from accelshim.dispatch.model_state import ModelState
+from accelshim.dispatch.overlap import check_overlap
+from accelshim.dispatch.reasons import why_traced_again
+from accelshim.dispatch.traces import Trace
+
+MOST_TRACES = 64
+MOST_STATIC_TRACES = 16  # where each one is a build by a slow compiler
+_MOST_COMPARED = 8  # stored traces, of which the nearest explains a miss
+
+_checked: PerThread[dict[Hashable, Any] | None] = PerThread(None)  # verdicts that `modules_unchanged` keeps
+
+
+class Call(NamedTuple):
+    module: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Match(NamedTuple):
+    trace: Trace
+    compiled: Compiled
+    inputs: list[Any]
+
+
+def modules_unchanged() -> contextlib.AbstractContextManager[None]:
+    """A promise that no code which could change a module or a global runs in this block, such as a decoding loop.
+
+    Each region then checks its guards on those once, and the guards on its arguments at every call.
+    """
+    return _checked.set_to({})
+
+
+def refuse_overlap(match: Match) -> None:
+    """`check_overlap`, once within `modules_unchanged`."""
+    compiled, checked = match.compiled, _checked.value
+    if compiled.updated and (checked is None or compiled not in checked):
+        check_overlap(compiled, match.inputs)
+        if checked is not None:
+            checked[compiled] = None
+
+
+class Dispatcher:
+    """Chooses among one region's traces, oldest first, so a state that it has seen builds nothing again."""
+
+    def __init__(self, where: str, state: ModelState, varying: tuple[str, ...] = ()) -> None:
+        self.where = where
+        self.state = state
+        self._varying = varying
+        self._used: tuple[Trace, ...] = ()
+        self._last: Trace | None = None
+        self._place = torch.device("cpu")
+        self._kernels = attention.registered()
+
+    def find(self, call: Call) -> Match:
+        """Raises CompileError if there is none and none can be made."""
+        if self._kernels != (kernels := attention.registered()):
+            self._used, self._kernels = (), kernels
+        match = self._first(self._used, call)
+        # At new sizes, an older trace may fit as well. Its binary is the one that the cache or a package holds.
+        if match is None or (match.compiled.binding.sizes and not match.compiled.is_loaded(match.inputs)):
+            match = self._search(call, match)
+        if match.trace is not self._last:
+            self._last, self.state.changed = match.trace, True
+        return match
+
+    def _first(self, traces: Iterable[Trace], call: Call) -> Match | None:
+        settings, unchanged = torch_state.settings(self._place.type), _checked.value
+        for trace in traces:
+            if trace.settings != settings or (of_arguments := trace.checker.arguments(*call)) is None:
+                continue
+            if unchanged is None:
+                of_model = trace.checker.model(*call)
+            elif (of_model := unchanged.get((self, trace), ...)) is ...:  # a miss is remembered too
+                of_model = unchanged[self, trace] = trace.checker.model(*call)
+            if of_model is not None and trace.compiled is not None:
+                return Match(trace, trace.compiled, trace.checker.inputs(of_arguments, of_model))
+        return None
+
+    def _search(self, call: Call, known: Match | None) -> Match:
+        state, compiler = self.state, self.state.compiler
+        if known is None:
+            state.failures.check(*call)
+        with dynamo.tracing():
+            with compiler.charged():
+                self._place = place_of([*tensors_in(call[1:]), *itertools.islice(call.module.parameters(), 1)])
+                environment = state.traces.environment(self._place)
+                family = state.traces.of(call.module, self._place)
+                match = self._first((trace for trace in family if trace.environment == environment), call) or known
+            if match is None:
+                match = self._trace(call, environment, family)
+            elif match.trace.stored and compiler.options.verify:
+                self._verify(call, match)
+            if match.trace not in self._used:
+                self._used = (match.trace, *self._used) if known else (*self._used, match.trace)
+            return match
+
+    def _trace(self, call: Call, environment: dict[str, str], family: list[Trace]) -> Match:
+        compiler, settings = self.state.compiler, torch_state.settings(self._place.type)
+        target, context = compiler.target(self._place)
+        limit = MOST_STATIC_TRACES if context.device.static_shapes else MOST_TRACES
+        if len(self._used) >= limit:
+            raise ForbiddenError(f"it has been compiled for {limit} shapes and states already; further ones run eager")
+        for weight in call.module.parameters():
+            if type(weight) not in (torch.nn.Parameter, torch.Tensor):
+                raise CompileError(f"its weights are of the tensor subclass {type(weight).__name__}")
+        with compiler.working(f"tracing {self.where}"):
+            target.prepare(context)
+            variables = dynamo.Variables(() if context.device.static_shapes else self._varying)
+            earlier = [self._last] if self._last else [trace for trace in family if trace.stored][-_MOST_COMPARED:]
+            if earlier:
+                previous, changes = min(((t, t.guards.changes(*call)) for t in earlier), key=lambda pair: len(pair[1]))
+                compiler.ledger.note(self.where, why_traced_again(previous, {**environment, **settings}, changes))
+                if previous is self._last:
+                    floats = isinstance(target, Target)
+                    sizes = not context.device.static_shapes and not self._varying
+                    variables = previous.variables.widened(changes, sizes=sizes, floats=floats)
+            try:
+                captured, compiled = self._capture(call, variables)
+            except CompileError as error:
+                if variables == (fixed := dynamo.Variables()):
+                    raise
+                captured, compiled = self._capture(call, variables := fixed)
+                compiler.ledger.note(self.where, f"it is traced for each size and number, because otherwise: {error}")
+            trace = Trace(captured.guards(), environment, settings, variables, captured.result, lambda: compiled)
+            if (match := self._first([trace], call)) is None:
+                changes = trace.guards.changes(*call)
+                raise CompileError(f"what it reads changes by itself: {changes and trace.guards.explain(changes)}")
+            self.state.traces.add(call.module, trace, compiled)
+            if trace.why_not_stored:
+                compiler.ledger.note(self.where, f"each start traces it again, because {trace.why_not_stored}")
+        return match
+
+    def _capture(self, call: Call, variables: dynamo.Variables) -> tuple[dynamo.Capture, Compiled]:
+        captured = dynamo.capture(*call, variables)
+        self.state.compiler.ledger.add("traces")
+        return captured, self.state.compiler.compile(captured.graph, captured.example_inputs, self.where)
+
+    def _verify(self, call: Call, match: Match) -> None:
+        with self.state.compiler.working(f"verifying {self.where}"):
+            captured, fresh = self._capture(call, match.trace.variables)
+        stored = match.compiled
+        if (str(fresh.program), fresh.binding, captured.result) != (
+            str(stored.program),
+            stored.binding,
+            match.trace.result,
+        ):
+            raise AccelError(
+                f"The stored program of {self.where} is not what a fresh trace gives, so something that it reads has "
+                "no fingerprint. Pass disable=['warm_start'], and please report this."
+            )
+        match.trace.stored = False

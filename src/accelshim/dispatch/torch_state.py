@@ -1,0 +1,62 @@
+"""The state of the calling thread that changes what torch ops do: gradients, autocast, defaults and modes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from accelshim._torch_private import capture as private
+from accelshim._torch_private import modules as private_modules
+from accelshim.base.tensors import tensors_in
+from accelshim.devices.attention import without_flash
+from accelshim.devices.repair_mode import RepairMode, outside_modes
+from accelshim.dispatch.meter import Meter
+
+NEEDS_GRADIENTS = "the call needs gradients; use torch.no_grad() or torch.inference_mode() to run compiled"
+_OURS = (RepairMode, Meter)
+
+
+def settings(device_type: str) -> dict[str, str]:
+    """What a trace bakes in. A trace serves only calls for which this is the same."""
+    autocast = private.any_autocast() and [
+        (kind, torch.get_autocast_dtype(kind))
+        for kind in dict.fromkeys(("cpu", device_type))
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    ]
+    found = {
+        "gradient mode": str(torch.is_grad_enabled()),
+        "autocast": str(autocast or "off"),
+        "the default dtype": str(torch.get_default_dtype()),
+        "the default device": str(torch.get_default_device()) if private.function_mode_count() else "cpu",
+    }
+    if without_flash(device_type):  # named only then, so that the traces in exported packages still match
+        found["flash attention"] = "off"
+    return found
+
+
+def why_eager(module: torch.nn.Module, args: Any, kwargs: Any) -> str | None:
+    """Why this call must run the module's own code, whatever has been compiled."""
+    if torch.is_grad_enabled() and need_gradients(itertools.chain(module.parameters(), tensors_in((args, kwargs)))):
+        return NEEDS_GRADIENTS
+    if private_modules.has_global_hooks():
+        return "a global module hook must see every submodule's call"
+    if private.dispatch_mode_count() or private.functorch_active() or private.in_forward_ad() or torch.jit.is_tracing():
+        return "a torch dispatch mode, function transform or tracer must see every op"
+    if private.function_mode_count():
+        for mode in private.function_modes():
+            if not isinstance(mode, (*_OURS, private.DeviceContext)):
+                return f"the torch function mode {type(mode).__name__} must see every op"
+    return None
+
+
+def need_gradients(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+
+
+def outside_our_modes() -> contextlib.AbstractContextManager[None]:
+    """Our own function modes are for eager code. Tracing and running a program happen outside them."""
+    return outside_modes(*_OURS)

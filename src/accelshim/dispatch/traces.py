@@ -1,0 +1,193 @@
+"""Traces, and their life on disk: a later process checks a trace's guards and runs its program, without Dynamo."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import dataclasses
+import functools
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from accelshim.base.errors import PackageError
+from accelshim.compiler.backend import Compiler
+from accelshim.compiler.capture.binding import Binding
+from accelshim.compiler.capture.dynamo import Variables
+from accelshim.compiler.capture.guards import Guard, GuardSet
+from accelshim.compiler.executor import Compiled
+from accelshim.compiler.program import Program, serialize
+from accelshim.compiler.targets.base import Delegate
+from accelshim.devices import attention
+from accelshim.dispatch.guard_checker import GuardChecker
+from accelshim.store.fingerprint import describe, own_source
+
+_MOST_STORED = 48  # traces of one kind of module
+_PACKAGED = "regions"  # the kind of entry that holds a package's traces, which come before the cache's
+
+
+@dataclasses.dataclass(eq=False)
+class Trace:
+    """A program, and the conditions under which it is what a module's `forward` does."""
+
+    guards: GuardSet
+    environment: dict[str, str]
+    settings: dict[str, str]
+    variables: Variables
+    result: Any
+    revive: Callable[[], Compiled | None]
+    stored: bool = False  # it came from the disk, and has not been compared with a fresh trace
+    record: tuple[str, str] | None = None  # its family and its line, as stored
+    why_not_stored: str | None = None
+
+    @functools.cached_property
+    def checker(self) -> GuardChecker:
+        return GuardChecker(self.guards)
+
+    @functools.cached_property
+    def compiled(self) -> Compiled | None:
+        """None if the program has left the cache."""
+        return self.revive()
+
+    def calls(self) -> dict[tuple[int, ...], int]:
+        """How often its program has run at each set of sizes."""
+        compiled = vars(self).get("compiled")
+        return compiled.calls() if compiled else {}
+
+
+class Traces:
+    """All the traces of one compiler. Modules of one class and the same weight shapes share theirs."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler = compiler
+        self._families: dict[tuple[str, torch.device], list[Trace]] = {}
+        self._known: set[str] = set()
+
+    def __iter__(self) -> Iterator[Trace]:
+        return iter([trace for traces in list(self._families.values()) for trace in traces])
+
+    def environment(self, place: torch.device) -> dict[str, str]:
+        """What decides a module's program, other than the module, the call and the thread's settings."""
+        options = self.compiler.options
+        target, context = self.compiler.target(place)
+        return {
+            "Python's version": "{}.{}".format(*sys.version_info),
+            "torch's version": str(torch.__version__),
+            "accelshim's source": own_source(),
+            "the device": str(place) + ("" if options.host_rng is None else f", host_rng={options.host_rng}"),
+            "the device's record": str(context.device),
+            "the kind of target": "delegate" if isinstance(target, Delegate) else "program",
+            "the attention kernel": f"{options.attention}: {attention.select(options.attention, place).name}",
+            "disable=": describe(sorted(options.disable)),
+            "leave_on_aten=": describe(sorted(map(str, options.leave_on_aten))),
+        }
+
+    def of(self, module: torch.nn.Module, place: torch.device) -> list[Trace]:
+        """The traces that might fit `module`, oldest first. Other processes may have stored more since last time."""
+        family = _family(module)
+        traces = self._families.setdefault((family, place), [])
+        if self._why_not_stored(place) is None:
+            traces += self._read(family, place)
+        return traces
+
+    def add(self, module: torch.nn.Module, trace: Trace, compiled: Compiled) -> None:
+        """Keep a new trace, and store it or tell it why not."""
+        family, cache = _family(module), self.compiler.cache
+        self._families.setdefault((family, compiled.place), []).append(trace)
+        held = trace.guards.held and f"it reads a {type(trace.guards.held[0]).__name__} that has no fingerprint"
+        trace.why_not_stored = self._why_not_stored(compiled.place) or held or None
+        if trace.why_not_stored:
+            return
+        assert compiled.program is not None
+        program = serialize.dumps(compiled.program)
+        record = {
+            "paths": trace.guards.paths,
+            "facts": trace.guards.guards,
+            "inputs": trace.guards.inputs,
+            "environment": trace.environment,
+            "settings": trace.settings,
+            "variables": dataclasses.astuple(trace.variables),
+            "result": repr(trace.result),
+            "binding": dataclasses.asdict(compiled.binding),
+            "fusions": compiled.fusions,
+            "program": compiled.program.digest,
+        }
+        line = json.dumps(record)
+        trace.record = family, line
+        self._known.add(line)
+        cache.put("program", compiled.program.digest, program.encode())
+        with cache.lock("traces", family):
+            lines = dict.fromkeys([*self._lines("traces", family), line])
+            cache.put("traces", family, "\n".join(list(lines)[-_MOST_STORED:]).encode())
+
+    def _why_not_stored(self, place: torch.device) -> str | None:
+        options = self.compiler.options
+        target, _ = self.compiler.target(place)
+        if isinstance(target, Delegate):
+            return f"{target.name} keeps its own cache"
+        if options.passes_before or options.passes_after or options.decompositions:
+            return "your own passes and decompositions have no fingerprint"
+        return "warm starts are off" if options.dump_dir or "warm_start" in options.disable else None
+
+    def _lines(self, kind: str, family: str) -> list[str]:
+        return (self.compiler.cache.get(kind, family) or b"").decode().splitlines()
+
+    def _read(self, family: str, place: torch.device) -> Iterator[Trace]:
+        packaged, package = self._lines(_PACKAGED, family), self.compiler.package
+        for line in packaged + self._lines("traces", family):
+            if line in self._known:
+                continue
+            self._known.add(line)
+            record = json.loads(line)
+            if line in packaged and package and package.source != own_source():  # a package outlives our releases
+                here = self.environment(place)
+                record["environment"] |= {name: here[name] for name in ("accelshim's source", "the device's record")}
+            yield Trace(
+                GuardSet(record["paths"], [Guard(*guard) for guard in record["facts"]], record["inputs"]),
+                record["environment"],
+                record["settings"],
+                Variables(*map(tuple, record["variables"])),
+                ast.literal_eval(record["result"]),
+                functools.partial(_revive, self.compiler, record, place),
+                stored=True,
+                record=(family, line),
+            )
+
+
+def exported_entries(traces: Iterable[Trace]) -> dict[tuple[str, str], bytes]:
+    """A package's entries for these traces and their programs. Raises PackageError if one cannot be stored."""
+    entries, families = {}, collections.defaultdict(list)
+    for trace in traces:
+        if trace.record is None:
+            raise PackageError(f"A region cannot be exported, because {trace.why_not_stored}.")
+        assert trace.compiled is not None and trace.compiled.program is not None
+        family, line = trace.record
+        families[family].append(line)
+        entries["program", json.loads(line)["program"]] = serialize.dumps(
+            _without_folders(trace.compiled.program)
+        ).encode()
+    return entries | {(_PACKAGED, family): "\n".join(lines).encode() for family, lines in families.items()}
+
+
+def _without_folders(program: Program) -> Program:
+    """A package leaves this machine, and should not name its folders."""
+    origins = (op.origin._replace(line=re.sub(r".*[/\\]", "", op.origin.line)) for op in program.ops)
+    ops = tuple(dataclasses.replace(op, origin=origin) for op, origin in zip(program.ops, origins, strict=True))
+    return dataclasses.replace(program, ops=ops)
+
+
+def _revive(compiler: Compiler, record: dict[str, Any], place: torch.device) -> Compiled | None:
+    if (text := compiler.cache.get("program", record["program"])) is None:
+        return None
+    _, context = compiler.target(place)
+    return compiler.adopt(Binding(**record["binding"]), serialize.loads(text.decode()), record["fusions"], context)
+
+
+def _family(module: torch.nn.Module) -> str:
+    """Narrows the search; guards decide. The 1 changes with the layout of a record, as `package.FORMAT` does."""
+    shapes = [tuple(parameter.shape) for parameter in module.parameters()]
+    return f"1 {type(module).__module__}.{type(module).__qualname__} {shapes}"
