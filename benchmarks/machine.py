@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from accelshim.compiler.targets.native.libraries import open_library
-from accelshim.compiler.targets.native.toolchain import find_toolchain
+from accelshim.compiler.targets.native.building.libraries import open_library
+from accelshim.compiler.targets.native.building.toolchain import find_toolchain
 
 _ROUNDS = 5_000_000
 _READ_BYTES = 1_000_000_000  # far more than any cache holds

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from accelshim.compiler.targets.native.steps import DTYPE_CODES, double
+from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, double
 
 POSTS = ("add", "mul", "scale", "relu", "silu", "gelu", "gelu_tanh")
 MAX_POSTS, MAX_PRODUCTS, PRODUCT_WORDS = 6, 3, 61

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from accelshim.compiler.targets.native.toolchain import SOURCES, find_toolchain
+from accelshim.compiler.targets.native.building.toolchain import SOURCES, find_toolchain
 from tests.kernels.calls import is_address
 
 KERNELS = ("matmul", "conv", "attention", "group_stats")  # as in runner.c

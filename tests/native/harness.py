@@ -9,7 +9,7 @@ from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.base import Context
 from accelshim.compiler.targets.native import NativeTarget
-from accelshim.compiler.targets.native.planner import make_plan
+from accelshim.compiler.targets.native.planning.planner import make_plan
 from accelshim.compiler.targets.torch_ops import run_op
 from accelshim.devices import get_device
 from accelshim.store.cache import Cache

@@ -7,8 +7,9 @@ import torch
 
 from accelshim.compiler.program import cost
 from accelshim.compiler.program.verify import verify
-from accelshim.compiler.targets.native import NativeTarget, autotune, trials
-from accelshim.compiler.targets.native.planner import LIBRARY
+from accelshim.compiler.targets.native import NativeTarget
+from accelshim.compiler.targets.native.planning import autotune, trials
+from accelshim.compiler.targets.native.planning.planner import LIBRARY
 from accelshim.store.cache import Cache
 from tests.native.harness import assert_close, context, reference, trace
 from tests.native.test_fusion import block, block_inputs, conv, linear, resnet, resnet_inputs

@@ -10,8 +10,9 @@ import torch
 
 from accelshim.base.errors import CompileError
 from accelshim.compiler.program import Origin
-from accelshim.compiler.targets.native import NativeTarget, describe, libraries
-from accelshim.compiler.targets.native.toolchain import find_toolchain
+from accelshim.compiler.targets.native import NativeTarget, describe
+from accelshim.compiler.targets.native.building import libraries
+from accelshim.compiler.targets.native.building.toolchain import find_toolchain
 from accelshim.store.cache import Cache
 from tests.native.harness import assert_close, context, sample, trace
 

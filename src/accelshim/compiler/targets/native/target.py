@@ -8,11 +8,15 @@ from collections.abc import Collection, Mapping
 from accelshim.base.errors import UnavailableError
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Context, Executable, Target
-from accelshim.compiler.targets.native import codegen, cpu, libraries, runtime
-from accelshim.compiler.targets.native.autotune import Tuner
-from accelshim.compiler.targets.native.binary import Binary, encode, loop_functions
-from accelshim.compiler.targets.native.planner import Plan, make_plan
-from accelshim.compiler.targets.native.toolchain import find_toolchain
+from accelshim.compiler.targets.native import cpu
+from accelshim.compiler.targets.native.building import libraries
+from accelshim.compiler.targets.native.building.binary import Binary, encode, loop_functions
+from accelshim.compiler.targets.native.building.toolchain import find_toolchain
+from accelshim.compiler.targets.native.ir import codegen
+from accelshim.compiler.targets.native.ir.steps import Plan
+from accelshim.compiler.targets.native.planning.autotune import Tuner
+from accelshim.compiler.targets.native.planning.planner import make_plan
+from accelshim.compiler.targets.native.running import runtime
 
 
 class NativeTarget(Target):

@@ -13,7 +13,7 @@ import torch
 
 from accelshim.compiler.program import Op, Program
 from accelshim.compiler.targets.base import Context, Executable, Target
-from accelshim.compiler.targets.native.toolchain import cpu_signature
+from accelshim.compiler.targets.native.cpu import cpu_signature
 from accelshim.compiler.targets.stablehlo.pieces import pieces
 from accelshim.compiler.targets.torch_ops import kernel
 from accelshim.compiler.targets.torch_plan import fresh

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from accelshim.compiler.program.ops import COMPARISONS
-from accelshim.compiler.targets.native.values import ROW_OPS, Expression, Kind, Term, dtype_of, kind_of, nodes
-from accelshim.compiler.targets.native.views import View
+from accelshim.compiler.targets.native.ir.expressions import ROW_OPS, Expression, Kind, Term, dtype_of, kind_of, nodes
+from accelshim.compiler.targets.native.ir.views import View
 
 _VECTORS = {Kind.FLOAT: "as_floats", Kind.DOUBLE: "as_doubles", Kind.INTEGER: "as_integers"}
 _SCALARS = {Kind.FLOAT: "float", Kind.DOUBLE: "double", Kind.INTEGER: "int64_t"}

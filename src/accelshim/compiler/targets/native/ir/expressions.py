@@ -1,23 +1,15 @@
-"""What the planner holds for a value: memory, or work that has not been given a place to write to yet.
-
-Work is put off for as long as a value has one reader. That is all there is to fusion: the reader takes the work over,
-or tells it where to write.
-"""
+"""Elementwise and row-wise work as expression trees over views. Each tree becomes one generated loop."""
 
 from __future__ import annotations
 
-import abc
 import enum
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from accelshim.compiler.targets.native.views import Buffer, Role, View, coalesce, common_axes, inverse
-
-if TYPE_CHECKING:
-    from accelshim.compiler.targets.native.schedule import Schedule
+from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (torch.float32, *HALVES)
@@ -107,50 +99,3 @@ def map_leaves(term: Term, change: Callable[[View], View | None]) -> Term | None
             return None
         operands.append(changed)
     return Expression(term.op, term.dtype, tuple(operands), term.size, term.by_rows)
-
-
-class Producer(abc.ABC):
-    """Steps that can write their result to any place that suits them."""
-
-    @abc.abstractmethod
-    def write(self, schedule: Schedule, out: View) -> bool:
-        """Add the steps and return True, or add nothing and return False. A dense `out` in home order must do."""
-
-
-class Deferred(NamedTuple):
-    """A producer's result. `home` is where it goes unless a reader has a better place; `view` is `home` reshaped."""
-
-    producer: Producer
-    home: View
-    view: View
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.view.shape
-
-    def align(self, other: View) -> View | None:
-        """`other`, which has our shape, taken back through the reshapes to the shape that the producer knows."""
-        if self.view == self.home:
-            return other
-        axes = common_axes((self.view, other), range(len(other.dims)))
-        if axes is None:
-            return None
-        axes.sort(key=lambda axis: -axis.strides[0])
-        flat = View(other.buffer, other.offset, (coalesce((axis.size, axis.strides[1]) for axis in axes),))
-        order, shape = self.home.order, self.home.shape
-        ordered = flat.reshape([shape[dim] for dim in order])
-        return ordered and ordered.permute(inverse(order))
-
-
-Item = Expression | View | Deferred
-
-
-def memory_order(item: Item) -> tuple[int, ...]:
-    """The layout that costs the least to write: that of the largest thing read, and of ours rather than an input."""
-    if isinstance(item, Deferred):
-        return item.view.order
-    order = max(leaves(item), key=lambda view: (view.distinct, view.buffer.role is Role.SCRATCH)).order
-    if isinstance(item, Expression) and item.by_rows:
-        last = len(order) - 1
-        return (*(dim for dim in order if dim != last), last)
-    return order

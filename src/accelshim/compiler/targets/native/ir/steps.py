@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from accelshim.compiler.targets.native.views import Buffer, Role, View
+from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
 
 # `as_dtype`, and `as_loop_dtype` after it.
 DTYPE_CODES = {
@@ -100,3 +100,13 @@ class TorchStep:
 
 
 Step = NativeStep | TorchStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    steps: list[Step]
+
+    def __str__(self) -> str:
+        return "".join(f"{step.label}\n" for step in self.steps)

@@ -12,8 +12,8 @@ import threading
 from collections.abc import Mapping
 
 from accelshim.base.errors import CompileError
-from accelshim.compiler.targets.native import codegen
-from accelshim.compiler.targets.native.toolchain import SOURCES, Toolchain, find_toolchain
+from accelshim.compiler.targets.native.building.toolchain import SOURCES, Toolchain, find_toolchain
+from accelshim.compiler.targets.native.ir import codegen
 from accelshim.store.cache import Cache
 
 KERNELS = "kernels"  # the kind of their entry in the cache

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from accelshim.compiler.targets.native.steps import NativeStep, Step, Word
-from accelshim.compiler.targets.native.views import Buffer, Role
+from accelshim.compiler.targets.native.ir.steps import NativeStep, Step, Word
+from accelshim.compiler.targets.native.ir.views import Buffer, Role
 
 # These follow kernels.h.
 _MAX_PRODUCTS = 3

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from accelshim.compiler.targets.native.schedule import Schedule
-from accelshim.compiler.targets.native.steps import NativeStep, Word, address, dtype_code
-from accelshim.compiler.targets.native.values import Item, Producer, filled
-from accelshim.compiler.targets.native.views import Axis, View, merge_axes
+from accelshim.compiler.targets.native.ir.expressions import filled
+from accelshim.compiler.targets.native.ir.schedule import Item, Producer, Schedule
+from accelshim.compiler.targets.native.ir.steps import NativeStep, Word, address, dtype_code
+from accelshim.compiler.targets.native.ir.views import Axis, View, merge_axes
 
 
 def _part(view: View, dim: int, start: int, count: int, step: int = 1) -> View:

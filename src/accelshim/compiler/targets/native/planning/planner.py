@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import math
 from collections.abc import Collection, Mapping
 
@@ -11,27 +10,17 @@ import torch
 
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.ops import COMPOSITES, ELEMENTWISE, VIEWS
-from accelshim.compiler.targets.native import arithmetic, layers, products
-from accelshim.compiler.targets.native.assembly import Cat, Gather, Overwrite, Pad
-from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
-from accelshim.compiler.targets.native.siblings import merge_siblings
-from accelshim.compiler.targets.native.steps import DTYPE_CODES, Step, TorchStep
-from accelshim.compiler.targets.native.values import FLOATS, Deferred, Item, filled, leaves, literal, memory_order
-from accelshim.compiler.targets.native.views import Buffer, Role, View
+from accelshim.compiler.targets.native.ir.expressions import FLOATS, filled, leaves, literal
+from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
+from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, Plan, TorchStep
+from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
+from accelshim.compiler.targets.native.ops import elementwise, layers, products
+from accelshim.compiler.targets.native.ops.assembly import Cat, Gather, Overwrite, Pad
+from accelshim.compiler.targets.native.planning.siblings import merge_siblings
 
 LIBRARY = -1  # in place of a variant: torch's kernel
 
 _FLOAT_KERNELS = (COMPOSITES - {"upsample_nearest"}) | {"matmul", "conv"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    inputs: list[Buffer]
-    outputs: list[Buffer]
-    steps: list[Step]
-
-    def __str__(self) -> str:
-        return "".join(f"{step.label}\n" for step in self.steps)
 
 
 def make_plan(program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None) -> Plan:
@@ -45,7 +34,7 @@ def has_kernel(op: Op) -> bool:
         return False
     if op.kind not in _FLOAT_KERNELS:
         return True
-    if op.kind == "conv" and not (products.is_plain_conv(op) or arithmetic.is_small_depthwise(op)):
+    if op.kind == "conv" and not (products.is_plain_conv(op) or elementwise.is_small_depthwise(op)):
         return False
     if op.kind in ("conv", "attention") and 0 in op.operands[0].shape:
         return False
@@ -209,27 +198,27 @@ class _Planner:
                 return literal(attrs["values"], dtype, shape)
             case "iota":
                 counter = View.dense(Buffer(torch.int64, shape[0], Role.COUNTER), shape)
-                return arithmetic.cast(schedule, counter, torch.int64, dtype)
+                return elementwise.cast(schedule, counter, torch.int64, dtype)
             case "cast":
-                return arithmetic.cast(schedule, operands[0], op.operands[0].dtype, dtype)
+                return elementwise.cast(schedule, operands[0], op.operands[0].dtype, dtype)
             case kind if kind in ELEMENTWISE:
-                return arithmetic.elementwise(schedule, kind, operands, dtype, shape)
+                return elementwise.elementwise(schedule, kind, operands, dtype, shape)
             case kind if kind in VIEWS or kind == "upsample_nearest":
                 return self._view(op, operands[0])
             case "layer_norm" | "rms_norm":
-                return arithmetic.along_rows(schedule, op.kind, operands[0], attrs["eps"])
+                return elementwise.along_rows(schedule, op.kind, operands[0], attrs["eps"])
             case "softmax":
-                return arithmetic.softmax(schedule, operands[0], attrs["dim"])
+                return elementwise.softmax(schedule, operands[0], attrs["dim"])
             case "rope":
-                return arithmetic.rope(schedule, operands, attrs["interleaved"])
+                return elementwise.rope(schedule, operands, attrs["interleaved"])
             case "reduce":
-                return arithmetic.reduce(schedule, operands[0], attrs, dtype, shape)
+                return elementwise.reduce(schedule, operands[0], attrs, dtype, shape)
             case "cumsum":
-                return arithmetic.cumsum(schedule, operands[0], attrs["dim"], dtype)
+                return elementwise.cumsum(schedule, operands[0], attrs["dim"], dtype)
             case "matmul":
                 return products.matmul(schedule, operands[0], operands[1], op.results[0], variant)
             case "conv" if attrs["groups"] > 1:
-                return arithmetic.depthwise(schedule, operands, attrs, shape)
+                return elementwise.depthwise(schedule, operands, attrs, shape)
             case "conv":
                 return products.conv(schedule, operands, attrs, op.results[0], variant)
             case "attention":

@@ -1,25 +1,69 @@
-"""The list of steps under construction, and the ways to get a value into memory."""
+"""The list of steps under construction, and the ways to get a value into memory.
+
+While a value has one reader, it is not computed: the planner holds it as an expression or a deferred kernel call. The
+reader then fuses that work into its own, or tells it where to write. All fusion comes from this.
+"""
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import torch
 
-from accelshim.compiler.targets.native import loops
-from accelshim.compiler.targets.native.steps import Step
-from accelshim.compiler.targets.native.values import (
-    Deferred,
-    Expression,
-    Item,
-    Producer,
-    Term,
-    map_leaves,
-    memory_order,
-    storage_of,
-)
-from accelshim.compiler.targets.native.views import Buffer, View
+from accelshim.compiler.targets.native.ir import loops
+from accelshim.compiler.targets.native.ir.expressions import Expression, Term, leaves, map_leaves, storage_of
+from accelshim.compiler.targets.native.ir.steps import Step
+from accelshim.compiler.targets.native.ir.views import Buffer, Role, View, coalesce, common_axes, inverse
+
+
+class Producer(abc.ABC):
+    """Steps that can write their result to any place that suits them."""
+
+    @abc.abstractmethod
+    def write(self, schedule: Schedule, out: View) -> bool:
+        """Add the steps and return True, or add nothing and return False. A dense `out` in home order must do."""
+
+
+class Deferred(NamedTuple):
+    """A producer's result. `home` is where it goes unless a reader has a better place; `view` is `home` reshaped."""
+
+    producer: Producer
+    home: View
+    view: View
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.shape
+
+    def align(self, other: View) -> View | None:
+        """`other`, which has our shape, taken back through the reshapes to the shape that the producer knows."""
+        if self.view == self.home:
+            return other
+        axes = common_axes((self.view, other), range(len(other.dims)))
+        if axes is None:
+            return None
+        axes.sort(key=lambda axis: -axis.strides[0])
+        flat = View(other.buffer, other.offset, (coalesce((axis.size, axis.strides[1]) for axis in axes),))
+        order, shape = self.home.order, self.home.shape
+        ordered = flat.reshape([shape[dim] for dim in order])
+        return ordered and ordered.permute(inverse(order))
+
+
+Item = Expression | View | Deferred
+
+
+def memory_order(item: Item) -> tuple[int, ...]:
+    """The layout that costs the least to write: that of the largest thing read, and of ours rather than an input."""
+    if isinstance(item, Deferred):
+        return item.view.order
+    order = max(leaves(item), key=lambda view: (view.distinct, view.buffer.role is Role.SCRATCH)).order
+    if isinstance(item, Expression) and item.by_rows:
+        last = len(order) - 1
+        return (*(dim for dim in order if dim != last), last)
+    return order
 
 
 def allocate(dtype: torch.dtype, shape: Sequence[int], order: Sequence[int] | None = None) -> View:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from accelshim.compiler.program import Value
-from accelshim.compiler.targets.native.products import CHANNELS_LAST, as_pairs, prefers_pairs
-from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
-from accelshim.compiler.targets.native.steps import NativeStep, Word, address, double, dtype_code, tensor4
-from accelshim.compiler.targets.native.values import FLOATS, Expression, Item, Producer, filled, memory_order
-from accelshim.compiler.targets.native.views import View
+from accelshim.compiler.targets.native.ir.expressions import FLOATS, Expression, filled
+from accelshim.compiler.targets.native.ir.schedule import Item, Producer, Schedule, allocate, defer, memory_order
+from accelshim.compiler.targets.native.ir.steps import NativeStep, Word, address, double, dtype_code, tensor4
+from accelshim.compiler.targets.native.ir.views import View
+from accelshim.compiler.targets.native.ops.products import CHANNELS_LAST, as_pairs, prefers_pairs
 
 _HEADS_INSIDE = (0, 2, 1, 3)  # what the projection that follows attention reads
 

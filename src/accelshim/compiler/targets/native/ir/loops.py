@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from accelshim.compiler.targets.native import codegen
-from accelshim.compiler.targets.native.steps import Body, NativeStep, Word, address, dtype_code
-from accelshim.compiler.targets.native.values import ROW_OPS, Expression, Term, dtype_of, kind_of, leaves, nodes
-from accelshim.compiler.targets.native.views import Axis, View, common_axes, merge_axes
+from accelshim.compiler.targets.native.ir import codegen
+from accelshim.compiler.targets.native.ir.expressions import ROW_OPS, Expression, Term, dtype_of, kind_of, leaves, nodes
+from accelshim.compiler.targets.native.ir.steps import Body, NativeStep, Word, address, dtype_code
+from accelshim.compiler.targets.native.ir.views import Axis, View, common_axes, merge_axes
 
 # `as_finish`: what becomes of a tile's results.
 FINISHES = ("store", "sum", "prod", "max", "min", "argmax", "argmin", "cumsum")

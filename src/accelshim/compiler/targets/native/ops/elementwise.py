@@ -11,22 +11,21 @@ from typing import Any
 import torch
 
 from accelshim.compiler.program import Op
-from accelshim.compiler.targets.native import loops, products
-from accelshim.compiler.targets.native.assembly import Pad
-from accelshim.compiler.targets.native.schedule import Schedule, allocate
-from accelshim.compiler.targets.native.values import (
+from accelshim.compiler.targets.native.ir import loops
+from accelshim.compiler.targets.native.ir.expressions import (
     FLOATS,
     HALVES,
     Expression,
-    Item,
     Kind,
     Term,
     filled,
     kind_of,
-    memory_order,
     storage_of,
 )
-from accelshim.compiler.targets.native.views import View, inverse
+from accelshim.compiler.targets.native.ir.schedule import Item, Schedule, allocate, memory_order
+from accelshim.compiler.targets.native.ir.views import View, inverse
+from accelshim.compiler.targets.native.ops import products
+from accelshim.compiler.targets.native.ops.assembly import Pad
 
 _MAX_SIZE = 40  # of an expression; beyond it a loop runs out of registers and its operands out of cache
 _POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}  # torch's special cases too

@@ -11,12 +11,20 @@ from typing import Any
 import torch
 
 from accelshim.compiler.program import Op, Value
-from accelshim.compiler.targets.native.assembly import Pad
 from accelshim.compiler.targets.native.cpu import extensions
-from accelshim.compiler.targets.native.schedule import Schedule, allocate, defer
-from accelshim.compiler.targets.native.steps import NativeStep, Word, address, double, dtype_code, tensor4
-from accelshim.compiler.targets.native.values import FLOATS, Deferred, Expression, Item, Producer, filled, memory_order
-from accelshim.compiler.targets.native.views import View
+from accelshim.compiler.targets.native.ir.expressions import FLOATS, Expression, filled
+from accelshim.compiler.targets.native.ir.schedule import (
+    Deferred,
+    Item,
+    Producer,
+    Schedule,
+    allocate,
+    defer,
+    memory_order,
+)
+from accelshim.compiler.targets.native.ir.steps import NativeStep, Word, address, double, dtype_code, tensor4
+from accelshim.compiler.targets.native.ir.views import View
+from accelshim.compiler.targets.native.ops.assembly import Pad
 
 CHANNELS_LAST = (0, 2, 3, 1)
 

@@ -17,9 +17,9 @@ import torch
 from accelshim.compiler.program import Op, Program
 from accelshim.compiler.targets import torch_ops
 from accelshim.compiler.targets.base import Executable
-from accelshim.compiler.targets.native import process, profiling
-from accelshim.compiler.targets.native.binary import LITERALS, Binary
-from accelshim.compiler.targets.native.libraries import open_library
+from accelshim.compiler.targets.native.building.binary import LITERALS, Binary
+from accelshim.compiler.targets.native.building.libraries import open_library
+from accelshim.compiler.targets.native.running import process, profiling
 
 _CPU = torch.device("cpu")
 _data_ptr = torch.Tensor.data_ptr

@@ -17,10 +17,10 @@ import torch
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Executable
 from accelshim.compiler.targets.native.cpu import computes_in
-from accelshim.compiler.targets.native.planner import LIBRARY, make_plan
-from accelshim.compiler.targets.native.process import return_free_memory
-from accelshim.compiler.targets.native.steps import NativeStep
-from accelshim.compiler.targets.native.trials import trials
+from accelshim.compiler.targets.native.ir.steps import NativeStep
+from accelshim.compiler.targets.native.planning.planner import LIBRARY, make_plan
+from accelshim.compiler.targets.native.planning.trials import trials
+from accelshim.compiler.targets.native.running.process import return_free_memory
 from accelshim.store.cache import Cache
 
 # A challenger must take less than this share of the default's time. A trial does not show what the library's kernel

@@ -14,10 +14,9 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from accelshim.compiler.targets.native.libraries import loop_name
-from accelshim.compiler.targets.native.planner import Plan
-from accelshim.compiler.targets.native.steps import Address, Body, NativeStep, Step, TorchStep
-from accelshim.compiler.targets.native.views import Buffer, Role
+from accelshim.compiler.targets.native.building.libraries import loop_name
+from accelshim.compiler.targets.native.ir.steps import Address, Body, NativeStep, Plan, Step, TorchStep
+from accelshim.compiler.targets.native.ir.views import Buffer, Role
 
 ARENA = -1
 LITERALS = 0  # the slot that holds no tensor but the plan's constants; the inputs follow it, and then the outputs

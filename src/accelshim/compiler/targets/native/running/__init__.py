@@ -1,0 +1,1 @@
+"""Loads those bytes and runs them."""
