@@ -125,7 +125,7 @@ def test_what_has_no_fingerprint_is_traced_at_each_start(restart):
         assert report(twins.ours)["traces"] == 1 and "has no fingerprint" in notes(twins.ours)
 
 
-def test_verify_finds_what_the_facts_miss(restart, monkeypatch):
+def test_verify_finds_what_the_guards_miss(restart, monkeypatch):
     def other_passes(graph, *args, **kwargs):
         for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
             node.target = torch.ops.aten.sub.Tensor

@@ -1,6 +1,7 @@
-"""Every private torch name that accelshim uses, a module for each area. A test fails if one of them moves.
+"""Every private torch name that accelshim uses, one module for each area. A test fails if one of them moves.
 
-A module lists its names in `NAMES`. They are imported on first use, so that a warm start pays for none of Dynamo.
+A module lists its names in `NAMES`. Each is imported on first use, so `import accelshim` does not load Dynamo.
+A warm start traces nothing, but does import Dynamo, for the helpers that guards call.
 """
 
 from __future__ import annotations

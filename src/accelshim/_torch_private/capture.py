@@ -52,7 +52,7 @@ def source_template(source: Any) -> str:
 
 @contextlib.contextmanager
 def own_history(varying: Iterable[str]) -> Iterator[None]:
-    """Dynamo sees none of what it has learnt about sizes and numbers, only that those named do vary."""
+    """Replace Dynamo's automatic-dynamic history by one in which exactly the sources in `varying` are dynamic."""
     state = __getattr__("CodeState")()
     for name in varying:
         state.automatic_dynamic[name] = __getattr__("FrameStateSizeEntry")(scalar=__getattr__("auto_dynamic"))

@@ -1,4 +1,4 @@
-"""Two of torch's shape rules guard on symbolic sizes for no need, and each such guard can cost a trace."""
+"""Two of torch's shape rules add needless guards on symbolic sizes, and each such guard can cost a recompile."""
 
 import contextlib
 import functools
@@ -34,14 +34,14 @@ def fewer_guards() -> Iterator[None]:
 
 
 def _choose_conv(original: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
-    """Which kernel eager would use depends on the image's size, and decides nothing but a layout."""
+    """The choice of eager's backend depends on the image size but only affects strides, so it needs no guard."""
     shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
     with shapes.suppress_guards() if shapes else contextlib.nullcontext():
         return original(x, *args, **kwargs)
 
 
 def _reshape(original: Callable[..., Any], x: torch.Tensor, shape: Sequence[Any], allow_copy: bool) -> Any:
-    """The original pairs old sizes with new ones, and so tells square images from others. A dense tensor needs none."""
+    """torch compares old and new sizes, and so guards on height == width. A contiguous tensor can skip that."""
     counts: list[Any] = [math.prod(x.shape), math.prod(shape)]
     symbolic = all(isinstance(count, torch.SymInt) for count in counts)
     if symbolic and counts[0].node.expr == counts[1].node.expr and __getattr__("is_contiguous")(x):

@@ -1,4 +1,4 @@
-"""A program reads its inputs as they were before the call, which is wrong if it writes to one's alias."""
+"""A program is functional: it would not see its own write to one input through another that shares the memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Traces, and their life on disk: a later process checks a trace's guards and runs its program, without Dynamo."""
+"""Traces, in memory and on disk. A later process checks a stored trace's guards and runs it without tracing."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class Traces:
         program = serialize.dumps(compiled.program)
         record = {
             "paths": trace.guards.paths,
-            "facts": trace.guards.guards,
+            "facts": trace.guards.guards,  # the key that format 1 uses
             "inputs": trace.guards.inputs,
             "environment": trace.environment,
             "settings": trace.settings,
@@ -174,7 +174,7 @@ def exported_entries(traces: Iterable[Trace]) -> dict[tuple[str, str], bytes]:
 
 
 def _without_folders(program: Program) -> Program:
-    """A package leaves this machine, and should not name its folders."""
+    """Strip the folders from source locations, since a package is copied to other machines."""
     origins = (op.origin._replace(line=re.sub(r".*[/\\]", "", op.origin.line)) for op in program.ops)
     ops = tuple(dataclasses.replace(op, origin=origin) for op, origin in zip(program.ops, origins, strict=True))
     return dataclasses.replace(program, ops=ops)
@@ -188,6 +188,6 @@ def _revive(compiler: Compiler, record: dict[str, Any], place: torch.device) -> 
 
 
 def _family(module: torch.nn.Module) -> str:
-    """Narrows the search; guards decide. The 1 changes with the layout of a record, as `package.FORMAT` does."""
+    """The key under which a module's traces are stored; guards choose among them. 1 is the format of a record."""
     shapes = [tuple(parameter.shape) for parameter in module.parameters()]
     return f"1 {type(module).__module__}.{type(module).__qualname__} {shapes}"

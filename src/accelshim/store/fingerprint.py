@@ -1,4 +1,4 @@
-"""Text that stands for a Python value in any process: equal text, equal behaviour."""
+"""Fingerprints: text that identifies a Python value across processes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _BUILT_IN_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType, ty
 
 
 class OpaqueError(Exception):
-    """Nothing but its identity tells this value from another."""
+    """The value has no fingerprint, and can only be compared by identity."""
 
 
 def describe(value: Any) -> str:
@@ -66,7 +66,7 @@ def describe(value: Any) -> str:
 
 @functools.cache
 def own_source() -> str:
-    """A digest of accelshim itself, so that no edit or upgrade of ours meets what another version cached."""
+    """A digest of the path and contents of every source file of accelshim. It is part of each cache key."""
     root = Path(str(importlib.resources.files("accelshim")))
     digest = hashlib.sha256()
     for path in sorted(path for path in root.rglob("*") if path.suffix in (".py", ".c", ".h")):

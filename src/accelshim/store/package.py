@@ -21,11 +21,12 @@ from accelshim.store.fingerprint import own_source
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, LookupError, TypeError)
 
 
 @dataclasses.dataclass(frozen=True)
 class Package:
-    """`entries` are by kind and key, as in the cache. `machine` and `source` say where the binaries among them run."""
+    """`entries` are by kind and key, as in the cache. The binaries need `machine`'s features and `source`."""
 
     target: str
     machine: Collection[str]
@@ -80,16 +81,7 @@ class Package:
                 return cls(manifest["target"], manifest["machine"], entries, manifest["source"])
         except PackageError:
             raise
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            OSError,
-            RuntimeError,
-            ValueError,
-            LookupError,
-            TypeError,
-        ) as error:
+        except _DAMAGE as error:
             raise PackageError(f"{path} is damaged, or is no accelshim package ({error}). Export it again.") from error
 
 

@@ -23,7 +23,7 @@ from accelshim.compiler.capture.guards import Change, GuardSet
 
 _SETTINGS = {
     "assume_static_by_default": True,
-    "automatic_dynamic_shapes": True,  # by a history that holds only `Variables.floats`
+    "automatic_dynamic_shapes": True,  # the history is ours, and holds only `Variables.floats`
     "specialize_float": False,
     "specialize_int": False,
     "capture_scalar_outputs": False,
@@ -42,7 +42,7 @@ class Variables:
     floats: tuple[str, ...] = ()
 
     def widened(self, changes: Iterable[Change], *, sizes: bool, floats: bool) -> Variables:
-        """These, and what has been seen to change. When one size of the arguments changes, all of them may."""
+        """Add what the failed guards show to vary. If one size of an argument changed, all become dynamic."""
         patterns, names = set(self.sizes), set(self.floats)
         for guard, _ in changes:
             if sizes and guard.varies in ("size", "int"):
@@ -76,7 +76,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     namespace = {"__name__": "accelshim_region", "__builtins__": vars(builtins), "_outputs": _outputs}
     namespace["_forget_undone_changes"] = private.forget_undone_changes
     function = types.FunctionType(_region.__code__, namespace)
-    private.forget_imports()  # it would guard on a module that has since been imported anew
+    private.forget_imports()  # Dynamo's cache may hold a module that has been imported again since
     try:
         with (
             private.dynamo_config.patch(_SETTINGS),
@@ -113,7 +113,7 @@ def tracing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _rare_collections() -> Iterator[None]:
-    """A trace makes a great many objects that live to its end. Searching them for cycles takes a tenth of its time."""
+    """Run the garbage collector less often: it takes a tenth of a trace, whose objects mostly live to the end."""
     thresholds = gc.get_threshold()
     gc.set_threshold(thresholds[0] and max(thresholds[0], 20_000), *thresholds[1:])
     try:
@@ -132,7 +132,7 @@ def fill(result: Any, values: Any) -> Any:
 
 
 def _without_bases(value: Any, seen: dict[int, torch.Tensor]) -> Any:
-    """Dynamo would guard on the sizes of whatever an argument is a view of, and no program depends on those."""
+    """Detach views. Dynamo would guard on the sizes of their bases, which no program depends on."""
     if type(value) is torch.Tensor and private.is_view(value) and not vars(value):
         return seen.setdefault(id(value), value.detach())
     if type(value) is dict:
@@ -147,7 +147,7 @@ def _region(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _outputs(result: Any) -> Any:
-    """Send every tensor through the graph. Dynamo would hand on what is only passed through, and guard none of it."""
+    """Make every returned tensor a graph output. Dynamo would leave a pass-through tensor out, and unguarded."""
     if isinstance(result, torch.Tensor):
         return result[...]
     if type(result) is tuple or type(result) is list:

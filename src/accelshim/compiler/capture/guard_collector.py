@@ -1,7 +1,4 @@
-"""From the guards that Dynamo recorded to guards of ours, with the ones that Dynamo leaves out.
-
-Dynamo takes a class's methods, the absence of hooks and a library's version for granted. We do not.
-"""
+"""Translates Dynamo's guards (`dynamo_guard` here) into our `Guard`s, and adds the ones that Dynamo omits."""
 
 from __future__ import annotations
 
@@ -22,13 +19,14 @@ from accelshim.compiler.capture import unguarded
 from accelshim.compiler.capture.guards import WHOLE_TENSOR, Guard, GuardSet, evaluation_scope
 from accelshim.store.fingerprint import OpaqueError, describe
 
-# What is read from these is fixed by the versions of Python and the libraries, which are checked anyway.
-_FIXED = re.compile(
-    r"(torch\._dynamo|torch\.utils\._(cxx_)?pytree|accelshim\.(base|compiler|dispatch|store|_torch_private)|inspect|typing|enum"
-    r"|transformers\.utils\.output_capturing)(\.|$)"  # its table grows with each class of model that is loaded
+# Modules whose globals need no guards: they are fixed by the versions of Python and the libraries, which are checked.
+_FIXED = (
+    *("torch._dynamo", "torch.utils._pytree", "torch.utils._cxx_pytree", "inspect", "typing", "enum"),
+    *(f"accelshim.{folder}" for folder in ("base", "compiler", "dispatch", "store", "_torch_private")),
+    "transformers.utils.output_capturing",  # its table grows with each model class that is loaded
 )
-# Guards on the state of the thread, which `dispatch/torch_state.py` covers, and on the hooks that it rules out.
-_AMBIENT = {
+# Kinds of Dynamo guard that `dispatch/torch_state.py` covers.
+_THREAD_STATE = {
     *("SHAPE_ENV", "GRAD_MODE", "DEFAULT_DEVICE", "GLOBAL_STATE", "TORCH_FUNCTION_STATE", "DETERMINISTIC_ALGORITHMS"),
     *("AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE", "FUNCTORCH_STACK_MATCH", "DUAL_LEVEL"),
 }
@@ -56,11 +54,8 @@ class GuardCollector:
         self.output = capture.output_graph
         self.traced = set(capture.traced_code)
         self.namespace = namespace
-        self.imports = {
-            name: module
-            for name, module in capture.import_sources.items()
-            if sys.modules.get(module) is namespace[name]
-        }
+        imported = capture.import_sources.items()
+        self.imports = {alias: name for alias, name in imported if sys.modules.get(name) is namespace[alias]}
         self.held: list[Any] = []
         self.scope = evaluation_scope(self.held, module, args, kwargs)
         self.names: dict[str, str] = {}  # expression to path
@@ -71,12 +66,12 @@ class GuardCollector:
 
     def read(self, inputs: Iterable[Any], graph: torch.fx.GraphModule) -> GuardSet:
         """`inputs` are the sources of the graph's arguments. Call it last: lowering may add to the shape guards."""
-        for guard in sorted(self.output.guards, key=lambda guard: (guard.name, guard.create_fn_name())):
-            if guard.create_fn_name() not in _AMBIENT and not self._is_fixed(guard.name):
-                self._guard(guard.create_fn_name(), guard.originating_source, getattr(guard.create_fn, "keywords", {}))
+        for dynamo_guard in sorted(self.output.guards, key=lambda each: (each.name, each.create_fn_name())):
+            if (kind := dynamo_guard.create_fn_name()) not in _THREAD_STATE and not self._is_fixed(dynamo_guard.name):
+                self._translate(kind, dynamo_guard.originating_source, getattr(dynamo_guard.create_fn, "keywords", {}))
         for source in sorted(self.output.guard_on_key_order, key=lambda source: source.name):
             if not self._is_fixed(source.name):
-                self._guard("DICT_KEYS_MATCH", source, {})
+                self._translate("DICT_KEYS_MATCH", source, {})
         if len(self.argument_tensors) > 1:
             self.add(f"distinct({', '.join(self.argument_tensors.values())})")
         self._shapes()
@@ -87,9 +82,7 @@ class GuardCollector:
             self.add(expr)
         paths = map(self.path, inputs)
         fetched = [f"scalar({path})" if isinstance(self._evaluate(path), float) else path for path in paths]
-        return GuardSet(
-            {name: expr for expr, name in self.names.items()}, list(self.found.values()), fetched, self.held
-        )
+        return GuardSet({name: expr for expr, name in self.names.items()}, [*self.found.values()], fetched, self.held)
 
     def path(self, source: Any) -> str:
         """The name under which guards can refer to one of Dynamo's sources."""
@@ -112,7 +105,7 @@ class GuardCollector:
             for depth in range(int(found[1])):
                 self.add(f"{found[2]} in {self.path(source.base.base.base)}[{depth}].__dict__")
 
-    def _guard(self, kind: str, source: Any, details: dict[str, Any]) -> None:
+    def _translate(self, kind: str, source: Any, details: dict[str, Any]) -> None:
         if kind == "EMPTY_NN_MODULE_HOOKS_DICT" and source.name.endswith(private_modules.IDLE_HOOK_TABLES):
             return
         path = self.path(source)
@@ -153,12 +146,11 @@ class GuardCollector:
         elif not _has_fingerprint(value):
             self._hold(path)
         else:
-            # The type comes first and ends the comparison of a tensor with a number. It also tells 1 from 1.0.
+            # The type is compared first, so a tensor is never compared with a number. It also tells 1 from 1.0.
             self.add(f"type({path})")
             varies = type(value).__name__ if type(value) in (int, float) else ""
-            self.add(
-                path if _compares_exactly(value) else f"{'repr' if varies else 'describe'}({path})", varies, source
-            )
+            as_text = f"{'repr' if varies else 'describe'}({path})"
+            self.add(path if _compares_exactly(value) else as_text, varies, source)
 
     def _identity(self, path: str, source: str) -> None:
         value = self._evaluate(path)
@@ -167,7 +159,7 @@ class GuardCollector:
         elif isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
             self.add(f"{path}.__func__.__code__")
         elif isinstance(value, torch.Tensor):
-            self._whole_tensor(path, source)  # its address is of no use to us: every tensor is an argument
+            self._whole_tensor(path, source)  # its identity does not matter: every tensor is a graph input
         elif isinstance(value, type):
             self.add(path)
             self._methods(path, value)
@@ -177,7 +169,7 @@ class GuardCollector:
             self._hold(path)
 
     def _module_identity(self, path: str) -> None:
-        """What is read from a module has guards of its own, so `id(module)` only tells it from other modules."""
+        """Replace a guard on `id(module)` by its class and by which other guarded modules are the same object."""
         self._type(path)
         for other in self.identified:
             self.add(f"{path} is {other}")
@@ -207,7 +199,7 @@ class GuardCollector:
             self._methods(self.classes[cls], cls)
 
     def _methods(self, path: str, cls: type) -> None:
-        """The code of each method of `cls` that was traced, as found from every class that could override it."""
+        """Guard the code of each traced method of `cls`, looked up from every class that could override it."""
         if issubclass(cls, torch.nn.Module):
             for name in private_modules.CALL_PATH:
                 if inspect.isfunction(getattr(cls, name)):
@@ -264,8 +256,9 @@ class GuardCollector:
         if root is None or root[1] == "L":
             return root is None and "___get_torch_function_mode_stack_at" in name
         if root[2] in self.imports:
-            module = self.imports[root[2]]  # torch's global hooks are for `dispatch/torch_state.py` to rule out
-            return bool(_FIXED.match(module)) or (module == "torch.nn.modules.module" and "._global_" in name)
+            module = self.imports[root[2]]  # `dispatch/torch_state.py` checks torch's global hooks
+            fixed = f"{module}.".startswith(tuple(f"{each}." for each in _FIXED))
+            return fixed or (module == "torch.nn.modules.module" and "._global_" in name)
         return root[2].startswith("__builtins_dict__") or not root[2].startswith("__")
 
     def _rebase(self, expr: str) -> str:
@@ -312,7 +305,7 @@ def _has_fingerprint(value: Any) -> bool:
 
 
 def _names_processes(value: Any) -> bool:
-    """A mesh or a group, as context parallelism reads them. Neither changes, so its identity says all."""
+    """A device mesh or a process group, as context parallelism reads. Both are immutable, so identity is enough."""
     distributed = torch.distributed
     return distributed.is_available() and isinstance(value, distributed.DeviceMesh | distributed.ProcessGroup)
 

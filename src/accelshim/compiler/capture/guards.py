@@ -1,6 +1,6 @@
 """Guards: everything that traced code read, as Python expressions, each with a fingerprint of what it gave.
 
-They are text, so they are stored with the program and checked in later processes without Dynamo. Exported packages
+They are text, so they are stored with the program and checked in later processes without tracing. Exported packages
 hold that text too, so every name in `helpers` must stay, with its meaning.
 """
 
