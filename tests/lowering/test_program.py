@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accelshim.base.errors import CompileError
-from accelshim.compiler.program import Input, Op, Origin, Output, Program, Sym, Value, cost, serialize
+from accelshim.compiler import arithmetic
+from accelshim.compiler.program import Input, Op, Origin, Output, Program, Sym, Value, serialize
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.ops import SIGNATURES
 from accelshim.compiler.program.verify import verify
@@ -48,7 +49,7 @@ update %2 <- %7
 output %10 strides [3, 1]
 """
     )
-    assert cost.arithmetic(example()) == 2 * 4 * 3
+    assert arithmetic.of_program(example()) == 2 * 4 * 3
 
 
 def test_the_text_tells_apart_what_computes_differently():

@@ -3,7 +3,11 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
+from accelshim.base.options import Options
+from accelshim.compiler import arithmetic
 from accelshim.compiler.lowering.complex_numbers import COMPLEX_RULES
 from accelshim.compiler.lowering.registry import RULES
 from accelshim.compiler.program import serialize
@@ -53,3 +57,16 @@ def test_every_rule_has_a_row():
 def test_every_row_survives_being_stored():
     for program in (case.program for family in ROWS for case in cases(family)):
         assert serialize.loads(serialize.dumps(program)).text == program.text
+
+
+@pytest.mark.parametrize("left", [(), ("linear", "convolution")])
+def test_arithmetic_is_counted_as_torch_counts_it_in_ops_and_in_calls(left):
+    def function(x, weight, image, kernel):
+        return F.linear(x, weight), F.conv2d(image, kernel), F.conv_transpose2d(image, kernel, stride=2)
+
+    tensors = torch.randn(5, 7), torch.randn(3, 7), torch.randn(1, 2, 6, 6), torch.randn(2, 2, 3, 3)
+    with FlopCounterMode(display=False) as counter:
+        function(*tensors)
+    case = lowered(function, *tensors, options=Options(leave_on_aten=[getattr(torch.ops.aten, name) for name in left]))
+    assert arithmetic.of_program(case.program) == arithmetic.of_graph(case.graph) == counter.get_total_flops()
+    assert arithmetic.of_built(case.program) == (0 if left else counter.get_total_flops())

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from accelshim.compiler.program import cost
+from accelshim.compiler import arithmetic
 from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.native import NativeTarget
 from accelshim.compiler.targets.native.planning import autotune, trials
@@ -53,7 +53,7 @@ def trials_of(write, *shapes):
 def test_a_trial_is_a_small_valid_program(write, shapes):
     (trial,) = trials_of(write, *shapes)
     verify(trial)
-    assert cost.arithmetic(trial) < 10**10
+    assert arithmetic.of_program(trial) < 10**10
     assert all(4 * torch.Size(item.value.shape).numel() < 64 << 20 for item in trial.inputs)
 
 
@@ -87,6 +87,9 @@ def test_any_choice_is_right_and_is_made_once(write, make, pick, dtype, tmp_path
     executable = target.load(binary, program, told)
     assert bool(executable.library_kernels) == (pick is min)
     assert not executable.fallbacks
+    ours, torch_faster, torch_only = executable.arithmetic
+    assert (torch_faster > 0, torch_only) == (pick is min, 0)
+    assert ours + torch_faster == arithmetic.of_program(program)
     assert_close(executable.run(inputs)[0], reference(program, inputs)[0][0])
 
     assert races

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from accelshim.compiler.program import Output
+from accelshim.compiler.targets.base import Arithmetic
 from accelshim.compiler.targets.native import NativeTarget
 from accelshim.compiler.targets.native.cpu import extensions
 from tests.native.harness import FLOATS, check, kinds, load, sample, trace
@@ -287,3 +288,23 @@ def test_library_kernels_split_the_plan_and_are_counted():
     inputs = sample(1, 4, 5, 5), sample(4, 2, 1, 1), sample(3, 3, dtype=torch.float64)
     assert kinds(check(write, *inputs)).count("torch") == 2
     assert load(trace(write, *inputs)).library_kernels == {"conv": 1, "matmul": 1}
+
+
+def test_the_fusions_are_counted_by_name():
+    found = load(trace(block, *block_inputs(torch.float32))).fusions
+    epilogues = {"epilogue_bias": 4, "epilogue_gate": 2, "epilogue_residual": 2, "epilogue_activation": 1}
+    assert found == {**epilogues, "merged_matmuls": 2}
+    assert load(trace(resnet, *resnet_inputs(torch.float32))).fusions == {
+        **{"conv_input_group_norm": 2, "conv_input_silu": 2},
+        **{"epilogue_bias": 2, "epilogue_residual": 1, "epilogue_scale": 1},
+    }
+    assert not load(trace(block, *block_inputs(torch.float32)), disable=["native_epilogues", "native_siblings"]).fusions
+
+
+def test_a_kernel_that_we_lack_is_counted_apart():
+    def write(b, video, weight, x):
+        return [conv(b, video, weight), b.matmul(x, x)]
+
+    executable = load(trace(write, sample(1, 2, 3, 3, 3), sample(5, 2, 2, 2, 2), sample(7, 7)))
+    assert executable.arithmetic == Arithmetic(ours=2 * 7**3, torch_only=2 * (5 * 8) * (2 * 8))
+    assert not executable.fallbacks

@@ -1,4 +1,7 @@
-"""The floating-point operations of the torch calls that do nearly all of a model's work."""
+"""Counts the floating-point operations of matmuls, convolutions and attention, which are nearly all of a model's work.
+
+They are counted as torch's `FlopCounterMode` counts them: two for each multiply-add, masked or not.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +13,32 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.node import map_arg
 
-_PRODUCTS = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
-_CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "convolution"}
+from accelshim.compiler.program import Op, Program, Value
+
+# Each name, with the position of its left operand.
+_MATMULS = {
+    **dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "mv", "dot"), 0),
+    **dict.fromkeys(("grouped_matmul", "grouped_mm", "_grouped_mm", "grouped_mm_fallback"), 0),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), 1),
+}
+_CONVOLUTIONS = {"conv", "conv1d", "conv2d", "conv3d", "convolution"}
 _TRANSPOSED = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 _ATTENTION = {"scaled_dot_product_attention", "attention", "attention_kernel"}
+_TRANSPOSED_ARGUMENT = 6  # of aten.convolution
 
 
-def of_call(name: str, args: Sequence[Any], result: torch.Tensor) -> Any:
-    """For the torch function or ATen op `name`; 0 for any but a product, a convolution or attention."""
-    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    if len(tensors) < 2:
+def of_call(name: str, args: Sequence[Any], result: torch.Tensor | Value) -> Any:
+    """For the torch function or ATen op `name`; 0 for any but a matmul, a convolution or attention."""
+    shapes = [arg.shape for arg in args if isinstance(arg, torch.Tensor | Value)]
+    if len(shapes) < 2:
         return 0
-    if name in _PRODUCTS:
-        return 2 * result.numel() * tensors[_PRODUCTS[name]].shape[-1]
+    if name in _MATMULS:
+        return 2 * math.prod(result.shape) * shapes[_MATMULS[name]][-1]
     if name in _CONVOLUTIONS or name in _TRANSPOSED:
-        return 2 * (tensors[0] if name in _TRANSPOSED else result).numel() * math.prod(tensors[1].shape[1:])
+        transposed = name in _TRANSPOSED or (name == "convolution" and args[_TRANSPOSED_ARGUMENT])
+        return 2 * math.prod(shapes[0] if transposed else result.shape) * math.prod(shapes[1][1:])
     if name in _ATTENTION:
-        return 2 * (tensors[0].numel() + result.numel()) * tensors[1].shape[-2]
+        return 2 * (math.prod(shapes[0]) + math.prod(result.shape)) * shapes[1][-2]
     return 0
 
 
@@ -38,3 +50,21 @@ def of_graph(graph: GraphModule) -> int:
             args: Any = map_arg(node.args, lambda arg: arg.meta.get("val"))
             total += of_call(getattr(node.target, "__name__", "").partition(".")[0], args, node.meta["val"])
     return total.node.hint if isinstance(total, torch.SymInt) else total
+
+
+def of_op(op: Op) -> int:
+    """For one op of a program whose sizes are numbers. A `call` counts as the operator that it calls."""
+    if op.kind != "call":
+        return of_call("conv_transpose2d" if op.attrs.get("transposed") else op.kind, op.operands, op.results[0])
+    args = [op.operands[arg[1]] if isinstance(arg, tuple) and arg[:1] == ("%",) else arg for arg in op.attrs["args"]]
+    return of_call(op.attrs["op"].split(".")[1], args, op.results[0]) if op.results else 0
+
+
+def of_program(program: Program) -> int:
+    """For a program whose sizes are numbers, its calls included."""
+    return sum(map(of_op, program.ops))
+
+
+def of_built(program: Program) -> int:
+    """As `of_program`, without the calls, which no target builds."""
+    return sum(of_op(op) for op in program.ops if op.kind != "call")

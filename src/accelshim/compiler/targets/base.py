@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -26,17 +26,28 @@ class Context:
     dump: Callable[[str, str], None] = lambda name, text: None
 
 
+class Arithmetic(NamedTuple):
+    """A program's floating-point operations, by whose kernels do them. Its `call` ops are in none of the three."""
+
+    ours: int = 0  # the target's own kernels
+    torch_faster: int = 0  # torch's, which won a timing race against ours
+    torch_only: int = 0  # torch's, because the target has no such kernel
+
+
 @dataclasses.dataclass(frozen=True)
 class Executable:
     """`run` takes the program's inputs in order, applies its updates, and returns its outputs. Threads may share it.
 
     `library_kernels` counts the torch kernels that the target chose to call. `fallbacks` lists the ops, other than
-    `call`, that it could not build and runs on ATen.
+    `call`, that it could not build and runs on ATen. `fusions` counts, by name, the work that it folded into its
+    kernels. `arithmetic` may be left out by a target that builds every op itself.
     """
 
     run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
     library_kernels: Mapping[str, int] = dataclasses.field(default_factory=dict)
     fallbacks: Sequence[tuple[Origin, str]] = ()
+    fusions: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    arithmetic: Arithmetic | None = None
 
 
 class TargetBase(abc.ABC):

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
+from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Program
-from accelshim.compiler.targets.base import Context, Executable, Target
+from accelshim.compiler.targets.base import Arithmetic, Context, Executable, Target
 from accelshim.compiler.targets.torch_plan import Plan
 
 
@@ -32,4 +33,4 @@ class TorchTarget(Target):
             with torch.no_grad(), torch.autocast(kind, enabled=False) if casting else contextlib.nullcontext():
                 return plan.run(inputs)
 
-        return Executable(run)
+        return Executable(run, arithmetic=Arithmetic(torch_only=arithmetic.of_built(program)))

@@ -7,6 +7,7 @@ goes in the arena. Inputs, outputs and whatever crosses a stage's edge are torch
 from __future__ import annotations
 
 import array
+import collections
 import dataclasses
 import itertools
 import json
@@ -89,6 +90,8 @@ def encode(plan: Plan, kernels: str, loops: Mapping[str, bytes]) -> Binary:
     numbers = {library: binary.add(library) for library in dict.fromkeys(loops.values())}
     binary.header.update(kernels=kernels, slots=slots, stages=entries, literals=binary.add(bytes(literals)))
     binary.header.update(loops={name: numbers[library] for name, library in loops.items()})
+    fusions = (name for step in plan.steps if isinstance(step, NativeStep) for name in step.fusions)
+    binary.header.update(fusions=collections.Counter(fusions))
     return binary
 
 

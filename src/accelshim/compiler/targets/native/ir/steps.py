@@ -73,6 +73,7 @@ class NativeStep:
     writes: list[Buffer]
     label: str
     flops: int = 0
+    fusions: list[str] = dataclasses.field(default_factory=list)  # one name for each op folded into the kernel
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -72,6 +72,7 @@ class Product(Producer):
     """`posts` are the `as_post`s of its epilogue so far, each with its name."""
 
     posts: tuple[tuple[str, list[Word]], ...] = dataclasses.field(default=(), kw_only=True)
+    fusions: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
 
     @abc.abstractmethod
     def matrix(self, view: View) -> list[Word] | None:
@@ -85,7 +86,10 @@ class Product(Producer):
         matrix = [0] * 6 if operand is None else self.matrix(operand)
         if matrix is None or len(self.posts) == _MAX_POSTS:
             return None
-        return dataclasses.replace(self, posts=(*self.posts, (name, [_POSTS.index(name), double(scalar), *matrix])))
+        fusion = {"add": "residual" if matrix[4] else "bias", "mul": "gate", "scale": "scale"}
+        post = (name, [_POSTS.index(name), double(scalar), *matrix])
+        fusions = (*self.fusions, f"epilogue_{fusion.get(name, 'activation')}")
+        return dataclasses.replace(self, posts=(*self.posts, post), fusions=fusions)
 
     def write(self, schedule: Schedule, out: View) -> bool:
         if (matrix := self.matrix(out)) is None:
@@ -93,7 +97,7 @@ class Product(Producer):
         epilogue = [*matrix, len(self.posts), *(word for _, words in self.posts for word in words)]
         kernel, words, sizes, flops = self.step(epilogue + [0] * _POST_WORDS * (_MAX_POSTS - len(self.posts)))
         label = " ".join([kernel, sizes, *(f"+{name}" for name, _ in self.posts)])
-        schedule.steps.append(NativeStep(kernel, words, [out.buffer], label, flops))
+        schedule.steps.append(NativeStep(kernel, words, [out.buffer], label, flops, list(self.fusions)))
         return True
 
 
@@ -182,7 +186,13 @@ def conv(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], res
     head = [*image.shape, filters, *window, *shape[2:], *stride, padding[0] + low[0], padding[1] + low[1], *dilation]
     sizes = " ".join([f"{list(image.shape)} x {list(kernel.shape)}", *notes])
     flops = 2 * math.prod(shape) * channels * math.prod(window)
-    product: Product | None = _Conv([*head, variant, *stage, *tensor4(image), *tensor4(kernel)], sizes, flops)
+    fusions = tuple(f"conv_input_{note}" for note in notes)
+    product: Product | None = _Conv(
+        [*head, variant, *stage, *tensor4(image), *tensor4(kernel)],
+        sizes,
+        flops,
+        fusions=fusions,
+    )
     if bias and product:
         offsets = schedule.plain(schedule.reshape(bias[0], (1, filters, 1, 1)))
         product = product.then("add", operand=offsets.broadcast(shape))

@@ -9,36 +9,22 @@ from collections.abc import Collection, Mapping
 import torch
 
 from accelshim.compiler.program import Op, Program, Value
-from accelshim.compiler.program.ops import COMPOSITES, ELEMENTWISE, VIEWS
-from accelshim.compiler.targets.native.ir.expressions import FLOATS, filled, leaves, literal
+from accelshim.compiler.program.ops import ELEMENTWISE, VIEWS
+from accelshim.compiler.targets.native.ir.expressions import filled, leaves, literal
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
 from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, Plan, TorchStep
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
 from accelshim.compiler.targets.native.ops import elementwise, layers, products
 from accelshim.compiler.targets.native.ops.assembly import Cat, Gather, Overwrite, Pad
+from accelshim.compiler.targets.native.ops.support import has_kernel
 from accelshim.compiler.targets.native.planning.siblings import merge_siblings
 
 LIBRARY = -1  # in place of a variant: torch's kernel
-
-_FLOAT_KERNELS = (COMPOSITES - {"upsample_nearest"}) | {"matmul", "conv"}
 
 
 def make_plan(program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None) -> Plan:
     """`choices` holds, by op number, the variant of our kernel to use, or LIBRARY. The default is variant 0."""
     return _Planner(program, disabled, choices or {}).plan()
-
-
-def has_kernel(op: Op) -> bool:
-    """Whether one of our kernels computes this op, given that loops know its types."""
-    if op.kind in ("argsort", "grouped_matmul"):
-        return False
-    if op.kind not in _FLOAT_KERNELS:
-        return True
-    if op.kind == "conv" and not (products.is_plain_conv(op) or elementwise.is_small_depthwise(op)):
-        return False
-    if op.kind in ("conv", "attention") and 0 in op.operands[0].shape:
-        return False
-    return op.results[0].dtype in FLOATS
 
 
 def _overwrites(op: Op) -> list[tuple[Value, Value]]:

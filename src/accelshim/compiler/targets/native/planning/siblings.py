@@ -47,4 +47,5 @@ def _take(host: NativeStep, step: NativeStep) -> bool:
     host.writes += step.writes
     host.label += " and" + step.label.partition(" x")[2]
     host.flops += step.flops
+    host.fusions += [*step.fusions, "merged_matmuls"]
     return True

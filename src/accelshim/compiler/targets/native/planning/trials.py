@@ -10,7 +10,7 @@ import torch
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.sizes import dense_strides
-from accelshim.compiler.targets.native.planning.planner import has_kernel
+from accelshim.compiler.targets.native.ops.support import has_kernel
 
 _MOST_WEIGHT_BYTES = 16 << 20
 _LEAST_MULTIPLY_ADDS = 1 << 27  # about a millisecond; below it, noise is larger than any difference

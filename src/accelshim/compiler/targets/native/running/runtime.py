@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 
+from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op, Program
 from accelshim.compiler.targets import torch_ops
-from accelshim.compiler.targets.base import Executable
+from accelshim.compiler.targets.base import Arithmetic, Executable
 from accelshim.compiler.targets.native.building.binary import LITERALS, Binary
 from accelshim.compiler.targets.native.building.libraries import open_library
+from accelshim.compiler.targets.native.ops.support import has_kernel
 from accelshim.compiler.targets.native.running import process, profiling
 
 _CPU = torch.device("cpu")
@@ -121,6 +123,7 @@ def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
     stages: list[tuple[Callable[[list[Any], array.array[int]], None], list[Any], list[int]]] = []
     library_kernels: collections.Counter[str] = collections.Counter()
     fallbacks = []
+    torch_faster = torch_only = 0
     for entry in header["stages"]:
         allocations = [(slot, getattr(torch, dtype), numel) for slot, dtype, numel in entry["allocate"]]
         if "op" not in entry:
@@ -133,6 +136,10 @@ def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
             fallbacks.append((op.origin, f"the native target has no {op.kind} for {types}"))
         elif op.kind != "call":
             library_kernels[op.kind] += 1
+        if op.kind != "call" and has_kernel(op):
+            torch_faster += arithmetic.of_op(op)
+        elif op.kind != "call":
+            torch_only += arithmetic.of_op(op)
 
     literals = array.array("q", binary.blobs[header["literals"]])
     layouts = [(value.shape, strides, value.dtype) for value, strides in program.outputs]
@@ -157,4 +164,5 @@ def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
         return outputs
 
     weakref.finalize(run, kernels.as_release)  # the scratch memory may have grown for this program alone
-    return Executable(run, dict(library_kernels), fallbacks)
+    split = Arithmetic(arithmetic.of_built(program) - torch_faster - torch_only, torch_faster, torch_only)
+    return Executable(run, dict(library_kernels), fallbacks, header.get("fusions", {}), split)
