@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from accelshim.adapters.compat.diffusers import onload_device
 from accelshim.base.errors import UnsupportedObjectError
 
 
@@ -72,7 +73,7 @@ def module_device(module: torch.nn.Module) -> torch.device:
 def offload_device(module: torch.nn.Module) -> torch.device | None:
     """The device to which offloading brings a module when it is called; None if it is not offloaded."""
     # Offloading hooks the root, or each child that has weights. Looking no further keeps this cheap for each call.
-    places = (_onload_device(vars(part)) for part in _first_branch(module))
+    places = (onload_device(part) for part in _first_branch(module))
     return next((torch.device(place) for place in places if place is not None), None)
 
 
@@ -95,13 +96,3 @@ def _first_branch(module: torch.nn.Module) -> list[torch.nn.Module]:
     """The modules from the root down to the one that holds the first parameter."""
     path, _ = next(module.named_parameters(), ("", None))
     return list(itertools.accumulate(path.split(".")[:-1], getattr, initial=module))
-
-
-def _onload_device(attributes: dict[str, Any]) -> Any:
-    if (hook := attributes.get("_hf_hook")) is not None:
-        places = (getattr(part, "execution_device", None) for part in getattr(hook, "hooks", [hook]))
-        return next((place for place in places if place is not None), None)
-    if (registry := attributes.get("_diffusers_hook")) is not None:
-        group = registry.get_hook("group_offloading")
-        return group and group.config.onload_device
-    return None

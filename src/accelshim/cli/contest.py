@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from accelshim.adapters.compat.diffusers import repeated_blocks
+
 _SETTLE_SECONDS = 0.02  # a thread pool spins for a while after its work, and would slow the next contender's
 
 
@@ -66,8 +68,7 @@ def twin(model: torch.nn.Module) -> torch.nn.Module:
 
 def compile_with_inductor(model: torch.nn.Module) -> None:
     """Stock `torch.compile`, as diffusers advises it: by repeated block where there is one, else the whole model."""
-    declared = getattr(model, "_repeated_blocks", None) or ()
-    blocks = [module for module in model.modules() if type(module).__name__ in declared]
+    blocks = [module for module in model.modules() if type(module).__name__ in repeated_blocks(model)]
     lists = [child for child in model.children() if isinstance(child, torch.nn.ModuleList)]
     if not blocks and all(len({type(block) for block in members}) == 1 for members in lists):
         blocks = [block for members in lists for block in members]

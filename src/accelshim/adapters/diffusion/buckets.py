@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from accelshim._torch_private import modules as private
+from accelshim.adapters.compat.diffusers import accelerate_hook
 from accelshim.adapters.stock import is_stock
 from accelshim.base.options import Buckets, Options
 from accelshim.base.report import Ledger
@@ -167,7 +168,7 @@ def _require_stock(model: torch.nn.Module) -> None:
             # Perturbed-attention guidance treats the parts of a batch differently.
             if part is not None and (not is_stock(part, method, _STOCK) or type(part).__name__.startswith("PAG")):
                 raise _NotPaddedError(f"{where} runs {type(part).__name__}, which could see the padding")
-        offloaded = module is model and "_hf_hook" in vars(module)
+        offloaded = module is model and accelerate_hook(module) is not None
         if private.hooks(module) or ("forward" in vars(module) and not offloaded):
             raise _NotPaddedError(f"{where} has a hook, which would see the padding")
         if module.training and isinstance(module, torch.nn.Dropout | torch.nn.BatchNorm2d) and getattr(module, "p", 1):

@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from accelshim.adapters.base import Subject
+from accelshim.adapters.compat.diffusers import SDPA_BACKENDS, attention_dispatch
 from accelshim.adapters.repairs.calls import Call, Repair
 from accelshim.base.errors import UnavailableError, unknown_choice
 from accelshim.devices import Device, attention
@@ -25,8 +26,7 @@ def select_kernel(name: str, device: DeviceLike) -> attention.Kernel:
 
 
 def _bridge(name: str) -> None:
-    from diffusers.models import attention_dispatch as dispatch
-
+    dispatch = attention_dispatch()
     backends = {_BRIDGE + backend.value: backend for backend in dispatch.AttentionBackendName}
     if name not in backends:
         raise unknown_choice("attention kernel", name, backends)
@@ -36,9 +36,7 @@ def _bridge(name: str) -> None:
             pass
 
     def kernel(*tensors: torch.Tensor, attn_mask: torch.Tensor | None, **options: Any) -> torch.Tensor:
-        # Some back ends drop a mask or the causal flag without a word; only PyTorch's own are known not to.
-        native = backends[name].value in ("native", "_native_math", "_native_efficient", "_native_cudnn")
-        if not native and (attn_mask is not None or options["is_causal"]):
+        if backends[name].value not in SDPA_BACKENDS and (attn_mask is not None or options["is_causal"]):
             return NotImplemented
         query, key, value = (tensor.transpose(1, 2) for tensor in tensors)  # it takes the sequence before the heads
         out = dispatch.dispatch_attention_fn(query, key, value, attn_mask, **options, backend=backends[name])

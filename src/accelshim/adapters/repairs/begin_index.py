@@ -26,13 +26,13 @@ def _skip(subject: Subject, device: Device) -> str | None:
 def _begin(call: Call) -> None:
     for cls in {type(scheduler) for scheduler in schedulers(call.target)}:
         if hasattr(cls, "set_begin_index"):
-            call.intercept(cls, "scale_model_input", _guard)
-            call.intercept(cls, "step", _guard)
+            call.intercept(cls, "scale_model_input", _from_index_zero, optional=True)
+            call.intercept(cls, "step", _from_index_zero)
         else:
             call.exits.enter_context(_lend_method(cls, call))
 
 
-def _guard(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _from_index_zero(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
     unset = getattr(scheduler, "begin_index", 0) is None and getattr(scheduler, "step_index", 0) is None
     if not unset or not any(_is_first_timestep(value, scheduler.timesteps) for value in (*args, *kwargs.values())):
         return original(scheduler, *args, **kwargs)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from accelshim.adapters.base import Adapter, Subject, Undo, subjects
-from accelshim.adapters.components import components, execution_device, find_kind
+from accelshim.adapters.components import Kind, components, execution_device, find_kind
 from accelshim.adapters.interception import Around, intercept
 from accelshim.adapters.repairs.eager_mode import EagerRepairs
 from accelshim.base.errors import AccelError
@@ -62,14 +62,22 @@ class Call:
         self.mode = EagerRepairs(place, subject.ledger)
         self.exits = contextlib.ExitStack()
 
-    def intercept(self, cls: type, name: str, around: Around) -> None:
-        """Run `around` in place of a method of `cls`, if it has one, for what this call does and no other."""
+    def intercept(self, cls: type, name: str, around: Around, optional: bool = False) -> None:
+        """Run `around` in place of a method of `cls`, during this call only. An `optional` method may be absent."""
 
         def scoped(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs) if current_call() is self else original(*args, **kwargs)
 
-        if inspect.isfunction(inspect.getattr_static(cls, name, None)):
+        if _can_wrap(self.subject, cls, name, optional):
             self.exits.callback(intercept(cls, name, scoped))
+
+
+def _can_wrap(subject: Subject, cls: type, name: str, optional: bool) -> bool:
+    method = inspect.getattr_static(cls, name, None)
+    if not inspect.isfunction(method) and not (method is None and optional):
+        why = "there is no such method" if method is None else f"it is a {type(method).__name__}, not a plain method"
+        subject.ledger.note(f"{cls.__name__}.{name}", f"the device adapters could not wrap it: {why}")
+    return inspect.isfunction(method)
 
 
 _call: PerThread[Call | None] = PerThread(None)
@@ -92,10 +100,11 @@ class _Repairs:
         """Take in the object and the components that it has now."""
         obj = self.subject.obj
         for member in (obj, *components(obj).values()):
-            if member not in self.members and find_kind(member) is not None:
+            if member not in self.members and (kind := find_kind(member)) is not None:
                 self.members.add(member)
+                expected = ("__call__",) if kind is Kind.TRANSFORMERS_PIPELINE else ("__call__", "to")
                 for name in (*_RUNS, *_MOVES):
-                    if inspect.isfunction(inspect.getattr_static(type(member), name, None)):
+                    if _can_wrap(self.subject, type(member), name, optional=name not in expected):
                         self.undos.append(intercept(type(member), name, _move if name in _MOVES else _run))
 
     def needed(self, place: torch.device, record: bool, moving: bool = False) -> list[Repair]:

@@ -5,12 +5,12 @@ It is the operators that are redirected, so it does not matter how a pipeline or
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
 
 from accelshim.adapters.base import Subject
+from accelshim.adapters.compat.diffusers import brownian_tree
 from accelshim.adapters.repairs.calls import Call, Repair
 from accelshim.adapters.repairs.eager_mode import CPU, Args, Kwargs, Proceed, convert, place_of, run_on_host
 from accelshim.devices import Device
@@ -38,9 +38,9 @@ def _begin(call: Call) -> None:
     call.mode.functions |= _FUNCTIONS | _FILLS | _LIKES
     call.mode.rules.append(_draw_on_host)
     # The SDE solvers make generators of their own, on the device of the sample that their Brownian tree is given.
-    if (sde := sys.modules.get("diffusers.schedulers.scheduling_dpmsolver_sde")) is not None:
-        call.intercept(sde.BatchedBrownianTree, "__init__", _tree_on_host)
-        call.intercept(sde.BatchedBrownianTree, "__call__", lambda draw, *args: draw(*args).to(call.place))
+    if (tree := brownian_tree()) is not None:
+        call.intercept(tree, "__init__", _tree_on_host)
+        call.intercept(tree, "__call__", lambda draw, *args: draw(*args).to(call.place))
 
 
 def _tree_on_host(original: Any, tree: Any, sample: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:

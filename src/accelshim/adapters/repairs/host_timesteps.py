@@ -49,7 +49,7 @@ def _begin(call: Call) -> None:
     call.mode.rules.append(functools.partial(_place_operands, call.mode))
     for cls in {type(scheduler) for scheduler in schedulers(call.target)}:
         for name in _SCHEDULER_METHODS:
-            call.intercept(cls, name, functools.partial(_in_scheduler, call.mode))
+            call.intercept(cls, name, functools.partial(_in_scheduler, call.mode), optional=name != "set_timesteps")
     for cls in {type(part) for part in components(call.target).values() if find_kind(part) is Kind.DIFFUSERS_MODEL}:
         call.intercept(cls, "__call__", functools.partial(_send_timestep, call.device))
 

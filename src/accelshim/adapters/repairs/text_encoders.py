@@ -35,7 +35,9 @@ def _begin(call: Call) -> None:
     for cls in {type(encoder) for encoder in encoders}:
         call.intercept(cls, "to", functools.partial(_stay, encoders))
         for name in ("__call__", "generate"):
-            call.intercept(cls, name, functools.partial(_encode_on_host, encoders, call.place))
+            call.intercept(
+                cls, name, functools.partial(_encode_on_host, encoders, call.place), optional=name != "__call__"
+            )
 
 
 def _stay(encoders: list[Any], original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:

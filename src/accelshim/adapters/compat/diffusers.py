@@ -1,0 +1,41 @@
+"""The private names of diffusers and of accelerate's hooks. Importing this file imports neither library."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import torch
+
+# The attention back ends that are torch's own SDPA. Some others drop a mask or the causal flag silently.
+SDPA_BACKENDS = ("native", "_native_math", "_native_efficient", "_native_cudnn")
+
+
+def attention_dispatch() -> Any:
+    return importlib.import_module("diffusers.models.attention_dispatch")
+
+
+def brownian_tree() -> type | None:
+    """The class that draws the SDE schedulers' noise; None if no such scheduler has been imported."""
+    module = sys.modules.get("diffusers.schedulers.scheduling_dpmsolver_sde")
+    return module and module.BatchedBrownianTree
+
+
+def repeated_blocks(model: torch.nn.Module) -> list[str]:
+    """The class names that `compile_repeated_blocks` compiles."""
+    return getattr(model, "_repeated_blocks", None) or []
+
+
+def accelerate_hook(module: torch.nn.Module) -> Any:
+    return vars(module).get("_hf_hook")
+
+
+def onload_device(module: torch.nn.Module) -> torch.device | str | int | None:
+    """The device to which this module's own offloading hook brings it, if it has such a hook."""
+    if (hook := accelerate_hook(module)) is not None:
+        places = (getattr(part, "execution_device", None) for part in getattr(hook, "hooks", [hook]))
+        return next((place for place in places if place is not None), None)
+    registry = vars(module).get("_diffusers_hook")
+    group = registry and registry.get_hook("group_offloading")
+    return group and group.config.onload_device
