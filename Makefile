@@ -13,7 +13,7 @@ help:
 	@echo "make lint           ruff, mypy and the import rules"
 	@echo "make sanitize       the C kernels and generated code under AddressSanitizer"
 	@echo "make patches-check  each upstream patch against stock, accelshim and a patched copy"
-	@echo "make bench          eager, Inductor, OpenVINO and accelshim; writes the table and chart in docs/"
+	@echo "make bench          eager, Inductor, OpenVINO and accelshim; rewrites the tables of docs/benchmarks.md"
 
 # Each stamp is written after its install, so one that was cut short is taken up again.
 $(VENV)/.base:

@@ -1,22 +1,18 @@
-"""One denoiser step under eager, Inductor, OpenVINO and accelshim. Writes a table and a chart.
+"""One denoiser step under eager, Inductor, OpenVINO and accelshim. Rewrites the tables of docs/benchmarks.md.
 
     python -m benchmarks.denoisers                                   # the goal rows against every peer
     python -m benchmarks.denoisers held-out --peers --starts         # eager and accelshim alone, steps only
     python -m benchmarks.denoisers --fill-caches                     # compile the peers now, and time nothing
 
-Results are saved after each row, and merged with those that an earlier run on this machine left.
+Results are saved after each row in this machine's own file, and merged with those of its earlier runs.
 """
 
 from __future__ import annotations
 
 import argparse
 import concurrent.futures
-import importlib.metadata
 import importlib.util
-import json
 import multiprocessing
-import platform
-import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,10 +20,9 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
-import torch
 
 from accelshim.cli.pipeline import positive
-from benchmarks import measurements, publish, workloads
+from benchmarks import measurements, publish, record, workloads
 from benchmarks.contenders import CONTENDERS
 
 GROUPS = {"goals": workloads.GOALS, "held-out": workloads.HELD_OUT, "large": workloads.LARGE}
@@ -37,19 +32,6 @@ PEERS = [name for name in CONTENDERS if name not in ("eager", "accelshim")]
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def describe_machine() -> dict[str, Any]:
-    info = Path("/proc/cpuinfo")
-    text = info.read_text() if info.exists() else ""
-    name = re.search(r"model name\s*: (.*)", text)
-    packages = [package for package in ("torch", "diffusers", "openvino") if importlib.util.find_spec(package)]
-    return {
-        "cpu": name[1] if name else platform.processor() or platform.machine(),
-        "vectors": torch.backends.cpu.get_cpu_capability() + " with bf16" * ("bf16" in text),
-        "threads": torch.get_num_threads(),
-        "versions": {package: importlib.metadata.version(package) for package in packages},
-    }
 
 
 def measure_row(row: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -88,9 +70,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=positive, default=11, help="default: %(default)s")
     add("--starts-only", dest="rounds", action="store_const", const=0, help="time no steps")
     add("--fill-caches", action="store_true", help="compile the peers into --cache and stop")
-    add("--publish-only", action="store_true", help="write the table and the chart from the saved results")
+    add("--publish-only", action="store_true", help="write the tables and the charts from the saved results")
     add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
-    add("--out", type=Path, default=Path(__file__).parents[1] / "docs", help="default: docs/")
+    add(
+        "--out",
+        type=Path,
+        default=record.RESULTS,
+        help="another folder gets a page of its own (default: benchmarks/results/)",
+    )
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in rows]:
         parser.error(f"unknown row {unknown[0]!r}; choose from {', '.join(rows)}")
@@ -110,14 +97,17 @@ def main() -> int:
                 in_fresh_process(measurements.fill_cache, row, name, args.cache)
         return 0
 
-    path = args.out / f"{publish.NAME}.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
-    if args.publish_only and not results:
-        raise SystemExit(f"There are no results in {path} to publish.")
-    if not args.publish_only and results.get("machine") != describe_machine():
-        results = {"machine": describe_machine(), "rows": {}}  # figures of two machines never share a table
+    if args.publish_only:
+        if not (machines := record.stored(args.out)):
+            raise SystemExit(f"There are no results in {args.out} to publish.")
+        for path, results in machines.items():
+            publish.chart(results, path.with_suffix(".png"))
+        print(f"Wrote {publish.write(args.out)}")
+        return 0
+
+    here = record.Record(args.out, "denoisers", ["torch", "diffusers", "openvino"])
     failed = False
-    for row in [] if args.publish_only else args.rows:
+    for row in args.rows:
         began = time.perf_counter()
         try:
             found = measure_row(row, args)
@@ -126,12 +116,12 @@ def main() -> int:
             failed = True
             continue
         failed |= "failed" in found.get("contenders", {}).get("accelshim", {})
-        results["rows"][row] = merged(results["rows"].get(row, {}), found)
-        args.out.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(results, indent=1) + "\n")
+        here.rows[row] = merged(here.rows.get(row, {}), found)
+        here.save()
         print(f"{row} ({time.perf_counter() - began:.0f} s): {publish.one_line(found)}", flush=True)
-    if results["rows"]:
-        print(publish.write(results, args.out).read_text(encoding="utf-8"))
+    if here.rows:
+        publish.chart(here.data, here.path.with_suffix(".png"))
+        print(f"Wrote {here.path} and {publish.write(args.out)}")
     return int(failed)
 
 

@@ -1,12 +1,11 @@
 """Whole `generate` calls: eager, Inductor, llama.cpp and accelshim, interleaved. `python -m benchmarks.generate`
 
-It writes docs/generate-speed.md. Rows that are not run keep their earlier figures, if those are of this machine.
+It rewrites its tables in docs/benchmarks.md. Rows that are not run keep their earlier figures.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import re
 import tempfile
@@ -23,15 +22,16 @@ from accelshim import enable_accel
 from accelshim.cli.contest import interleave, timed, twin
 from accelshim.cli.pipeline import positive
 from accelshim.compiler.targets import native
-from benchmarks import llama_cpp_peer, machine
-from benchmarks.denoisers import describe_machine, in_fresh_process
-from benchmarks.publish import table
+from benchmarks import llama_cpp_peer, machine, record
+from benchmarks.denoisers import in_fresh_process
+from benchmarks.publish import spread_of
+from benchmarks.record import table
 
-NAME = "generate-speed"
 NEW_TOKENS = 64
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 PEERS = ("Inductor", "llama.cpp")
 _TEXT = "The keeper climbed the stairs of the lighthouse every evening, and "
+_OUTSIDE = "outside kernels"
 _STATUS = Path("/proc/self/status")
 
 
@@ -91,18 +91,17 @@ def contest(row: Row, peers: list[str], cache: Path, rounds: int) -> dict[str, A
     }
 
 
-def _profile(model: Any, ids: torch.Tensor) -> dict[str, float]:
-    """Milliseconds: all up to the first token, and then each kind of kernel in a later one."""
-    first, whole = (call(model, ids, count, cache_implementation="static") for count in (1, NEW_TOKENS))
-    until_first, until_last = (min(timed(run)[1] for _ in range(3)) for run in (first, whole))
-    kinds = []
-    for run in (first, whole):
+def _profile(model: Any, ids: torch.Tensor) -> dict[str, Any]:
+    """Milliseconds up to the first token, for a later token, and for its parts. One call gives a time and its parts."""
+
+    def parts(count: int) -> dict[str, float]:
         with native.profile() as profile:
-            run()
-        kinds.append(profile.seconds)
-    later = {kind: (seconds - kinds[0].get(kind, 0)) / (NEW_TOKENS - 1) for kind, seconds in kinds[1].items()}
-    token = (until_last - until_first) / (NEW_TOKENS - 1)
-    return {name: 1000 * seconds for name, seconds in {"first": until_first, "token": token, **later}.items()}
+            seconds = timed(call(model, ids, count, cache_implementation="static"))[1]
+        return {**profile.seconds, _OUTSIDE: seconds - sum(profile.seconds.values())}
+
+    first, whole = (min((parts(count) for _ in range(3)), key=lambda p: sum(p.values())) for count in (1, NEW_TOKENS))
+    later = {kind: 1000 * (seconds - first.get(kind, 0)) / (NEW_TOKENS - 1) for kind, seconds in whole.items()}
+    return {"first": 1000 * sum(first.values()), "token": sum(later.values()), "parts": later}
 
 
 def start(row: Row, cache: str | None) -> dict[str, float | None]:
@@ -123,48 +122,41 @@ def starts(row: Row) -> dict[str, Any]:
         return {state: in_fresh_process(start, row, folder) for state, folder in states}
 
 
-def page(results: dict[str, Any]) -> str:
-    rows = {name: results["rows"][name] for name in ROWS if name in results["rows"]}
+def write_page(folder: Path) -> Path:
     speeds, tokens, firsts = [], [], []
-    for name, found in rows.items():
-        row, seconds, spent = ROWS[name], found["seconds"], dict(found["profile"])
+    for label, name, found in record.rows_of(folder, "generate", ROWS):
+        row, seconds, spent = ROWS[name], found["seconds"], found["profile"]
         rates = [f"{row.batch * NEW_TOKENS / median(seconds[who]):.0f}" for who in ("eager", "accelshim")]
-        speeds.append([name, str(row.prompt), *rates, *(_speed_up(seconds, who) for who in (*PEERS, "accelshim"))])
-        first, token = spent.pop("first"), spent.pop("token")
-        share = 1000 * found["weights_gb"] / token / found["read_gb_per_s"]
-        spent["Python"] = token - sum(spent.values())
-        parts = ", ".join(f"{kind} {ms:.2f}" for kind, ms in sorted(spent.items(), key=lambda p: -p[1]) if ms >= 0.01)
-        tokens.append([name, f"{first:.0f}", f"{token:.2f}", parts, f"{found['read_gb_per_s']:.0f}", f"{share:.0%}"])
+        speeds.append(
+            [label, name, str(row.prompt), *rates, *(_speed_up(seconds, who) for who in (*PEERS, "accelshim"))]
+        )
+        share = 1000 * found["weights_gb"] / spent["token"] / found["read_gb_per_s"]
+        times = [f"{spent['first']:.0f}", f"{spent['token']:.2f}", _parts(spent["parts"])]
+        tokens.append([label, name, *times, f"{found['read_gb_per_s']:.0f}", f"{share:.0%}"])
         for state, start in found.get("starts", {}).items():
             peak, eager = start["peak_mb"], found["starts"]["eager"]["peak_mb"]
             memory = f"{peak:.0f} MB, {peak / eager:.2f}x" if peak else ""
-            firsts.append([name, state, f"{start['extra_seconds']:.1f} s", memory])
-    info = results["machine"]
-    versions = ", ".join(f"{package} {version}" for package, version in info["versions"].items())
-    parts = [
-        "# Speed of generate",
-        f"`python -m benchmarks.generate` writes this page from [{NAME}.json]({NAME}.json).\n"
-        f"Machine: {info['cpu']}, {info['vectors']}, {info['threads']} threads; {versions}.",
-        "## Whole calls",
-        f"{NEW_TOKENS} new tokens, greedy, prompt included; the last two rows are SmolLM2 in bf16. Speed-ups are over\n"
-        "eager in the same dtype with its default cache: the median of interleaved rounds, with the range.\n"
-        "Inductor is transformers' own compile. llama.cpp is built for this CPU, and runs model steps alone.",
-        table(["Row", "Prompt", "Eager, tokens/s", "accelshim, tokens/s", *PEERS, "accelshim"], speeds),
-        "## Where accelshim's time goes",
-        "In milliseconds. Python is what the kernels leave of a token. The share is the weights' size over the whole\n"
-        "time of a token, beside the read bandwidth measured in the same run.",
-        table(["Row", "To the first token", "A later token", "Of which", "Read, GB/s", "Share"], tokens),
-        "## First call and memory",
-        "From fresh processes: `enable_accel` and the first call, less a later call. Cold is an empty cache, kernel\n"
-        "builds included, and warm is the cache that it left. Memory is the peak of the process.",
-        table(["Row", "Start", "Extra time", "Peak memory"], firsts),
-    ]
-    return "\n\n".join(parts if firsts else parts[:-3]) + "\n"
+            firsts.append([label, name, state, f"{start['extra_seconds']:.1f} s", memory])
+    sections = {
+        "generate-calls": (["Prompt", "Eager, tokens/s", "accelshim, tokens/s", *PEERS, "accelshim"], speeds),
+        "generate-tokens": (["To the first token", "A later token", "Of which", "Read, GB/s", "Share"], tokens),
+        "generate-starts": (["Start", "Extra time", "Peak memory"], firsts),
+    }
+    tables = {name: table(["Machine", "Row", *header], lines) for name, (header, lines) in sections.items()}
+    return record.rewrite_page(folder, tables)
+
+
+def _parts(parts: dict[str, float]) -> str:
+    """Kernel times with no rest beside them come from another call than the token's time: only their shares hold."""
+    ordered, total = sorted(parts.items(), key=lambda part: -part[1]), sum(parts.values())
+    if _OUTSIDE in parts:
+        return ", ".join(f"{kind} {ms:.2f}" for kind, ms in ordered if abs(ms) >= 0.005)
+    return ", ".join(f"{kind} {ms / total:.0%}" for kind, ms in ordered if ms >= 0.005 * total) + " †"
 
 
 def _speed_up(seconds: dict[str, list[float]], who: str) -> str:
     ratios = [eager / theirs for eager, theirs in zip(seconds["eager"], seconds.get(who, ()), strict=False)]
-    return f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})" if ratios else "not run"
+    return spread_of(ratios) if ratios else "not run"
 
 
 def main() -> None:
@@ -175,29 +167,27 @@ def main() -> None:
     add("--rounds", type=positive, default=5, help="default: %(default)s")
     add("--no-starts", action="store_true", help="leave out the first calls in fresh processes")
     add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
-    add("--out", type=Path, default=Path(__file__).parents[1] / "docs", help="default: docs/")
+    add("--out", type=Path, default=record.RESULTS, help="default: benchmarks/results/")
+    add("--publish-only", action="store_true", help="write the tables from the saved results")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"unknown row {min(unknown)!r}; choose from {', '.join(ROWS)}")
+    if args.publish_only:
+        print(f"Wrote {write_page(args.out)}")
+        return
     if "llama.cpp" in args.peers and (package := llama_cpp_peer.missing()):
         print(f"Skipping llama.cpp: {package} is not installed. benchmarks/llama_cpp_peer.py says how to build it.")
         args.peers.remove("llama.cpp")
 
-    path, here = args.out / f"{NAME}.json", describe_machine()
-    here["versions"] = {"torch": torch.__version__, "transformers": transformers.__version__}
-    results = json.loads(path.read_text()) if path.exists() else {}
-    if results.get("machine") != here:
-        results = {"machine": here, "rows": {}}
-    args.out.mkdir(parents=True, exist_ok=True)
+    here = record.Record(args.out, "generate", ["torch", "transformers"])
     for name in args.rows or ROWS:
-        row, found = ROWS[name], results["rows"].setdefault(name, {})
+        row, found = ROWS[name], here.rows.setdefault(name, {})
         found |= in_fresh_process(contest, row, [p for p in row.peers if p in args.peers], args.cache, args.rounds)
         if name in STARTS and not args.no_starts:
             found["starts"] = starts(row)
         print(name, *(f"{who} {_speed_up(found['seconds'], who)}" for who in list(found["seconds"])[1:]), flush=True)
-        path.write_text(json.dumps(results, indent=1) + "\n")
-        path.with_suffix(".md").write_text(page(results), encoding="utf-8")
-    print(page(results))
+        here.save()
+    print(f"Wrote {here.path} and {write_page(args.out)}")
 
 
 if __name__ == "__main__":

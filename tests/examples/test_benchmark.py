@@ -1,6 +1,13 @@
-import json
+import shutil
 
-from benchmarks import denoisers, measurements, publish, workloads
+from benchmarks import denoisers, generate, measurements, publish, record, workloads
+
+
+def published(folder, rows):
+    here = record.Record(folder, "denoisers", ["torch"])
+    here.rows.update(rows)
+    here.save()
+    return publish.write(folder).read_text(encoding="utf-8")
 
 
 def test_the_benchmark_measures_a_row_and_a_later_run_merges_with_it(tmp_path, monkeypatch):
@@ -10,13 +17,14 @@ def test_the_benchmark_measures_a_row_and_a_later_run_merges_with_it(tmp_path, m
         places = ["--out", str(tmp_path), "--cache", str(tmp_path / "cache")]
         monkeypatch.setattr("sys.argv", ["denoisers", "smoke", "--peers", *places, *words])
         assert denoisers.main() == 0
-        return json.loads((tmp_path / f"{publish.NAME}.json").read_text())["rows"]["smoke"]
+        [(_, _, row)] = record.rows_of(tmp_path, "denoisers", ["smoke"])
+        return row
 
     first = bench("--starts", "--rounds", "2")
     assert first["contenders"]["accelshim"]["error"] < 1e-4
     assert len(first["contenders"]["accelshim"]["speed_ups"]) == 2
     assert first["kernel_seconds"]["matmul"] > 0
-    assert (tmp_path / f"{publish.NAME}.png").exists()
+    assert list(tmp_path.glob("*.png"))
 
     second = bench("--starts", "eager", "--starts-only")
     assert second["contenders"] == first["contenders"]
@@ -40,8 +48,8 @@ def test_a_large_row_is_timed_beside_its_small_one(tmp_path, monkeypatch):
         return {"starts": {"accelshim": {"cold": {"first_seconds": 2, "later_seconds": 1, "peak_mb": peak}}}}
 
     row["growth"] |= {"arithmetic": 12, "time": [9, 11]}
-    results = {"machine": denoisers.describe_machine(), "rows": {"smoke": starts(200), "smoke-10x": row | starts(300)}}
-    assert "| smoke-10x | 12.0x | 10.0x (9.0-11.0) | 1.5x |" in publish.write(results, tmp_path).read_text("utf-8")
+    page = published(tmp_path, {"smoke": starts(200), "smoke-10x": row | starts(300)})
+    assert "| smoke-10x | 12.0x | 10.0x (9.0-11.0) | 1.5x |" in page
 
 
 def test_the_page_owns_up_to_a_loss_a_failure_and_an_older_figure(tmp_path):
@@ -58,8 +66,36 @@ def test_the_page_owns_up_to_a_loss_a_failure_and_an_older_figure(tmp_path):
         **{"gflop": 80, "fma_peak_gflops": 128, "read_gb_per_s": 20, "kernel_seconds": {"matmul": 3, "copy": 1}},
         **{"kernel_gflop": {"matmul": 288}, "compiled_share": 0.99},
     }
-    results = {"machine": denoisers.describe_machine(), "rows": {"pixart": denoisers.merged(old, new)}}
-    page = publish.write(results, tmp_path).read_text(encoding="utf-8")
+    page = published(tmp_path, {"pixart": denoisers.merged(old, new)})
     assert "| pixart | 80 | 1.00 s | failed | not run | 1.50x (1.50-1.50) † | 0.80x (0.80-0.80) |" in page
     assert "accelshim is slower than eager" in page
     assert "| pixart | 128 | 20 | 64 (50%) | 96 (75%) | 99.0% | matmul 75%, copy 25% |" in page
+
+
+def test_another_cpu_of_the_same_name_adds_to_the_results(tmp_path, monkeypatch):
+    shutil.copytree(record.RESULTS, tmp_path, dirs_exist_ok=True)
+    before = record.stored(tmp_path)
+    row = next(iter(before.values()))["denoisers"]["rows"]["pixart"]
+    for model in ("901", "902", "901"):
+        machine = {"cpu": "AMD EPYC", "family": "25", "model": model, "extensions": ["avx2"], "threads": 2}
+        monkeypatch.setattr(record, "describe_machine", machine.copy)
+        page = published(tmp_path, {"pixart": row})
+    after = record.stored(tmp_path)
+    assert len(after) == len(before) + 2 and all(after[path] == data for path, data in before.items())
+    assert all(
+        f"| {label} | pixart | 88 |" in page for label in ("Zen 4", "Zen 5", "AMD EPYC 25/901", "AMD EPYC 25/902")
+    )
+
+
+def test_the_manual_shows_the_stored_results(tmp_path, monkeypatch):
+    page = shutil.copytree(record.RESULTS, tmp_path / "benchmarks/results").parents[1] / "docs/benchmarks.md"
+    page.parent.mkdir()
+    page.write_bytes(committed := record._MANUAL.read_bytes())
+    monkeypatch.setattr(record, "RESULTS", tmp_path / "benchmarks/results")
+    monkeypatch.setattr(record, "_MANUAL", page)
+    assert publish.write(record.RESULTS) == generate.write_page(record.RESULTS) == page
+    assert page.read_bytes() == committed
+
+
+def test_a_negative_rest_of_a_token_is_shown():
+    assert generate._parts({"matmul": 3, "outside kernels": -0.5}) == "matmul 3.00, outside kernels -0.50"

@@ -40,4 +40,4 @@ def test_a_target_added_by_entry_point(plugin, monkeypatch):
 
 
 def test_the_manual_shows_a_real_program():
-    assert example().text in (ROOT / "docs/targets.md").read_text()
+    assert example().text in (ROOT / "docs/compiler/targets.md").read_text()

@@ -1,4 +1,4 @@
-"""An exported package: the traces, programs and binaries of some calls, in one zip file. docs/export.md has the format.
+"""An exported package: the traces, programs and binaries of some calls, in a zip file. docs/serving.md has the format.
 
 Packages outlive releases. A change to this file, to a trace's record or to the stored form of a program needs a new
 format number and a reader for the old one; the tests keep a package of each format.

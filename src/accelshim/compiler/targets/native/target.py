@@ -20,7 +20,7 @@ from accelshim.compiler.targets.native.running import runtime
 
 
 class NativeTarget(Target):
-    """Generated C and our own kernels, on the CPU. docs/native.md explains it."""
+    """Generated C and our own kernels, on the CPU. docs/compiler/native.md explains it."""
 
     name = "native"
     switches = (
