@@ -75,7 +75,7 @@ def test_another_version(restart, monkeypatch, library, said):
 
 
 def test_a_mask_that_became_none(restart):
-    assert "encoder_attention_mask" in notes(restart(step).ours)
+    assert "encoder_attention_mask is now None" in notes(restart(step).ours)
 
 
 def test_another_processor_class(restart):

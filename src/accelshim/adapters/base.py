@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
-from accelshim.base.report import Ledger
 
 T = TypeVar("T")
 Undo = Callable[[], None]

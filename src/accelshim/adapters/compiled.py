@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -19,8 +20,8 @@ from accelshim.adapters import interception
 from accelshim.adapters.base import Adapter, Subject, Undo, subject_of
 from accelshim.adapters.components import Kind, components, find_kind, kind_of
 from accelshim.adapters.diffusion.buckets import Bucketing
+from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
-from accelshim.base.report import Ledger
 from accelshim.compiler.backend import Compiler
 from accelshim.dispatch.intercept import compiled_by_user, intercept
 from accelshim.dispatch.model_state import ModelState
@@ -56,7 +57,7 @@ class _Installation:
             self.undo()
             del _installations[model]
             return
-        state = ModelState(Compiler(claim.options, Ledger()))
+        state = ModelState(Compiler(claim.options, Ledger(claim.where)), _identity(model))
         self.undo()
         self.options, self.ledger, self.state = claim.options, state.compiler.ledger, weakref.ref(state)
         self.undo = claim.install(model, claim.where, state)
@@ -88,7 +89,15 @@ class _Claims:
 
 
 def ledgers(obj: Any) -> list[Ledger]:
-    return [installation.ledger for installation in _of(obj)]
+    """Those of the object's compiled models, the main one first: a pipeline's denoiser, and its image decoder last."""
+    found = [installation.ledger for installation in _of(obj)]
+    return sorted(found, key=lambda ledger: (ledger.name.endswith(".decoder"), -sum(list(ledger.flops.values()))))
+
+
+def not_compiled(obj: Any) -> list[str]:
+    """The names of a pipeline's components of which nothing is compiled."""
+    compiled = {where.partition(".")[0] for where, _ in _models(obj).values()}
+    return [name for name in components(obj) if name and name not in compiled]
 
 
 def models(obj: Any) -> list[ModelState]:
@@ -97,16 +106,18 @@ def models(obj: Any) -> list[ModelState]:
 
 
 def _of(obj: Any) -> list[_Installation]:
-    return [_installations[model] for model in _models(obj, Ledger()) if model in _installations]
+    return [_installations[model] for model in _models(obj) if model in _installations]
 
 
-def _models(obj: Any, ledger: Ledger) -> dict[torch.nn.Module, tuple[str, Installer]]:
+def _models(
+    obj: Any, note: Callable[[str, str], None] = lambda *_: None
+) -> dict[torch.nn.Module, tuple[str, Installer]]:
     """Denoisers, conditioning models and image decoders; and a transformers model, unless it only serves a pipeline."""
     found: dict[torch.nn.Module, tuple[str, Installer]] = {}
     for name, module in components(obj).items():
         where, kind = name or type(module).__name__, find_kind(module)
         if compiled_by_user(module):
-            ledger.note(where, "left alone: it has been through torch.compile")
+            note(where, "left alone: it has been through torch.compile")
         elif kind is Kind.TRANSFORMERS_MODEL and kind_of(obj) is not Kind.DIFFUSERS_PIPELINE:
             found[module] = where, _compile_generate if hasattr(module, "generate") else compile_regions
         elif kind is Kind.DIFFUSERS_MODEL and not hasattr(module, "decode"):
@@ -116,7 +127,7 @@ def _models(obj: Any, ledger: Ledger) -> dict[torch.nn.Module, tuple[str, Instal
             if isinstance(decoder, torch.nn.Module) and not _is_video(decoder) and not compiled_by_user(decoder):
                 found[decoder] = f"{where}.decoder", _compile_in_buckets
             else:
-                ledger.note(where, "left eager: of the autoencoders, only image decoders are compiled")
+                note(where, "left eager: of the autoencoders, only image decoders are compiled")
     return found
 
 
@@ -135,13 +146,23 @@ def _compile_generate(model: torch.nn.Module, where: str, state: ModelState) -> 
     return compile_generate(model, where, state)
 
 
+def _identity(model: torch.nn.Module) -> str:
+    """A digest of the class, the configuration and the shapes of the weights."""
+    config = getattr(model, "config", {})
+    settings = config if isinstance(config, dict) else getattr(config, "__dict__", {})
+    plain = sorted((key, repr(value)) for key, value in settings.items() if isinstance(value, int | float | str))
+    shapes = [tuple(weight.shape) for weight in model.parameters()]
+    text = repr((type(model).__qualname__, [pair for pair in plain if "version" not in pair[0]], shapes))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 def _is_video(decoder: torch.nn.Module) -> bool:
     return any(isinstance(module, torch.nn.Conv3d) for module in decoder.modules())
 
 
 def _around_call(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (subject := subject_of(pipeline)) is not None and subject.options.compile:
-        subject.kept(_Claims).update(_models(pipeline, subject.ledger))  # a component may have been replaced
+        subject.kept(_Claims).update(_models(pipeline, subject.ledger.note))  # a component may have been replaced
     return original(pipeline, *args, **kwargs)
 
 
@@ -149,7 +170,7 @@ def _apply(subject: Subject) -> Undo:
     obj, claims = subject.obj, subject.kept(_Claims)
     with contextlib.ExitStack() as undo:
         undo.callback(claims.update, {})
-        claims.update(_models(obj, subject.ledger))
+        claims.update(_models(obj, subject.ledger.note))
         if not isinstance(obj, torch.nn.Module):
             undo.callback(interception.intercept(type(obj), "__call__", _around_call))
         return undo.pop_all().close

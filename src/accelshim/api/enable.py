@@ -14,8 +14,9 @@ from accelshim.adapters.components import execution_device, kind_of, move
 from accelshim.adapters.repairs import DEVICE_ADAPTERS
 from accelshim.adapters.repairs.attention import select_kernel
 from accelshim.base.errors import AccelError, OptionError
+from accelshim.base.ledger import LOG, Ledger
 from accelshim.base.options import Options
-from accelshim.base.report import Ledger, Report
+from accelshim.base.report import Report
 from accelshim.compiler.backend import Compiler
 from accelshim.devices import Device
 from accelshim.devices.selection import resolve_device
@@ -74,6 +75,9 @@ def enable_accel(
             if subject_of(obj) is not before:
                 _replace(obj, before)
             raise
+    adapters = ", ".join(name for name, skipped in ledger.adapters.items() if skipped is None)
+    if ledger.adapters:  # or it was enabled with these options already
+        LOG.info("%s is enabled on %s, with target %s and adapters: %s", type(obj).__name__, place, chosen, adapters)
     return obj
 
 
@@ -93,11 +97,11 @@ def accel_report(obj: Any) -> Report:
     subject, ledgers = subject_of(obj), compiled.ledgers(obj)
     place = execution_device(obj).type
     if subject is not None:
-        return Report(place, subject.target, [subject.ledger, *ledgers])
+        return Report(place, subject.target, subject.ledger, ledgers, compiled.not_compiled(obj))
     if obj in _last_reports:
         return _last_reports[obj]
     if ledgers:
-        return Report(place, None, ledgers)
+        return Report(place, ledgers[0].target or "auto", Ledger(), ledgers)
     raise not_enabled(obj)
 
 

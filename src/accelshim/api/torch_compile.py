@@ -10,8 +10,8 @@ from torch.fx import GraphModule
 
 from accelshim._torch_private import capture as private
 from accelshim.base.errors import CompileError, OptionError
+from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
-from accelshim.base.report import Ledger
 from accelshim.compiler.backend import Compiler, located, strict_error
 from accelshim.compiler.targets import warn_once
 from accelshim.dispatch.overlap import check_overlap

@@ -1,117 +1,72 @@
-"""What compiled, what did not and why, and what it cost."""
+"""What was accelerated, what was not and why, and what it cost."""
 
 from __future__ import annotations
 
 import collections
 import copy
-import dataclasses
-import math
-import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from accelshim.base.ledger import Ledger
+
 COUNTS = ("model_calls", "compiled_calls", "eager_calls", "traces", "builds", "cache_hits")
-_MOST_REASONS = 1000  # so that a server's record stops growing
+# Who does a model's arithmetic, and how that is printed.
+SHARES = {
+    "ours": "compiled kernels",
+    "torch_faster": "torch's kernels that won a race",
+    "torch_lacking": "torch's kernels that we lack",
+    "torch_requested": "torch's kernels on request",
+    "torch_target": "the torch target",
+    "torch_unbuilt": "torch's kernels for want of a build",
+    "eager": "eager",
+}
+_COMPILED = ("ours", "torch_faster", "torch_target")  # what runs as the chosen target meant it to
+_ADVICE = {
+    "torch_lacking": "The target has no kernel for some of its ops; see library kernels and fallbacks.",
+    "torch_requested": "Take its matmuls and convolutions out of leave_on_aten, or out of boundaries.",
+    "torch_target": "The torch target runs torch's own kernels, so expect about eager's speed from it.",
+    "torch_unbuilt": "Its programs were not built; see fallbacks and notes. `accelshim doctor` checks the toolchain.",
+    "eager": "Python code between its compiled regions does the work.",
+}
+_WHOLE = 0.9  # from this share up, a model counts as accelerated
 _MOST_PRINTED = 12
-
-
-@dataclasses.dataclass(eq=False)
-class Timing:
-    """One built program beside the eager code that it replaces. Times are the best seen, or infinite."""
-
-    arithmetic: int
-    calls: int = 0
-    seconds: float = math.inf
-    eager_seconds: float = math.inf
-
-
-class Ledger:
-    """The running record of one enabled object, or of one of its models. Threads may share it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.adapters: dict[str, str | None] = {}
-        self.target: str | None = None
-        self.totals: collections.Counter[str] = collections.Counter()
-        self.fusions: collections.Counter[str] = collections.Counter()
-        self.library_kernels: collections.Counter[str] = collections.Counter()
-        self.fallbacks: collections.Counter[tuple[str, str]] = collections.Counter()
-        self.notes: collections.Counter[tuple[str, str]] = collections.Counter()
-        self.timings: collections.deque[Timing] = collections.deque(maxlen=_MOST_REASONS)
-        self.arithmetic = (0, 0)  # inside compiled regions and outside them, in the last call that was metered
-
-    def adapter(self, name: str, skipped: str | None) -> None:
-        """Record that an adapter is in force, or why it is not. The last word counts."""
-        self.adapters[name] = skipped
-
-    def add(self, name: str, amount: Any = 1) -> None:
-        """Increase one of COUNTS, or "compile_seconds"."""
-        with self._lock:
-            self.totals[name] += amount
-
-    def tally(self, counter: collections.Counter[str], counts: Mapping[str, int]) -> None:
-        with self._lock:
-            counter.update({name: count for name, count in counts.items() if count})
-
-    def note(self, where: str, reason: str) -> None:
-        """Record a decision that is no fallback: a call left eager on purpose, a recompile, a miss."""
-        self._record(self.notes, where, reason)
-
-    def fallback(self, where: str, reason: str) -> None:
-        """Record a region or an op that we meant to compile and did not."""
-        self._record(self.fallbacks, where, reason)
-
-    def _record(self, reasons: collections.Counter[tuple[str, str]], where: str, reason: str) -> None:
-        with self._lock:
-            reasons[where, reason] += 1
-            if len(reasons) > _MOST_REASONS:
-                del reasons[next(iter(reasons))]
-
-    def payback_calls(self) -> float | None:
-        """Model calls after which the compile has paid for itself: infinite if it never does, None if unknown.
-
-        Programs that were timed beside eager stand for the others, in proportion to their arithmetic.
-        """
-        timings = list(self.timings)
-        timed = [t for t in timings if math.isfinite(t.seconds + t.eager_seconds)]
-        if not timed or not self.totals["model_calls"]:
-            return None
-        saved = sum(t.calls * (t.eager_seconds - t.seconds) for t in timed)
-        if work := sum(t.calls * t.arithmetic for t in timed):
-            saved *= sum(t.calls * t.arithmetic for t in timings) / work
-        return self.totals["compile_seconds"] * self.totals["model_calls"] / saved if saved > 0 else math.inf
 
 
 class Report:
     """A snapshot. Print it, or take `to_dict()`."""
 
-    def __init__(self, device: str, target: str | None, ledgers: Iterable[Ledger]) -> None:
-        """`ledgers` are the object's own, and then those of its models."""
-        ledgers = list(ledgers)
+    def __init__(
+        self, device: str, target: str | None, own: Ledger, models: Sequence[Ledger], others: Iterable[str] = ()
+    ) -> None:
+        """`models` has the main one first. `others` are the names of the components that are not compiled."""
 
         def merged(field: str) -> collections.Counter[Any]:
-            return sum((collections.Counter(dict(getattr(ledger, field))) for ledger in ledgers), collections.Counter())
+            counters = (collections.Counter(dict(getattr(ledger, field))) for ledger in (own, *models))
+            return sum(counters, collections.Counter())
 
         def reasons(field: str) -> list[dict[str, str]]:
             return [{"where": where, "reason": reason} for where, reason in merged(field)]
 
-        totals, adapters = merged("totals"), dict(ledgers[0].adapters)
-        busiest = max(ledgers, key=lambda ledger: ledger.totals["model_calls"])  # in a pipeline, the denoiser
-        inside, outside = busiest.arithmetic
-        self._payback = payback = busiest.payback_calls()
+        totals, adapters = merged("totals"), dict(own.adapters)
+        shares = {ledger.name: _shares(ledger) for ledger in models}
+        main = next(filter(None, shares.values()), None)
+        target = next((ledger.target for ledger in models if ledger.target), target)
+        others = list(others)
         self._data: dict[str, Any] = {
+            "verdict": _verdict(models, others) if target else "Nothing was accelerated, because compiling is off.",
             "device": device,
-            "target": busiest.target or target,
+            "target": target,
             "adapters": [name for name, skipped in adapters.items() if skipped is None],
             "skipped_adapters": {name: skipped for name, skipped in adapters.items() if skipped is not None},
             **{name: totals[name] for name in COUNTS},
             "fusions": dict(merged("fusions")),
             "library_kernels": dict(merged("library_kernels")),
-            "compiled_share": inside / (inside + outside) if inside + outside else None,
+            "shares": shares,
+            "compiled_share": main and min(1.0, sum(main[kind] for kind in _COMPILED)),
             "fallbacks": reasons("fallbacks"),
             "notes": reasons("notes"),
             "compile_seconds": float(totals["compile_seconds"]),
-            "payback_calls": math.ceil(payback) if payback is not None and math.isfinite(payback) else None,
+            "payback_calls": None,  # it would take running the user's model a second time, eager
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -120,34 +75,75 @@ class Report:
 
     def __str__(self) -> str:
         data = self._data
-        share = data["compiled_share"]
         cost = "{compile_seconds:.1f} s: {traces} traces, {builds} builds, {cache_hits} cache hits".format(**data)
         rows = [
             ("device", [data["device"]]),
             ("target", [data["target"] or "none: compiling is off"]),
             ("adapters", [", ".join(data["adapters"]) or "none needed"]),
+            ("arithmetic", [f"{name}: {_split(shares)}" for name, shares in data["shares"].items()] or ["none"]),
             ("region calls", [f"{data['compiled_calls']} compiled, {data['eager_calls']} eager"]),
-            ("arithmetic", ["not measured yet" if share is None else f"{share:.1%} inside compiled regions"]),
             ("compiling", [cost]),
-            ("pays for itself", [self._payback_text()]),
+            ("speed-up", ["not measured; `accelshim bench` times it"]),
             ("fusions", [_counts(data["fusions"])]),
             ("library kernels", [_counts(data["library_kernels"])]),
             ("fallbacks", _reasons(data["fallbacks"])),
             ("notes", _reasons(data["notes"])),
         ]
-        lines = ["accelshim report"]
+        lines = ["accelshim report", *(f"  {line}" for line in data["verdict"].splitlines()), ""]
         for title, values in rows:
             lines += [f"  {title * (index == 0):<17}{value}" for index, value in enumerate(values)]
         return "\n".join(lines)
 
     __repr__ = __str__
 
-    def _payback_text(self) -> str:
-        if self._payback is None:
-            return "not measured; `accelshim bench` times it"
-        if math.isinf(self._payback):
-            return "never, by the calls so far: they were no faster than eager"
-        return f"after about {self._data['payback_calls']} model calls (estimated from single timings)"
+
+def _shares(ledger: Ledger) -> dict[str, float] | None:
+    flops = dict(ledger.flops)
+    total = sum(flops.values())
+    return {kind: flops.get(kind, 0) / total for kind in SHARES} if total else None
+
+
+def _verdict(models: Sequence[Ledger], others: Sequence[str]) -> str:
+    """A line for each model that has been called, with what to do about one that is not accelerated."""
+    lines, helped = [], False
+    for ledger in models:
+        if not (ledger.totals["model_calls"] or ledger.ran_eager):
+            continue
+        shares = _shares(ledger) or {"ours": 0.0, "torch_faster": 0.0, "eager": 1.0}
+        share = shares["ours"] + shares["torch_faster"]
+        helped |= share > 0
+        amount = f"{_percent(share)} of its arithmetic"
+        if share >= _WHOLE:
+            lines.append(f"{ledger.name} was accelerated: {amount}.")
+        else:
+            outcome = f"partly accelerated: {amount}" if share else "not accelerated"
+            lines.append(f"{ledger.name} was {outcome}. {_advice(ledger, shares)}")
+    if not models:
+        lines.append("It has no model that accelshim compiles; see the notes.")
+    elif not lines:
+        lines.append("No model has been called yet. Call it, or `warmup`, and ask again.")
+    if others:
+        lines.append(f"Left to torch: {', '.join(others)}.")
+    return "\n".join(lines if helped else ["Nothing was accelerated.", *lines])
+
+
+def _advice(ledger: Ledger, shares: Mapping[str, float]) -> str:
+    """For the largest share that is not ours."""
+    kind = max(_ADVICE, key=lambda kind: shares.get(kind, 0))
+    if kind != "eager" or not (ran_eager := dict(ledger.ran_eager)):
+        return _ADVICE[kind]
+    where, reason = max(ran_eager, key=ran_eager.__getitem__)
+    remedy = " Change that if you can; until then it runs as on stock." * ((where, reason) in ledger.fallbacks)
+    return f"{where} ran eager: {reason.rstrip('.')}.{remedy}"
+
+
+def _percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 - 1e-12 else share:.1%}"
+
+
+def _split(shares: Mapping[str, float] | None) -> str:
+    return ", ".join(f"{_percent(part)} {SHARES[kind]}" for kind, part in (shares or {}).items() if part) or "none yet"
 
 
 def _counts(counts: Mapping[str, int]) -> str:
@@ -155,12 +151,12 @@ def _counts(counts: Mapping[str, int]) -> str:
 
 
 def _reasons(entries: Iterable[Mapping[str, str]]) -> list[str]:
-    """A line for each reason, with the first place where it applies."""
-    places = collections.defaultdict(list)
+    """A line for each reason, with the first region that it applies to."""
+    regions = collections.defaultdict(list)
     for entry in entries:
-        places[entry["reason"]].append(entry["where"])
+        regions[entry["reason"]].append(entry["where"])
     lines = [
-        f"{where[0]}{f' and {len(where) - 1} more' * (len(where) > 1)}: {reason}" for reason, where in places.items()
+        f"{where[0]}{f' and {len(where) - 1} more' * (len(where) > 1)}: {reason}" for reason, where in regions.items()
     ]
     if len(lines) > _MOST_PRINTED:
         lines[_MOST_PRINTED:] = [f"and {len(lines) - _MOST_PRINTED} more, in to_dict()"]

@@ -1,10 +1,8 @@
-"""A value that each thread has its own copy of. The module that a fact belongs to declares one for it."""
+"""A value that each thread has its own copy of. Each is declared in the module that uses it."""
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -14,10 +12,21 @@ class PerThread(threading.local, Generic[T]):
     def __init__(self, default: T) -> None:
         self.value = default
 
-    @contextlib.contextmanager
-    def set_to(self, value: T) -> Iterator[None]:
-        before, self.value = self.value, value
-        try:
-            yield
-        finally:
-            self.value = before
+    def set_to(self, value: T) -> _Setting[T]:
+        """A context manager that sets this thread's value, and restores the old one."""
+        return _Setting(self, value)
+
+
+class _Setting(Generic[T]):
+    """A class, since it is entered at every model call, where `contextmanager` would take three times as long."""
+
+    __slots__ = ("_other", "_variable")
+
+    def __init__(self, variable: PerThread[T], value: T) -> None:
+        self._variable, self._other = variable, value
+
+    def __enter__(self) -> None:
+        self._variable.value, self._other = self._other, self._variable.value
+
+    def __exit__(self, *error: object) -> None:
+        self._variable.value = self._other

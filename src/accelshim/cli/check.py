@@ -71,8 +71,8 @@ def run(args: argparse.Namespace) -> int:
 def _refuse_bad_options(options: dict[str, Any], place: torch.device) -> None:
     """Now, and not after the stock run."""
     from accelshim.adapters.repairs.attention import select_kernel
+    from accelshim.base.ledger import Ledger
     from accelshim.base.options import Options
-    from accelshim.base.report import Ledger
     from accelshim.compiler.backend import Compiler
 
     select_kernel(options["attention"], place)

@@ -1,4 +1,4 @@
-"""The whole flow: Dynamo's graph, ATen, passes, a verified program, a cached binary, something to call."""
+"""The compiler's driver: from Dynamo's graph through ATen, passes and lowering to a built and loaded program."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from accelshim.base import progress
+from accelshim._torch_private.inductor import graphs_from_cache
 from accelshim.base.errors import AccelError, CompileError, PackageError, StrictError, UnavailableError, unknown_choice
+from accelshim.base.ledger import LOG, Flops, Ledger
 from accelshim.base.options import Options
-from accelshim.base.report import Ledger, Timing
+from accelshim.base.progress import Progress
 from accelshim.compiler import arithmetic, targets
 from accelshim.compiler.build_queue import WARMING_UP
 from accelshim.compiler.capture.binding import Binding, bind, example_values
@@ -24,9 +25,9 @@ from accelshim.compiler.executor import Compiled, Loaded
 from accelshim.compiler.passes import PASS_NAMES, run_passes
 from accelshim.compiler.passes.limits import check_limits
 from accelshim.compiler.passes.user import check_additions
-from accelshim.compiler.program import Origin, Program, cost
+from accelshim.compiler.program import Origin, Program
 from accelshim.compiler.program.verify import verify
-from accelshim.compiler.targets.base import Context, Delegate, Executable, Target
+from accelshim.compiler.targets.base import Arithmetic, Context, Delegate, Executable, Target
 from accelshim.devices import get_device
 from accelshim.store.cache import Cache
 from accelshim.store.fingerprint import own_source
@@ -34,7 +35,7 @@ from accelshim.store.package import Package
 
 
 class Compiler:
-    """Compiles graphs under one set of options, for whichever device they are on, and keeps the record."""
+    """Compiles graphs under one set of options, for whichever device they are on, and records it in `ledger`."""
 
     def __init__(self, options: Options, ledger: Ledger) -> None:
         self.options = options
@@ -43,6 +44,7 @@ class Compiler:
         self.cache = Cache(options.cache_dir, self.package.entries if self.package else None)
         self.forbidden = False  # after a warm-up, a server may rule out tracing and building
         self._targets: dict[torch.device, tuple[Target | Delegate, Context]] = {}
+        self.passed_over: set[torch.device] = set()  # where the best target cannot be used
         self.packaged: set[torch.device] = set()  # where the package's binaries run
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any], where: str) -> Compiled:
@@ -69,11 +71,11 @@ class Compiler:
                 fusions = run_passes(graph, context.device, self.options, fuse=fuse, dump=context.dump)
             check_limits(graph, place, context.device, self.options, has_host=isinstance(target, Delegate))
             if isinstance(target, Delegate):
-                timing = Timing(arithmetic.of_graph(graph))
+                flops, hits = {"ours": arithmetic.of_graph(graph)}, graphs_from_cache()
                 function = target.compile(graph, inputs, context)
-                self.ledger.add("builds")
+                self.ledger.add("cache_hits" if graphs_from_cache() > hits else "builds")
                 self.ledger.tally(self.ledger.fusions, fusions)
-                loaded = Loaded(lambda args: function(*args), timing)
+                loaded = Loaded(lambda args: function(*args), flops)
                 return Compiled(binding, None, fusions, place, loaded)
             program = lower(graph, context.device, self.options)
             context.dump("program.txt", program.text)
@@ -107,16 +109,18 @@ class Compiler:
                     raise unknown_choice("name in disable=", name, known)
             if remark:
                 self.ledger.note("target", remark)
+                self.passed_over.add(place)
             self._targets[place] = target, context
         self.ledger.target = self._targets[place][0].name
         return self._targets[place]
 
     @contextlib.contextmanager
     def working(self, text: str) -> Iterator[None]:
-        """Around a trace or a build: show it, and charge its time."""
+        """Around a trace or a build: show it, and add its time to `compile_seconds`."""
         if self.forbidden and not WARMING_UP.value:
             raise ForbiddenError("this call was not warmed up, and compiling is forbidden")
-        with progress.showing() as line, self.charged():
+        LOG.debug("%s", text)
+        with Progress() as line, self.charged():
             line.step(text)
             yield
 
@@ -147,7 +151,7 @@ class Compiler:
         return target, f"the package's programs are rebuilt, because {misfit}"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class ProgramLoader:
     """Finds or builds one program's binary for each set of sizes: the package's, the cache's or a new one."""
 
@@ -156,36 +160,42 @@ class ProgramLoader:
     context: Context
     binding: Binding
     program: Program
+    _counted: bool = False  # the target's fusions, which would otherwise count again for each set of sizes
 
     def load(self, sizes: tuple[int, ...], where: str) -> Loaded:
-        compiler, built = self.compiler, False
+        compiler, on_torch = self.compiler, "torch_lacking"
+        if self.target.name == "torch":
+            on_torch = "torch_unbuilt" if self.context.place in compiler.passed_over else "torch_target"
         with compiler.charged():
             program = self.program.specialize(sizes)
         try:
             with _as_compile_error():
                 binary, built = self._binary(program, where)
-                compiler.ledger.add("builds" if built else "cache_hits")
+                if binary and program.ops:
+                    compiler.ledger.add("builds" if built else "cache_hits")
                 with compiler.charged():
                     executable = self.target.load(binary, program, self.context)
         except ForbiddenError:
             raise
         except (CompileError, UnavailableError) as error:
             reason = f"the {self.target.name} target failed, so the program runs on ATen: {error}"
+            on_torch = "torch_unbuilt"
             executable = dataclasses.replace(self._on_torch(program), fallbacks=[(Origin(), reason)])
             if not compiler.options.strict:
                 targets.warn_once(f"accelshim: the {self.target.name} target failed to build; accel_report says why.")
         library = [op.attrs["op"] for op in program.ops if op.kind == "call" and op.attrs["role"] == "library"]
         kernels = collections.Counter(library) + collections.Counter(executable.library_kernels)
         compiler.ledger.tally(compiler.ledger.library_kernels, kernels)
-        loaded = self._loaded(program, executable, built)
-        compiler.ledger.timings.append(loaded.timing)
-        return loaded
+        if executable.fusions and not self._counted:
+            self._counted = True
+            compiler.ledger.tally(compiler.ledger.fusions, executable.fusions)
+        return self._loaded(program, executable, _flops(program, executable, on_torch))
 
     def stand_in(self, sizes: tuple[int, ...]) -> Loaded | None:
         program = self.program.specialize(sizes)
         if self._packaged(program) is not None or self.compiler.cache.get("binary", self._key(program)) is not None:
             return None
-        return self._loaded(program, self._on_torch(program), built=False)
+        return self._loaded(program, self._on_torch(program), {})
 
     def tune(self, sizes: tuple[int, ...], where: str) -> None:
         # What fails here fails in the build too, which reports it.
@@ -198,7 +208,7 @@ class ProgramLoader:
         binary, _ = self._binary(program, "the package")
         return {("binary", self._portable_key(program)): binary, **self.target.shared_entries(binary, self.context)}
 
-    def _loaded(self, program: Program, executable: Executable, built: bool) -> Loaded:
+    def _loaded(self, program: Program, executable: Executable, flops: Flops) -> Loaded:
         binding = self.binding
         calls = (op for op in program.ops if op.kind == "call" and op.attrs["role"] == "fallback")
         on_aten = [(op.origin, f"{op.attrs['op']}: {op.attrs['reason']}") for op in calls]
@@ -206,7 +216,7 @@ class ProgramLoader:
         def run(args: Sequence[Any]) -> Sequence[torch.Tensor]:
             return binding.restore(executable.run(binding.inputs(args)))
 
-        return Loaded(run, Timing(cost.arithmetic(program)), [*on_aten, *executable.fallbacks], built)
+        return Loaded(run, flops, [*on_aten, *executable.fallbacks])
 
     def _on_torch(self, program: Program) -> Executable:
         on_torch: Any = targets.find("torch")
@@ -246,6 +256,16 @@ class ForbiddenError(CompileError):
     """Compiling would work, but is ruled out for now."""
 
 
+def _flops(program: Program, executable: Executable, on_torch: str) -> Flops:
+    """A call's arithmetic by who does it. `on_torch` is the share for what the target hands to torch with no race."""
+    ours, faster, handed_over = executable.arithmetic or Arithmetic(ours=arithmetic.of_built(program))
+    flops = collections.Counter({"ours": ours, "torch_faster": faster, on_torch: handed_over})
+    for op in program.ops:
+        if op.kind == "call":
+            flops["torch_lacking" if op.attrs["role"] == "fallback" else "torch_requested"] += arithmetic.of_op(op)
+    return dict(+flops)
+
+
 def place_of(values: Sequence[Any]) -> torch.device:
     """Where a graph of these arguments computes. Scalars and indices may stay on the host."""
     places = (value.device for value in values if isinstance(value, torch.Tensor))
@@ -267,7 +287,7 @@ def strict_error(fallbacks: Sequence[tuple[str, str]]) -> StrictError:
 
 @contextlib.contextmanager
 def _as_compile_error() -> Iterator[None]:
-    """Whatever goes wrong while compiling, eager can still give the answer."""
+    """Turn any error in compiling into a CompileError, on which the caller falls back to eager."""
     try:
         yield
     except (AccelError, MemoryError):

@@ -5,30 +5,28 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from accelshim._torch_private import capture as private
-from accelshim.base.report import Timing
+from accelshim.base.ledger import Flops
 from accelshim.compiler.build_queue import BuildQueue
 from accelshim.compiler.capture.binding import Binding
 from accelshim.compiler.program import Origin, Program
 
 _MOST_SIZES = 64  # binaries kept loaded for one graph; the others are on disk
-_TIMED_CALLS = 3
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Loaded:
     """A graph at one set of sizes. `run` takes the graph's arguments. `fallbacks` are the ops that run on ATen."""
 
     run: Callable[[Sequence[Any]], Sequence[torch.Tensor]]
-    timing: Timing
+    flops: Flops
     fallbacks: Sequence[tuple[Origin, str]] = ()
-    built: bool = False  # by this process, rather than found in the cache
+    calls: int = 0
 
 
 class Loader(Protocol):
@@ -79,7 +77,7 @@ class Compiled:
         if isinstance(loader := self.loader, Loaded):
             return self._loaded.setdefault((), loader)
         if queue is not None and (stand_in := loader.stand_in(sizes)) is not None:
-            queue.put((self, sizes), lambda: loader.tune(sizes, where), lambda: self._load(loader, sizes, where))
+            queue.put((self, sizes), lambda: loader.tune(sizes, where), lambda: self._load(loader, sizes, where).flops)
             return stand_in
         return self._load(loader, sizes, where)
 
@@ -100,20 +98,16 @@ class Compiled:
     def calls(self) -> dict[tuple[int, ...], int]:
         """How often it has run at each set of sizes."""
         with self._lock:
-            return {sizes: loaded.timing.calls for sizes, loaded in self._loaded.items()}
+            return {sizes: loaded.calls for sizes, loaded in self._loaded.items()}
 
     def run(self, loaded: Loaded, args: Sequence[Any]) -> list[Any]:
         """The graph's results."""
-        timing = loaded.timing
-        timing.calls += 1
-        start = time.perf_counter()
+        loaded.calls += 1
         if private.any_autocast() or torch.is_grad_enabled():
             with _plain_ops():
                 outputs = loaded.run(args)
         else:
             outputs = loaded.run(args)
-        if timing.calls <= _TIMED_CALLS:
-            timing.seconds = min(timing.seconds, time.perf_counter() - start)
         return self.binding.assemble(args, outputs)
 
 

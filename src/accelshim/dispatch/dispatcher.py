@@ -17,10 +17,9 @@ from accelshim.compiler.capture import dynamo
 from accelshim.compiler.executor import Compiled
 from accelshim.compiler.targets.base import Target
 from accelshim.devices import attention
-from accelshim.dispatch import torch_state
+from accelshim.dispatch import reasons, torch_state
 from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.overlap import check_overlap
-from accelshim.dispatch.reasons import why_traced_again
 from accelshim.dispatch.traces import Trace
 
 MOST_TRACES = 64
@@ -68,6 +67,8 @@ class Dispatcher:
         self._varying = varying
         self._used: tuple[Trace, ...] = ()
         self._last: Trace | None = None
+        self._sizes: reasons.Sizes = {}  # that it was last compiled for
+        self._origin = f"{state.identity} {where}"
         self._place = torch.device("cpu")
         self._kernels = attention.registered()
 
@@ -79,8 +80,7 @@ class Dispatcher:
         # At new sizes, an older trace may fit as well. Its binary is the one that the cache or a package holds.
         if match is None or (match.compiled.binding.sizes and not match.compiled.is_loaded(match.inputs)):
             match = self._search(call, match)
-        if match.trace is not self._last:
-            self._last, self.state.changed = match.trace, True
+        self._last = match.trace
         return match
 
     def _first(self, traces: Iterable[Trace], call: Call) -> Match | None:
@@ -112,6 +112,7 @@ class Dispatcher:
                 self._verify(call, match)
             if match.trace not in self._used:
                 self._used = (match.trace, *self._used) if known else (*self._used, match.trace)
+            self._sizes = reasons.sizes_of(*call[1:])
             return match
 
     def _trace(self, call: Call, environment: dict[str, str], family: list[Trace]) -> Match:
@@ -126,10 +127,11 @@ class Dispatcher:
         with compiler.working(f"tracing {self.where}"):
             target.prepare(context)
             variables = dynamo.Variables(() if context.device.static_shapes else self._varying)
-            earlier = [self._last] if self._last else [trace for trace in family if trace.stored][-_MOST_COMPARED:]
-            if earlier:
+            own = [trace for trace in family if trace.stored and trace.origin in ("", self._origin)]
+            if earlier := [self._last] if self._last else own[-_MOST_COMPARED:]:
                 previous, changes = min(((t, t.guards.changes(*call)) for t in earlier), key=lambda pair: len(pair[1]))
-                compiler.ledger.note(self.where, why_traced_again(previous, {**environment, **settings}, changes))
+                why = reasons.why_traced_again(previous, {**environment, **settings}, changes, call, self._sizes)
+                compiler.ledger.note(self.where, why)
                 if previous is self._last:
                     floats = isinstance(target, Target)
                     sizes = not context.device.static_shapes and not self._varying
@@ -142,9 +144,11 @@ class Dispatcher:
                 captured, compiled = self._capture(call, variables := fixed)
                 compiler.ledger.note(self.where, f"it is traced for each size and number, because otherwise: {error}")
             trace = Trace(captured.guards(), environment, settings, variables, captured.result, lambda: compiled)
+            trace.origin = self._origin
             if (match := self._first([trace], call)) is None:
                 changes = trace.guards.changes(*call)
-                raise CompileError(f"what it reads changes by itself: {changes and trace.guards.explain(changes)}")
+                why = changes and reasons.explain(trace.guards, changes, call.module)
+                raise CompileError(f"what it reads changes by itself: {why}")
             self.state.traces.add(call.module, trace, compiled)
             if trace.why_not_stored:
                 compiler.ledger.note(self.where, f"each start traces it again, because {trace.why_not_stored}")

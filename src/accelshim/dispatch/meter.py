@@ -1,14 +1,21 @@
-"""Counts the arithmetic that a model call does outside compiled regions, so that the report can give the share."""
+"""Counts the arithmetic that a model does outside compiled regions, for the shares in the report.
+
+Counting sends every torch call through Python. So few calls are counted, and they stand for the others of their size.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from accelshim.compiler.arithmetic import of_call
+
+_FIRST_READINGS = 6
+_CALLS_PER_READING = 200  # after those
+_MOST_READINGS = 64
 
 
 class Meter(TorchFunctionMode):
@@ -23,3 +30,44 @@ class Meter(TorchFunctionMode):
         if isinstance(result, torch.Tensor):
             self.eager += of_call(getattr(func, "__name__", ""), [*args, *(kwargs or {}).values()], result)
         return result
+
+
+class _Reading(NamedTuple):
+    eager_regions: int
+    compiled: int
+    eager: int
+
+
+class Readings:
+    """One model's metered calls, by the number of elements in the call's first tensor."""
+
+    def __init__(self) -> None:
+        self._by_size: dict[int, _Reading] = {}
+        self._valid: set[int] = set()  # the sizes whose latest call ran the same regions eager as their reading
+        self._credit = _FIRST_READINGS * _CALLS_PER_READING
+
+    def meter_for(self, size: int) -> Meter | None:
+        """A meter, if the call that is about to start should be counted."""
+        if self._credit < _FIRST_READINGS * _CALLS_PER_READING:
+            self._credit += 1
+        if size in self._valid or self._credit < _CALLS_PER_READING:
+            return None
+        self._credit -= _CALLS_PER_READING
+        return Meter()
+
+    def eager_flops(self, size: int, meter: Meter | None, eager_regions: int, compiled: int) -> int:
+        """For a call that has ended, having run `eager_regions` regions eager and `compiled` operations compiled."""
+        if meter is not None:
+            if len(self._by_size) >= _MOST_READINGS:
+                self._by_size, self._valid = {}, set()
+            self._by_size = {**self._by_size, size: _Reading(eager_regions, compiled, meter.eager)}
+            self._valid.add(size)
+            return meter.eager
+        if not (readings := self._by_size):
+            return 0
+        nearest = size if size in readings else min(readings, key=lambda known: abs(known - size))
+        reading, scale = readings[nearest], (size or 1) / (nearest or 1)
+        if reading.eager_regions == eager_regions:
+            return int(reading.eager * scale)
+        self._valid.discard(size)
+        return max(0, int((reading.compiled + reading.eager) * scale) - compiled)  # the sum is the same either way

@@ -2,42 +2,82 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from accelshim.base import progress
+import torch
+
+from accelshim.base.progress import Progress
 from accelshim.base.thread_state import PerThread
 from accelshim.compiler.backend import strict_error
 from accelshim.compiler.build_queue import WARMING_UP, BuildQueue
-from accelshim.dispatch.meter import Meter
 from accelshim.dispatch.model_state import ModelState
 
 
-@dataclasses.dataclass
 class ModelCall:
-    queue: BuildQueue | None  # in a warm-up, for the builds that its regions need
-    arithmetic: int = 0  # done by compiled regions
-    refused: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # the fallbacks, in strict mode
+    """`args` and `kwargs` are the model's own, in whose terms a new trace is explained."""
+
+    compiled_flops = 0
+    eager_regions = 0
+    refused: tuple[tuple[str, str], ...] = ()  # the fallbacks, in strict mode
+
+    def __init__(self, state: ModelState, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.state, self.args, self.kwargs = state, args, kwargs
+        self.queue = BuildQueue() if WARMING_UP.value else None  # for the builds that its regions need
 
 
 MODEL_CALL: PerThread[ModelCall | None] = PerThread(None)
+ALL_EAGER = PerThread(False)  # every region runs its own code, and records nothing
 
 
-def as_model_call(state: ModelState, run: Callable[[], Any]) -> Any:
-    """Count `run` as one call of the model, show the progress of its compiles, and raise once for all its fallbacks."""
-    ledger, call = state.compiler.ledger, ModelCall(BuildQueue() if WARMING_UP.value else None)
-    meter = Meter() if state.changed else None
-    state.changed = False
-    with progress.showing():
-        with MODEL_CALL.set_to(call), meter or contextlib.nullcontext():
-            result = run()
+def as_model_call(
+    state: ModelState, run: Callable[[], Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}
+) -> Any:
+    """Count `run` as one call of the model, show the progress of its compiles, and raise once for all its fallbacks.
+
+    `args` and `kwargs` are what the model is given. Inside another call of the same model, this only calls `run`.
+    """
+    if (outer := MODEL_CALL.value) is not None and outer.state is state:
+        return run()
+    ledger, call, size = state.compiler.ledger, ModelCall(state, args, kwargs), _size(args, kwargs)
+    if ALL_EAGER.value:
+        call.eager_regions = -1  # unlike any call whose regions decide for themselves
+    meter = state.readings.meter_for(size)
+    with Progress():
+        MODEL_CALL.value = call
+        try:
+            if meter is None:
+                result = run()
+            else:
+                with meter:
+                    result = run()
+        finally:
+            MODEL_CALL.value = outer
         if call.queue is not None:
-            call.queue.run()
-    if meter is not None:
-        ledger.arithmetic = call.arithmetic, meter.eager
+            for flops in call.queue.run():
+                ledger.tally(ledger.flops, flops)
+                call.compiled_flops += sum(flops.values())
     if call.refused:
         raise strict_error(call.refused)
-    ledger.add("model_calls")
+    eager = state.readings.eager_flops(size, meter, call.eager_regions, call.compiled_flops)
+    ledger.add("model_calls", 1, {"eager": eager} if eager else None)
     return result
+
+
+def run_eager(state: ModelState, where: str, reason: str, function: Callable[[], Any]) -> Any:
+    """Call `function` with every region eager, on purpose, and give `reason` in the report.
+
+    Each `model(...)` and each `as_model_call` inside it is counted as eager arithmetic.
+    """
+    state.compiler.ledger.eager(where, reason)
+    if (outer := MODEL_CALL.value) is not None:
+        outer.eager_regions += 1
+    with ALL_EAGER.set_to(True):
+        return function()
+
+
+def _size(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    for value in args or kwargs.values():
+        if isinstance(value, torch.Tensor):
+            return value.numel()
+    return 0

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from accelshim.compiler.backend import Compiler
 from accelshim.dispatch.failures import Failures
+from accelshim.dispatch.meter import Readings
 from accelshim.dispatch.traces import Traces
 
 
 class ModelState:
-    def __init__(self, compiler: Compiler) -> None:
+    """`identity` is the same for two models of one class and configuration, in any process."""
+
+    def __init__(self, compiler: Compiler, identity: str = "") -> None:
         self.compiler = compiler
+        self.identity = identity
         self.traces = Traces(compiler)
         self.failures = Failures()
-        self.eager_seconds = 0.0  # spent on timing eager code for the report
-        self.changed = True  # since the share of compiled arithmetic was last measured
+        self.readings = Readings()

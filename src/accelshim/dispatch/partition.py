@@ -17,9 +17,9 @@ from torch import nn
 
 from accelshim._torch_private import modules as private
 from accelshim.dispatch.intercept import compiled_by_user, intercept
-from accelshim.dispatch.model_call import as_model_call
+from accelshim.dispatch.model_call import ALL_EAGER, as_model_call
 from accelshim.dispatch.model_state import ModelState
-from accelshim.dispatch.region import ALL_EAGER, Region
+from accelshim.dispatch.region import Region
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _lock = threading.RLock()  # for changing the regions of any tree
@@ -77,17 +77,16 @@ class Partition:
 
 
 class Model:
-    """Stands in for the calls of a whole model: keeps its regions current, and speaks for all of them."""
+    """Intercepts the calls of a whole model: keeps its partition current, and makes each call a `ModelCall`."""
 
     def __init__(self, where: str, state: ModelState) -> None:
         self.state = state
         self.partition = Partition(where, state)
 
     def __call__(self, proceed: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if ALL_EAGER.value:
-            return proceed(*args, **kwargs)
-        self.partition.update(module)
-        return as_model_call(self.state, lambda: proceed(*args, **kwargs))
+        if not ALL_EAGER.value:
+            self.partition.update(module)
+        return as_model_call(self.state, lambda: proceed(*args, **kwargs), args, kwargs)
 
 
 def compile_regions(root: nn.Module, where: str, state: ModelState) -> Callable[[], None]:

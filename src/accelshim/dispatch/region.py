@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,19 +11,15 @@ import torch
 
 from accelshim._torch_private import modules as private
 from accelshim.base.errors import AccelWarning, CompileError
-from accelshim.base.thread_state import PerThread
 from accelshim.compiler.backend import ForbiddenError, located, strict_error
 from accelshim.compiler.capture import dynamo
 from accelshim.compiler.executor import Loaded
 from accelshim.dispatch import observe, torch_state
 from accelshim.dispatch.dispatcher import Call, Dispatcher, Match, refuse_overlap
-from accelshim.dispatch.model_call import MODEL_CALL
+from accelshim.dispatch.model_call import ALL_EAGER, MODEL_CALL, run_eager
 from accelshim.dispatch.model_state import ModelState
 
-_MOST_EAGER_SECONDS = 1.0  # a cold start spends about this long on timing eager code, for the report
-_MOST_TIMED_ARITHMETIC = 10**11
-
-ALL_EAGER = PerThread(False)  # every region runs its own code, and records nothing
+_WRAPPED = "a forward in it is wrapped, as by offloading or a step cache, so its parts compile instead"
 
 
 class Region:
@@ -51,7 +46,7 @@ class Region:
         if ALL_EAGER.value:
             return proceed(*args, **kwargs)
         if reason := torch_state.why_eager(module, args, kwargs):
-            return self._on_purpose(reason, lambda: proceed(*args, **kwargs))
+            return run_eager(self.state, self.where, reason, lambda: proceed(*args, **kwargs))
         return private.call_with_hooks(module, self.forward, args, kwargs)
 
     def forward(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,15 +61,14 @@ class Region:
             reason, lasting = str(error), match is None and not isinstance(error, ForbiddenError)
         else:
             if torch.is_grad_enabled() and torch_state.need_gradients(match.inputs):
-                return self._on_purpose(torch_state.NEEDS_GRADIENTS, lambda: module.forward(*args, **kwargs))
+                reason = torch_state.NEEDS_GRADIENTS
+                return run_eager(self.state, self.where, reason, lambda: module.forward(*args, **kwargs))
             return self._compiled(call, match, loaded)
         return self._fall_back(call, reason, lasting)
 
     def _compiled(self, call: Call, match: Match, loaded: Loaded) -> Any:
         if loaded.fallbacks:
             self._record(located(self.where, loaded.fallbacks))
-        if loaded.built and not loaded.timing.calls:
-            self._time_eager(call, match, loaded)
 
         def run() -> Any:
             with torch_state.outside_our_modes():
@@ -87,20 +81,10 @@ class Region:
             )
         else:
             result = run()
-        self.ledger.add("compiled_calls")
+        self.ledger.add("compiled_calls", 1, loaded.flops)
         if (outer := MODEL_CALL.value) is not None:
-            outer.arithmetic += loaded.timing.arithmetic
+            outer.compiled_flops += sum(loaded.flops.values())
         return result
-
-    def _on_purpose(self, reason: str, eager: Callable[[], Any]) -> Any:
-        self._note_eager(reason)
-        with ALL_EAGER.set_to(True):
-            return eager()
-
-    def _note_eager(self, reason: str) -> None:
-        self.state.changed |= (self.where, reason) not in self.ledger.notes
-        self.ledger.note(self.where, reason)
-        self.ledger.add("eager_calls")
 
     def _fall_back(self, call: Call, reason: str, lasting: bool) -> Any:
         has_parts = lasting and self._split is not None and self._split(call.module)
@@ -108,14 +92,14 @@ class Region:
         result = call.module.forward(*call.args, **call.kwargs)
         if lasting:
             self.state.failures.remember(*call, reason)
+        if (outer := MODEL_CALL.value) is not None:
+            outer.eager_regions += 1
         if has_parts and any("forward" in vars(part) for part in call.module.modules()):
-            self._note_eager(
-                "a forward in it is wrapped, as by offloading or a step cache, so its parts compile instead"
-            )
+            self.ledger.eager(self.where, _WRAPPED)
             return result
-        first = not self.ledger.fallbacks
-        self.ledger.add("eager_calls")
-        self._record([(self.where, reason + "; its parts compile instead" * has_parts)])
+        first, said = not self.ledger.fallbacks, reason + "; its parts compile instead" * has_parts
+        self.ledger.eager(self.where, said, fallback=True)
+        self._record([(self.where, said)])
         if first and not self.state.compiler.options.strict:
             message = f"accelshim did not compile {self.where}: {reason}. accel_report lists any others."
             warnings.warn(message, AccelWarning, stacklevel=2)
@@ -123,28 +107,11 @@ class Region:
 
     def _record(self, fallbacks: Sequence[tuple[str, str]]) -> None:
         for where, reason in fallbacks:
-            self.state.changed |= (where, reason) not in self.ledger.fallbacks
             self.ledger.fallback(where, reason)
         if self.state.compiler.options.strict:
             if (outer := MODEL_CALL.value) is None:
                 raise strict_error(fallbacks)
-            outer.refused += fallbacks  # the model's call raises, with those of all its regions
-
-    def _time_eager(self, call: Call, match: Match, loaded: Loaded) -> None:
-        """For the report's estimate of when the compile pays off. Only code without effects can be run twice."""
-        program, state = match.compiled.program, self.state
-        if program is None or program.updates or any(op.kind == "call" for op in program.ops):
-            return
-        if match.compiled.place.type != "cpu" or loaded.timing.arithmetic > _MOST_TIMED_ARITHMETIC:
-            return
-        with state.compiler.charged(), torch_state.outside_our_modes():
-            for _ in range(2):  # the first eager call at a shape also sets up the library's kernels
-                if state.eager_seconds < _MOST_EAGER_SECONDS:
-                    start = time.perf_counter()
-                    _eager(call.module, *call.args, **call.kwargs)
-                    seconds = time.perf_counter() - start
-                    state.eager_seconds += seconds
-                    loaded.timing.eager_seconds = min(loaded.timing.eager_seconds, seconds)
+            outer.refused += tuple(fallbacks)  # the model's call raises, with those of all its regions
 
 
 def _eager(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -43,6 +43,7 @@ class Trace:
     stored: bool = False  # it came from the disk, and has not been compared with a fresh trace
     record: tuple[str, str] | None = None  # its family and its line, as stored
     why_not_stored: str | None = None
+    origin: str = ""  # the model and the region that made it, whose later misses it may explain; "" in a package
 
     @functools.cached_property
     def checker(self) -> GuardChecker:
@@ -115,6 +116,7 @@ class Traces:
             "binding": dataclasses.asdict(compiled.binding),
             "fusions": compiled.fusions,
             "program": compiled.program.digest,
+            "origin": trace.origin,
         }
         line = json.dumps(record)
         trace.record = family, line
@@ -155,6 +157,7 @@ class Traces:
                 functools.partial(_revive, self.compiler, record, place),
                 stored=True,
                 record=(family, line),
+                origin="" if line in packaged else record.get("origin", "unknown"),
             )
 
 

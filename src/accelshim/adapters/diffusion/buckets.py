@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from accelshim._torch_private import modules as private
 from accelshim.adapters.compat.diffusers import accelerate_hook
 from accelshim.adapters.stock import is_stock
+from accelshim.base.ledger import Ledger
 from accelshim.base.options import Buckets, Options
-from accelshim.base.report import Ledger
 from accelshim.base.tensors import tensors_in
 from accelshim.dispatch import torch_state
 from accelshim.dispatch.region import ALL_EAGER

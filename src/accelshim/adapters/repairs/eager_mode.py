@@ -14,7 +14,7 @@ import torch
 
 from accelshim._torch_private import devices as private
 from accelshim._torch_private.aten import schema
-from accelshim.base.report import Ledger
+from accelshim.base.ledger import Ledger
 from accelshim.devices.repair_mode import RepairMode, literals_on_host
 
 CPU = torch.device("cpu")

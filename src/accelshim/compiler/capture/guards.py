@@ -50,14 +50,6 @@ class GuardSet:
     inputs: Sequence[str]
     held: Sequence[Any] = ()
 
-    def spelled_out(self, expr: str) -> str:
-        """`expr` as a person would write it."""
-        while PATH.search(expr):
-            expr = PATH.sub(lambda match: self.paths[match[0]], expr)
-        expr = re.sub(r"\.__dict__\['(\w+)'\]", r".\1", expr)
-        expr = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", expr)
-        return re.sub(r"modules\['([\w.]+)'\]", r"\1", expr)
-
     def changes(self, module: torch.nn.Module, args: Any, kwargs: Any) -> list[Change]:
         """The guards that do not hold. This is slow, and is for explaining a miss."""
         scope = evaluation_scope(self.held, module, args, kwargs)
@@ -73,13 +65,6 @@ class GuardSet:
                 scope[name] = value
         found = (Change(guard, fingerprint(attempt(guard.expr))) for guard in self.guards)
         return [change for change in found if change.now != change.guard.expected]
-
-    def explain(self, changes: Sequence[Change]) -> str:
-        """The first of `changes` in words. One that still has a value says more than the ones that it removed."""
-        guard, now = min(changes, key=lambda change: change.now == "gone")
-        was, now = (text.partition(" < ")[0][:80] for text in (guard.expected, now))
-        more = f" (and {len(changes) - 1} more changes)" if len(changes) > 1 else ""
-        return f"{self.spelled_out(guard.expr)} was {was} and is {now}{more}"
 
 
 def evaluation_scope(held: Sequence[Any], module: torch.nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
