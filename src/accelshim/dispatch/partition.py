@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from accelshim._torch_private import modules as private
-from accelshim.dispatch.intercept import compiled_by_user, intercept
+from accelshim.dispatch.intercept import compiled_by_user, handler_of, intercept
 from accelshim.dispatch.model_call import ALL_EAGER, as_model_call
 from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.region import Region
@@ -101,6 +101,15 @@ def compile_regions(root: nn.Module, where: str, state: ModelState) -> Callable[
         release()
 
     return undo
+
+
+def split_block(block: nn.Module) -> bool:
+    """Make the parts of one of a model's regions into regions. Returns whether it has any.
+
+    This is the `split` for a `Region` that runs the same block another way, such as with a cache.
+    """
+    region = handler_of(block, Region)
+    return region is not None and region.split is not None and region.split(block)
 
 
 def _children(module: nn.Module) -> list[Any]:

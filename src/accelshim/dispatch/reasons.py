@@ -88,6 +88,8 @@ def _in_words(expr: str, was: str, now: str) -> str:
     if found := re.match(r"(.+?)\._forward(?:_pre)?_hooks", expr.rpartition("(")[2]):
         return f"the hooks of {_name(found[1])} changed"
     if found := re.fullmatch(r"layout\((.+)\)", expr):
+        if ", device(" not in now:
+            return f"{_name(found[1])} is now {'None' if 'NoneType' in now else 'no plain tensor'}"
         dtypes = [text.strip("()").split(", ")[0].removeprefix("torch.") for text in (was, now)]
         what, values = ("dtype", dtypes) if dtypes[0] != dtypes[1] else ("device", [was, now])
         return f"the {what} of {_name(found[1])} changed from {values[0]} to {values[1]}"

@@ -39,7 +39,7 @@ class Region:
         self.state = state
         self.ledger = state.compiler.ledger
         self._dispatcher = Dispatcher(where, state, varying)
-        self._split = split
+        self.split = split
 
     def __call__(self, proceed: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         """Stands in for a call of the module; see `intercept`."""
@@ -87,9 +87,10 @@ class Region:
         return result
 
     def _fall_back(self, call: Call, reason: str, lasting: bool) -> Any:
-        has_parts = lasting and self._split is not None and self._split(call.module)
+        has_parts = lasting and self.split is not None and self.split(call.module)
         # If the input is at fault, this raises the user's own error, and nothing is held against the module.
-        result = call.module.forward(*call.args, **call.kwargs)
+        with ALL_EAGER.set_to(ALL_EAGER.value and not has_parts):
+            result = call.module.forward(*call.args, **call.kwargs)
         if lasting:
             self.state.failures.remember(*call, reason)
         if (outer := MODEL_CALL.value) is not None:
