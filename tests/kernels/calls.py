@@ -1,83 +1,88 @@
-"""Lays out the kernels' arguments as in csrc/kernels.h. A tensor among the words stands for its address."""
+"""The kernels' arguments for torch tensors. A tensor among the words stands for its address."""
 
 from typing import NamedTuple
 
 import torch
 
-from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, double
-
-POSTS = ("add", "mul", "scale", "relu", "silu", "gelu", "gelu_tanh")
-MAX_POSTS, MAX_PRODUCTS, PRODUCT_WORDS = 6, 3, 61
+from accelshim.compiler.targets.native.declarations import CONSTANTS, Struct, pack
+from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES
 
 
 class Call(NamedTuple):
     kernel: str
-    words: list
+    args: Struct
+
+
+def named(names, values):
+    return dict(zip(names.split(), values, strict=True))
+
+
+def _matrix(x, rows, strides):
+    strides = named("group_stride row_stride col_stride", strides)
+    return pack("as_matrix", data=x, dtype=DTYPE_CODES[x.dtype], group_rows=max(rows, 1), **strides)
 
 
 def matrix(x):
     """[groups, rows, columns]"""
-    return [x, DTYPE_CODES[x.dtype], max(x.shape[1], 1), *x.stride()]
+    return _matrix(x, x.shape[1], x.stride())
 
 
 def pixels(x):
     """[batch, channels, height, width], whose rows follow one another"""
-    return [x, DTYPE_CODES[x.dtype], max(x.shape[2] * x.shape[3], 1), x.stride(0), x.stride(3), x.stride(1)]
+    return _matrix(x, x.shape[2] * x.shape[3], (x.stride(0), x.stride(3), x.stride(1)))
 
 
 def tensor4(x):
-    return [0] * 6 if x is None else [x, DTYPE_CODES[x.dtype], *x.stride()]
+    return (
+        pack("as_tensor4") if x is None else pack("as_tensor4", data=x, dtype=DTYPE_CODES[x.dtype], strides=x.stride())
+    )
 
 
-def epilogue(out, posts, describe):
-    """A post is a name, or a name and an operand."""
-    words = [*describe(out), len(posts)]
-    for name, *operand in posts:
-        scalar = operand[0] if name == "scale" else 0.0
-        other = describe(operand[0].expand(out.shape)) if name in ("add", "mul") else [0] * 6
-        words += [POSTS.index(name), double(scalar), *other]
-    return words + [0] * 8 * (MAX_POSTS - len(posts))
+def epilogue(out, ops, describe):
+    """An op is a name, or a name and an operand."""
+    packed = []
+    for name, *operand in ops:
+        fields = {"scalar": operand[0]} if name == "scale" else {}
+        if name in ("add", "mul"):
+            fields = {"operand": describe(operand[0].expand(out.shape))}
+        packed.append(pack("as_epilogue_op", kind=CONSTANTS[f"AS_{name.upper()}"], **fields))
+    return pack("as_epilogue", out=describe(out), count=len(ops), ops=packed)
+
+
+def product(b, out, ops):
+    strides = named("b_k_stride b_n_stride b_group_stride", [*b.stride()[-2:], b.stride(0) if b.dim() == 3 else 0])
+    fields = {"b": b, "n": b.shape[-1], "b_dtype": DTYPE_CODES[b.dtype], **strides}
+    return pack("as_product", **fields, epilogue=epilogue(out, ops, matrix))
 
 
 def matmul(a, products, variant=0):
-    """`a` is [groups, rows, k]. A product is (b, out, posts), where b is [k, n] or [groups, k, n]."""
-    words = [a.shape[0] * a.shape[1], a.shape[2], variant, *matrix(a), len(products)]
-    for b, out, posts in products:
-        words += [b, b.shape[-1], DTYPE_CODES[b.dtype], *b.stride()[-2:], b.stride(0) if b.dim() == 3 else 0]
-        words += epilogue(out, posts, matrix)
-    return Call("matmul", words + [0] * PRODUCT_WORDS * (MAX_PRODUCTS - len(products)))
+    """`a` is [groups, rows, k]. A product is (b, out, ops), where b is [k, n] or [groups, k, n]."""
+    sizes = {"m": a.shape[0] * a.shape[1], "k": a.shape[2], "count": len(products)}
+    packed = [product(*each) for each in products]
+    return Call("matmul", pack("as_matmul_args", **sizes, variant=variant, a=matrix(a), products=packed))
 
 
 def conv(
-    x,
-    weight,
-    out,
-    posts=(),
-    *,
-    stride=(1, 1),
-    padding=(0, 0),
-    dilation=(1, 1),
-    affine=(0, 0),
-    silu=False,
-    upsample=1,
-    variant=0,
+    x, weight, out, ops=(), *, stride=(1, 1), padding=(0, 0), dilation=(1, 1), affine=(0, 0), upsample=1, **fields
 ):
-    sizes = [*x.shape, weight.shape[0], *weight.shape[2:], *out.shape[2:], *stride, *padding, *dilation, variant]
-    stage = [*affine, int(silu), upsample]
-    return Call("conv", [*sizes, *stage, *tensor4(x), *tensor4(weight), *epilogue(out, posts, pixels)])
+    fields |= named("batch channels height width", x.shape)
+    fields |= named("filters kernel_h kernel_w out_h out_w", [weight.shape[0], *weight.shape[2:], *out.shape[2:]])
+    fields |= named("stride_h stride_w pad_top pad_left dilation_h dilation_w", [*stride, *padding, *dilation])
+    fields |= named("scale shift upsample x weight", [*affine, upsample, tensor4(x), tensor4(weight)])
+    return Call("conv", pack("as_conv_args", **fields, epilogue=epilogue(out, ops, pixels)))
 
 
 def attention(query, key, value, out, scale, mask=None, causal=False, may_round=False):
-    (batch, heads, queries, depth), (_, kv_heads, keys, value_depth) = query.shape, value.shape
-    mask = None if mask is None else mask.expand(batch, heads, queries, keys)
-    sizes = [batch, heads, kv_heads, queries, keys, depth, value_depth, int(causal), double(scale)]
-    tensors = [word for x in (query, key, value, mask, out) for word in tensor4(x)]
-    return Call("attention", [*sizes, *tensors, int(may_round)])
+    fields = named("batch heads queries depth kv_heads keys value_depth", [*query.shape, *value.shape[1:]])
+    mask = None if mask is None else mask.expand(*query.shape[:3], key.shape[2])
+    fields |= named("query key value mask out", map(tensor4, (query, key, value, mask, out)))
+    return Call("attention", pack("as_attention_args", **fields, causal=causal, scale=scale, may_round=may_round))
 
 
 def group_stats(x, groups, weight, bias, eps, scale, shift):
-    sizes = [*x.shape, groups, DTYPE_CODES[weight.dtype], double(eps)]
-    return Call("group_stats", [*sizes, *tensor4(x), weight, bias, scale, shift])
+    fields = named("batch channels height width weight bias scale shift", [*x.shape, weight, bias, scale, shift])
+    fields |= {"groups": groups, "affine_dtype": DTYPE_CODES[weight.dtype], "eps": eps, "x": tensor4(x)}
+    return Call("group_stats", pack("as_group_stats_args", **fields))
 
 
 def is_address(word):

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from accelshim.compiler.targets.native.building.toolchain import SOURCES, find_toolchain
+from accelshim.compiler.targets.native.building.toolchain import find_toolchain
+from accelshim.compiler.targets.native.declarations import CONSTANTS, SIZES, SOURCES
 from tests.kernels.calls import is_address
 
 KERNELS = ("matmul", "conv", "attention", "group_stats")  # as in runner.c
@@ -31,7 +32,7 @@ def build(folder, flags):
     else:
         toolchain = find_toolchain()
         compiler = [*toolchain.command, *toolchain.flags, *flags]
-    sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith("loop")]
+    sources = [path for path in SOURCES.rglob("*.c") if path.parent.name != "loops"]
     sources.append(Path(__file__).with_name("runner.c"))
 
     def run(*arguments):
@@ -47,14 +48,14 @@ class Runner:
     def __init__(self, command):
         self.command, self.process = command, None
 
-    def __call__(self, call, threads):
+    def __call__(self, call, threads, status="AS_OK"):
         """Runs the call on its tensors, and returns how many variants it has."""
         if self.process is None:
             environment = {**os.environ, "OMP_WAIT_POLICY": "passive"}
             self.process = subprocess.Popen(
                 self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
             )
-        words, relocations, buffers = list(call.words), [], {}
+        words, relocations, buffers = call.args.words + [0] * (SIZES[call.args.name] - len(call.args.words)), [], {}
         for index, word in enumerate(words):
             if is_address(word):
                 storage = word.untyped_storage()
@@ -70,7 +71,7 @@ class Runner:
             pytest.fail(f"{call.kernel} ended its process with status {self.close()}")
         for buffer in buffers.values():
             self.process.stdout.readinto(buffer)
-        assert reply[0] == 0
+        assert reply[0] == CONSTANTS[status]
         return reply[1]
 
     def close(self):

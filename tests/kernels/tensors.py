@@ -21,14 +21,14 @@ def noise(rng, shape, order=None, dtype=None, scale=1.0, gaps=True):
     return x.copy_(torch.randn(shape, generator=torch.Generator().manual_seed(rng.getrandbits(32))) * scale)
 
 
-def some_posts(rng, draw_operand):
+def some_epilogue(rng, draw_operand):
     choices = [lambda: ("add", draw_operand()), lambda: ("mul", draw_operand()), lambda: ("scale", 0.5)]
     choices.append(lambda: (rng.choice(list(ACTIVATIONS)),))
     return [rng.choice(choices)() for _ in range(rng.choice((0, 1, 1, 2, 3, 6)))]
 
 
-def apply_posts(x, posts):
-    for name, *operand in posts:
+def apply_epilogue(x, ops):
+    for name, *operand in ops:
         x = ACTIVATIONS[name](x) if name in ACTIVATIONS else x + operand[0] if name == "add" else x * operand[0]
     return x
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.kernels import calls
-from tests.kernels.tensors import THREADS, apply_posts, assert_matches, noise, some_posts
+from tests.kernels.tensors import THREADS, apply_epilogue, assert_matches, noise, some_epilogue
 
 LAYOUTS = [(0, 1, 2, 3), (0, 2, 3, 1)]
 
@@ -27,13 +27,15 @@ def check(run, rng, image, filters, window, threads, *, stride=(1, 1), pads=(1, 
         shape = rng.choice([(1, filters, 1, 1), (batch, filters, 1, 1), expected.shape])
         return noise(rng, shape, rng.choice(LAYOUTS), gaps=False)
 
-    out, posts = noise(rng, expected.shape, rng.choice(LAYOUTS), gaps=False), some_posts(rng, operand)
+    out, ops = noise(rng, expected.shape, rng.choice(LAYOUTS), gaps=False), some_epilogue(rng, operand)
     options = {"stride": stride, "padding": (pads[2], pads[0]), "dilation": dilation, "upsample": upsample}
     variant = variants = 0
     while variant <= variants:
         out.fill_(torch.nan)
-        variants = run(calls.conv(x, weight, out, posts, affine=affine, silu=silu, variant=variant, **options), threads)
-        assert_matches(out, apply_posts(expected, posts), 2e-5 if variants else 3e-6)  # Winograd's transforms cost bits
+        variants = run(calls.conv(x, weight, out, ops, affine=affine, silu=silu, variant=variant, **options), threads)
+        assert_matches(
+            out, apply_epilogue(expected, ops), 2e-5 if variants else 3e-6
+        )  # Winograd's transforms cost bits
         variant += 1
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.kernels import calls
-from tests.kernels.tensors import ACTIVATIONS, THREADS, apply_posts, assert_matches, noise, some_posts
+from tests.kernels.tensors import ACTIVATIONS, THREADS, apply_epilogue, assert_matches, noise, some_epilogue
 
-FLIPPED = 2  # as in matmul.c
+TRANSPOSED = 2  # as in matmul.c
 
 
 def product(rng, groups, rows, k, n, own_b=False, order=None):
@@ -21,7 +21,7 @@ def product(rng, groups, rows, k, n, own_b=False, order=None):
         scale=max(k, 1) ** -0.5,
     )
     out = noise(rng, (groups, rows, n), rng.choice([(0, 1, 2), (0, 1, 2), (0, 2, 1), (1, 2, 0)]))
-    return b if own_b else b[0], out, some_posts(rng, operand)
+    return b if own_b else b[0], out, some_epilogue(rng, operand)
 
 
 def check(run, a, products, threads):
@@ -31,8 +31,8 @@ def check(run, a, products, threads):
         for _, out, _ in products:
             out.fill_(torch.nan)
         variants = run(calls.matmul(a, products, variant), threads)
-        for b, out, posts in products:
-            assert_matches(out, apply_posts(a.double() @ b.double(), posts))
+        for b, out, ops in products:
+            assert_matches(out, apply_epilogue(a.double() @ b.double(), ops))
         variant += 1
     return variants
 
@@ -60,12 +60,12 @@ def test_long_and_empty_sizes(run, shape, threads):
 @pytest.mark.parametrize("rows", [13, 32, 77, 129, 256])
 @pytest.mark.parametrize("threads", [1, 2, 64])
 def test_tens_of_rows_by_linear_weights(run, rows, threads):
-    """These have a flipped variant. The depth takes several slices, and the columns wide, narrow and ragged tasks."""
+    """These run transposed too. The depth takes several slices, and the columns wide, narrow and ragged tasks."""
     rng = random.Random(rows * threads)
     k = rng.choice((50, 801, 1700))
     a = noise(rng, (1, rows, k), rng.choice([(0, 1, 2), (0, 2, 1)]))
     products = [product(rng, 1, rows, k, n, order=(0, 2, 1)) for n in (481, 7, 148)]
-    assert check(run, a, products, threads) >= FLIPPED
+    assert check(run, a, products, threads) >= TRANSPOSED
 
 
 @pytest.mark.parametrize("shape", [(1, 20, 34), (2, 75, 900), (1, 301, 1300)], ids=str)
@@ -117,3 +117,10 @@ def test_halves_widen_exactly_and_round_as_torch_does(run, dtype):
     narrow = torch.empty(1, 1, len(x), dtype=dtype)
     run(calls.matmul(torch.ones(1, 1, 1), [(x[None], narrow, [])]), 2)
     torch.testing.assert_close(narrow[0, 0], x.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_weight_in_an_unknown_format_is_refused_and_nothing_is_written(run):
+    out, weight = torch.zeros(1, 2, 4), torch.ones(3, 4, dtype=torch.int16)
+    run(calls.matmul(torch.ones(1, 2, 3), [(weight, out, [])]), 2, "AS_UNKNOWN_FORMAT")
+    run(calls.conv(torch.ones(1, 3, 2, 1), weight.T[..., None, None], out.mT[..., None]), 2, "AS_UNKNOWN_FORMAT")
+    assert not out.any()

@@ -1,4 +1,4 @@
-"""Gives every buffer of a plan its place, and writes the plan out as bytes.
+"""Assigns memory to every buffer of a plan, and writes the plan out as bytes.
 
 A plan is cut into stages: runs of native steps, and single ops that torch runs. What lives within one native stage
 goes in the arena. Inputs, outputs and whatever crosses a stage's edge are torch tensors, numbered as slots.
@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from accelshim.compiler.targets.native.building.libraries import loop_name
+from accelshim.compiler.targets.native.declarations import SIZES
 from accelshim.compiler.targets.native.ir.steps import Address, Body, NativeStep, Plan, Step, TorchStep
 from accelshim.compiler.targets.native.ir.views import Buffer, Role
 
@@ -23,7 +24,6 @@ ARENA = -1
 LITERALS = 0  # the slot that holds no tensor but the plan's constants; the inputs follow it, and then the outputs
 
 _ALIGNMENT = 64
-_SPARE_WORDS = 128  # a matmul's unused products are left out, and its struct must still lie inside the words
 
 
 @dataclasses.dataclass
@@ -53,7 +53,7 @@ class Binary:
 
 def loop_functions(plan: Plan) -> dict[str, str]:
     """The source of each generated function that the plan calls, by name."""
-    bodies = (step.words[0] for step in plan.steps if isinstance(step, NativeStep))
+    bodies = (step.args.fields.get("body") for step in plan.steps if isinstance(step, NativeStep))
     return {loop_name(body.source): body.source for body in dict.fromkeys(bodies) if isinstance(body, Body)}
 
 
@@ -64,16 +64,16 @@ def encode(plan: Plan, kernels: str, loops: Mapping[str, bytes]) -> Binary:
         run = list(steps)
         stages += [run] if native else [[step] for step in run]
     spans = _spans([[buffer for step in stage for buffer in step.buffers] for stage in stages])
-    places = {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, LITERALS + 1)}
+    locations = {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, LITERALS + 1)}
     entries: list[dict[str, Any]] = [{"allocate": [], "free": []} for _ in stages]
     literals = bytearray()
-    slots = 1 + len(places)
+    slots = 1 + len(locations)
     for buffer, (first, last) in spans.items():
         if buffer.role is Role.LITERAL:
-            places[buffer] = (LITERALS, len(literals))
+            locations[buffer] = (LITERALS, len(literals))
             literals += buffer.values.tobytes() + bytes(-buffer.values.nbytes % 8)
-        elif buffer not in places and (first < last or isinstance(stages[first][0], TorchStep)):
-            places[buffer] = (slots, 0)
+        elif buffer not in locations and (first < last or isinstance(stages[first][0], TorchStep)):
+            locations[buffer] = (slots, 0)
             if buffer.role is Role.SCRATCH:
                 entries[first]["allocate"].append([slots, str(buffer.dtype).removeprefix("torch."), buffer.numel])
             entries[last]["free"].append(slots)
@@ -82,11 +82,11 @@ def encode(plan: Plan, kernels: str, loops: Mapping[str, bytes]) -> Binary:
     binary = Binary()
     for entry, stage in zip(entries, stages, strict=True):
         if isinstance(call := stage[0], TorchStep):
-            operands = [[places[view.buffer][0], view.shape, view.strides, view.offset] for view in call.operands]
-            results = [places[buffer][0] for buffer in call.results]
+            operands = [[locations[view.buffer][0], view.shape, view.strides, view.offset] for view in call.operands]
+            results = [locations[buffer][0] for buffer in call.results]
             entry.update(op=call.index, operands=operands, results=results, fallback=call.fallback, label=call.label)
         else:
-            entry.update(_native_stage([step for step in stage if isinstance(step, NativeStep)], places, binary))
+            entry.update(_native_stage([step for step in stage if isinstance(step, NativeStep)], locations, binary))
     numbers = {library: binary.add(library) for library in dict.fromkeys(loops.values())}
     binary.header.update(kernels=kernels, slots=slots, stages=entries, literals=binary.add(bytes(literals)))
     binary.header.update(loops={name: numbers[library] for name, library in loops.items()})
@@ -105,10 +105,10 @@ def _spans(uses: Sequence[Sequence[Buffer]]) -> dict[Buffer, tuple[int, int]]:
 
 
 def _arena(spans: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, tuple[int, int]], int]:
-    """The largest buffers choose first, each the lowest place that is free for as long as it lives."""
+    """The largest buffers choose first, each the lowest offset that is free for as long as it lives."""
     sizes = {buffer: -(-buffer.numel * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for buffer in spans}
     taken: dict[int, list[tuple[int, int]]] = {}  # by step
-    places, total = {}, 0
+    locations, total = {}, 0
     for buffer in sorted(spans, key=lambda buffer: -sizes[buffer]):
         steps = range(spans[buffer][0], spans[buffer][1] + 1)
         start = 0
@@ -118,9 +118,9 @@ def _arena(spans: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, tuple[
             start = max(start, end)
         for step in steps:
             taken.setdefault(step, []).append((start, start + sizes[buffer]))
-        places[buffer] = (ARENA, start)
+        locations[buffer] = (ARENA, start)
         total = max(total, start + sizes[buffer])
-    return places, total
+    return locations, total
 
 
 def _native_stage(steps: list[NativeStep], slots: Mapping[Buffer, tuple[int, int]], binary: Binary) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def _native_stage(steps: list[NativeStep], slots: Mapping[Buffer, tuple[int, int
     table, bodies = [], []
     for step in steps:
         table.append([step.kernel, len(words), step.label, step.flops])
-        for word in step.words:
+        for word in step.args.words:
             if isinstance(word, Address):
                 slot, start = arena.get(word.buffer) or slots[word.buffer]
                 relocations.extend((len(words), slot))
@@ -138,6 +138,6 @@ def _native_stage(steps: list[NativeStep], slots: Mapping[Buffer, tuple[int, int
                 bodies.append([len(words), loop_name(word.source)])
                 word = 0
             words.append(word)
-    words.extend([0] * _SPARE_WORDS)
+    words.extend([0] * max(SIZES.values()))  # so that a struct whose unused tail is left out still fits
     blobs = {"words": binary.add(words.tobytes()), "relocations": binary.add(relocations.tobytes())}
     return {"steps": table, "bodies": bodies, "arena": arena_bytes, **blobs}

@@ -12,7 +12,8 @@ import threading
 from collections.abc import Mapping
 
 from accelshim.base.errors import CompileError
-from accelshim.compiler.targets.native.building.toolchain import SOURCES, Toolchain, find_toolchain
+from accelshim.compiler.targets.native.building.toolchain import Toolchain, find_toolchain
+from accelshim.compiler.targets.native.declarations import SOURCES, static_checks
 from accelshim.compiler.targets.native.ir import codegen
 from accelshim.store.cache import Cache
 
@@ -27,7 +28,8 @@ _started: set[tuple[int, str]] = set()
 @functools.cache
 def _sources() -> dict[str, str]:
     """The longest first, so that the cores finish together."""
-    texts = {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.[ch]"))}
+    paths = sorted(SOURCES.rglob("*.[ch]"))
+    texts = {"_".join(path.relative_to(SOURCES).parts): path.read_text(encoding="utf-8") for path in paths}
     return dict(sorted(texts.items(), key=lambda item: -len(item[1])))
 
 
@@ -45,7 +47,7 @@ def fetch_kernels(cache: Cache, key: str) -> bytes:
 
     def build() -> bytes:
         files = {name: text for name, text in _sources().items() if name.endswith(".c")}
-        return _built.get(key) or find_toolchain(cache).build(files)
+        return _built.get(key) or find_toolchain(cache).build({**files, "checks.c": static_checks()})
 
     _built[key] = library = cache.fetch(KERNELS, key, build)
     return library

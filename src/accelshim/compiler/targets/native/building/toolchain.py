@@ -16,9 +16,8 @@ from pathlib import Path
 
 from accelshim.base.errors import CompileError, UnavailableError
 from accelshim.compiler.targets.native.cpu import cpu_signature, extensions
+from accelshim.compiler.targets.native.declarations import SOURCES
 from accelshim.store.cache import Cache
-
-SOURCES = Path(__file__).parents[1] / "csrc"
 
 _COMMON_FLAGS = ("-O2", "-fPIC", "-pipe", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv")
 _THREAD_FLAGS = (("-fopenmp",), ())

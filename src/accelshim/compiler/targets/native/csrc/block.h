@@ -2,7 +2,7 @@
 #ifndef AS_BLOCK_H
 #define AS_BLOCK_H
 
-#include "vec.h"
+#include "access.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -10,12 +10,6 @@ typedef struct {
     void *data;
     int64_t dtype, row_stride, col_stride;
 } as_view;
-
-/* Calls function(..., dtype) with the float type as a constant, so that it is compiled once for each. */
-#define AS_WITH_DTYPE(dtype, function, ...)                \
-    ((dtype) == AS_F32    ? function(__VA_ARGS__, AS_F32)  \
-     : (dtype) == AS_BF16 ? function(__VA_ARGS__, AS_BF16) \
-                          : function(__VA_ARGS__, AS_F16))
 
 AS_INLINE void *as_offset(const void *p, int64_t elements, int64_t dtype) {
     return (char *)p + elements * as_size_of(dtype);
@@ -65,10 +59,10 @@ void as_write_block(const as_view *to, const float *from, int64_t row_step, int6
 
 void as_zero_block(float *to, int64_t row_step, int64_t rows, int64_t cols);
 
-AS_INLINE int as_has_operand(const as_post *post) { return post->kind == AS_ADD || post->kind == AS_MUL; }
+AS_INLINE int as_has_operand(const as_epilogue_op *op) { return op->kind == AS_ADD || op->kind == AS_MUL; }
 
 /* Applies the epilogue to `tile`, which it overwrites, and stores it from (row, col) of the output on. */
-void as_finish(const as_epilogue *epilogue, float *tile, int64_t row_step, int64_t row, int64_t col, int64_t rows,
+void as_run_epilogue(const as_epilogue *epilogue, float *tile, int64_t row_step, int64_t row, int64_t col, int64_t rows,
                int64_t cols);
 
 #pragma GCC visibility pop

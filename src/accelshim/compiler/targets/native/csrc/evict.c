@@ -1,4 +1,4 @@
-#include "fetch.h"
+#include "prefetch.h"
 #include "kernels.h"
 
 #if defined(__x86_64__)

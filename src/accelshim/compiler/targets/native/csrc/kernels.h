@@ -1,16 +1,15 @@
-/* What plans and generated loops know of the kernel library.
+/* The kernel library's interface. declarations.py reads the structs and enums here, so keep them to plain declarations.
 
-   A plan is a list of steps that one team of threads runs in order, with a barrier after each. Every field of a step's
-   arguments is 8 bytes wide, so that Python can lay them out as an array of words. Strides count elements. Pointers
-   need only their element's alignment, and a kernel touches nothing outside the tensors it is given. Any size may be 0.
+   A plan is a list of steps that one team of threads runs in order, with a barrier after each. Every field is one
+   8-byte word. A dtype is an as_dtype of weight_formats.h. Strides count elements. Pointers need only their element's
+   alignment, and a kernel touches nothing outside the tensors it is given. Any size may be 0.
    All arithmetic is float32, and a result does not depend on which thread computed it. */
 #ifndef AS_KERNELS_H
 #define AS_KERNELS_H
 
 #include <stdint.h>
 
-enum as_dtype { AS_F32, AS_BF16, AS_F16, AS_BOOL };
-enum as_status { AS_OK, AS_NO_MEMORY, AS_OUT_OF_BOUNDS, AS_DIVISION_BY_ZERO };
+enum as_status { AS_OK, AS_NO_MEMORY, AS_OUT_OF_BOUNDS, AS_DIVISION_BY_ZERO, AS_UNKNOWN_FORMAT };
 
 /* One thread's view of its team. */
 typedef struct {
@@ -21,7 +20,7 @@ typedef struct {
 } as_team;
 
 typedef void as_step(const as_team *team, const void *args);
-typedef int64_t as_workspace_bytes(const void *args, int64_t threads);
+typedef int64_t as_workspace_bytes(const void *args, int64_t threads); /* or -AS_UNKNOWN_FORMAT */
 
 /* Element (m, n) is at data[m / group_rows * group_stride + m % group_rows * row_stride + n * col_stride].
    A group is one item of a batch: with it, a bias, a per-item gate and an NCHW image are all matrices. */
@@ -30,21 +29,20 @@ typedef struct {
     int64_t dtype, group_rows, group_stride, row_stride, col_stride;
 } as_matrix;
 
-enum as_post_kind { AS_ADD, AS_MUL, AS_SCALE, AS_RELU, AS_SILU, AS_GELU, AS_GELU_TANH };
+enum { AS_MAX_EPILOGUE_OPS = 6, AS_MAX_PRODUCTS = 3 };
+enum as_epilogue_kind { AS_ADD, AS_MUL, AS_SCALE, AS_RELU, AS_SILU, AS_GELU, AS_GELU_TANH };
 
 typedef struct {
     int64_t kind;
     double scalar;     /* AS_SCALE */
     as_matrix operand; /* AS_ADD, AS_MUL */
-} as_post;
+} as_epilogue_op;
 
-#define AS_MAX_POSTS 6
-
-/* What becomes of a product while it is still in cache: `count` steps in order, then the store. */
+/* Applied to a tile of the result while it is still in cache: `count` ops in order, then the store to `out`. */
 typedef struct {
     as_matrix out;
     int64_t count;
-    as_post posts[AS_MAX_POSTS];
+    as_epilogue_op ops[AS_MAX_EPILOGUE_OPS];
 } as_epilogue;
 
 /* b is [k, n], read in place: b_k_stride is 1 for a Linear's weight. With b_group_stride not 0, each group of a's rows
@@ -54,8 +52,6 @@ typedef struct {
     int64_t n, b_dtype, b_k_stride, b_n_stride, b_group_stride;
     as_epilogue epilogue;
 } as_product;
-
-#define AS_MAX_PRODUCTS 3
 
 /* `count` products of one [m, k] matrix. No output overlaps a, and no product reads another's. With a and b both in
    bfloat16, a CPU's paired instruction may be used, which takes subnormal numbers for 0. */
@@ -110,6 +106,37 @@ as_step as_matmul, as_attention, as_group_stats, as_conv;
 as_workspace_bytes as_matmul_workspace, as_attention_workspace, as_group_stats_workspace, as_conv_workspace;
 int64_t as_matmul_variants(const void *args), as_conv_variants(const void *args);
 
+/* What a type is computed in. A bool is a float that is 0 or 1. */
+enum as_kind { AS_FLOAT, AS_DOUBLE, AS_INTEGER };
+
+/* What a loop does with its results: it stores them, or reduces or scans them. */
+enum as_finish { AS_STORE, AS_SUM, AS_PROD, AS_MAX, AS_MIN, AS_ARGMAX, AS_ARGMIN, AS_CUMSUM };
+
+struct as_tile;
+typedef void as_body(const struct as_tile *tile); /* a generated function: see loops/loop.h */
+
+typedef struct {
+    char *data;
+    int64_t dtype, strides[];
+} as_operand;
+
+/* `words` holds the shape, whose last two dimensions are a tile's, and then `count` as_operands. With no body, the
+   result is operand 1. Any finish but AS_STORE works along the last dimension. No size is 0. */
+typedef struct {
+    as_body *body;
+    int64_t finish, kind, scratch_rows, tile_rows, tile_columns, rank, count, words[];
+} as_loop_args;
+
+/* `words` holds the shape and then as_operands: the tensor that is walked in order, the table, and the indices. After
+   them come the size and the stride of each dimension of the table that an index addresses. */
+typedef struct {
+    int64_t wrap, rank, count, words[];
+} as_index_args;
+
+as_step as_loop, as_index_read, as_index_write, as_index_add;
+as_workspace_bytes as_loop_workspace;
+
+/* An exported package brings its own build of this library, so these three structs and as_run must never change. */
 typedef struct {
     as_step *run;
     as_workspace_bytes *workspace; /* may be null */

@@ -178,81 +178,9 @@ AS_INLINE uint16_t as_to_bf16(float value) {
 AS_INLINE float as_from_f16(uint16_t h) { return as_widen_f16((as_hvec){h})[0]; }
 AS_INLINE uint16_t as_to_f16(float x) { return as_narrow_f16(as_splat(x))[0]; }
 
-/* Memory, at any alignment. `dtype` is AS_F32, AS_BF16 or AS_F16, and costs nothing where it is a constant. */
-
+/* Memory, at any alignment. */
 AS_INLINE as_vec as_load(const float *p) { return *(const as_loose_vec *)p; }
 AS_INLINE void as_store(float *p, as_vec x) { *(as_loose_vec *)p = x; }
-AS_INLINE int64_t as_size_of(int64_t dtype) { return dtype == AS_F32 ? 4 : dtype == AS_BOOL ? 1 : 2; }
-
-/* Element i of p. */
-AS_INLINE float as_get(const void *p, int64_t i, int64_t dtype) {
-    if (dtype == AS_F32) return ((const float *)p)[i];
-    return dtype == AS_BF16 ? as_from_bf16(((const uint16_t *)p)[i]) : as_from_f16(((const uint16_t *)p)[i]);
-}
-AS_INLINE void as_put(void *p, int64_t i, int64_t dtype, float x) {
-    if (dtype == AS_F32) ((float *)p)[i] = x;
-    else ((uint16_t *)p)[i] = dtype == AS_BF16 ? as_to_bf16(x) : as_to_f16(x);
-}
-
-/* Elements i to i + AS_LANES of p. */
-AS_INLINE as_vec as_read(const void *p, int64_t i, int64_t dtype) {
-    if (dtype == AS_F32) return as_load((const float *)p + i);
-    as_hvec h = *(const as_loose_hvec *)((const uint16_t *)p + i);
-    return dtype == AS_BF16 ? as_widen_bf16(h) : as_widen_f16(h);
-}
-AS_INLINE void as_write(void *p, int64_t i, int64_t dtype, as_vec x) {
-    if (dtype == AS_F32) as_store((float *)p + i, x);
-    else *(as_loose_hvec *)((uint16_t *)p + i) = dtype == AS_BF16 ? as_narrow_bf16(x) : as_narrow_f16(x);
-}
-
-/* Elements i, i + stride, ... of p, `count` of them. The other lanes read as 0. */
-AS_OUTLINE as_vec as_gather(const void *p, int64_t i, int64_t stride, int64_t count, int64_t dtype) {
-    as_vec x = {0};
-#if AS_X86 && AS_LANES == 16
-    if (stride == 1 && dtype == AS_F32) {
-        uint16_t mask = (uint16_t)((1u << as_max(count, 0)) - 1);
-        __asm__("vmovups (%1), %0%{%2%}%{z%}" : "=v"(x) : "r"((const float *)p + i), "Yk"(mask) : "memory");
-        return x;
-    }
-#if defined(__AVX512VL__) && defined(__AVX512BW__)
-    if (stride == 1) {
-        uint16_t mask = (uint16_t)((1u << as_max(count, 0)) - 1);
-        as_hvec h;
-        __asm__("vmovdqu16 (%1), %0%{%2%}%{z%}" : "=v"(h) : "r"((const uint16_t *)p + i), "Yk"(mask) : "memory");
-        return dtype == AS_BF16 ? as_widen_bf16(h) : as_widen_f16(h);
-    }
-#endif
-#endif
-    for (int64_t lane = 0; lane < count; lane++) x[lane] = as_get(p, i + lane * stride, dtype);
-    return x;
-}
-AS_OUTLINE void as_scatter(void *p, int64_t i, int64_t stride, int64_t count, int64_t dtype, as_vec x) {
-#if AS_X86 && AS_LANES == 16
-    if (stride == 1 && dtype == AS_F32) {
-        uint16_t mask = (uint16_t)((1u << as_max(count, 0)) - 1);
-        __asm__ volatile("vmovups %0, (%1)%{%2%}" : : "v"(x), "r"((float *)p + i), "Yk"(mask) : "memory");
-        return;
-    }
-#if defined(__AVX512VL__) && defined(__AVX512BW__)
-    if (stride == 1) {
-        uint16_t mask = (uint16_t)((1u << as_max(count, 0)) - 1);
-        as_hvec h = dtype == AS_BF16 ? as_narrow_bf16(x) : as_narrow_f16(x);
-        __asm__ volatile("vmovdqu16 %0, (%1)%{%2%}" : : "v"(h), "r"((uint16_t *)p + i), "Yk"(mask) : "memory");
-        return;
-    }
-#endif
-#endif
-    for (int64_t lane = 0; lane < count; lane++) as_put(p, i + lane * stride, dtype, x[lane]);
-}
-
-/* as_read and as_write of the first `count` lanes. A count above AS_LANES means all of them. */
-AS_INLINE as_vec as_read_part(const void *p, int64_t i, int64_t count, int64_t dtype) {
-    return __builtin_expect(count >= AS_LANES, 1) ? as_read(p, i, dtype) : as_gather(p, i, 1, count, dtype);
-}
-AS_INLINE void as_write_part(void *p, int64_t i, int64_t count, int64_t dtype, as_vec x) {
-    if (__builtin_expect(count >= AS_LANES, 1)) as_write(p, i, dtype, x);
-    else as_scatter(p, i, 1, count, dtype, x);
-}
 
 /* Across lanes. */
 

@@ -1,4 +1,4 @@
-"""Writes the C function for an expression. Only this file's own words and numbers reach the source."""
+"""Writes the C function for an expression. No name, size or constant of the model reaches the source."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _ON_FLOAT_VECTORS = {
     "bitwise_or": "as_greater({0}, {1})",
     "bitwise_xor": "as_truth({0} != {1})",
 }
-# The C library's are slower, and are rounded better.
+# Where the last bit matters, libm's slower and more exact versions are used instead.
 _UNLESS_EXACT = {op: f"as_{op}({{0}})" for op in ("log", "log1p", "sin", "cos")}
 _FLOAT_CASTS = {
     torch.bfloat16: "as_round_bf16({0})",
@@ -93,7 +93,7 @@ _ON_INTEGERS = {
 def translation_unit(functions: Mapping[str, str]) -> str:
     """A C file of these functions, by name."""
     parts = (f"void {name}(const as_tile *tile) {source}" for name, source in functions.items())
-    return "\n".join(['#include "loop_body.h"\n', *parts])
+    return "\n".join(['#include "loops/body.h"\n', *parts])
 
 
 def function(expression: Expression, operands: Sequence[View], uniform: Sequence[bool]) -> tuple[str, int]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from accelshim.compiler.targets.native.declarations import CONSTANTS
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -17,11 +18,11 @@ ROW_OPS = ("layer_norm", "rms_norm", "softmax", "rotate_halves", "rotate_pairs")
 
 
 class Kind(enum.IntEnum):
-    """What a loop computes in; `as_kind` in loop.h. A bool is a float that is 0 or 1."""
+    """What a loop computes in; `as_kind` in kernels.h. A bool is a float that is 0 or 1."""
 
-    FLOAT = 0
-    DOUBLE = 1
-    INTEGER = 2
+    FLOAT = CONSTANTS["AS_FLOAT"]
+    DOUBLE = CONSTANTS["AS_DOUBLE"]
+    INTEGER = CONSTANTS["AS_INTEGER"]
 
 
 def kind_of(dtype: torch.dtype) -> Kind:

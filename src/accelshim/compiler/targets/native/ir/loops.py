@@ -1,16 +1,14 @@
-"""Steps for csrc/loop.c, which walks any strides tile by tile and hands each tile to a generated function."""
+"""Steps for csrc/loops/loop.c, which walks any strides tile by tile and hands each tile to a generated function."""
 
 from __future__ import annotations
 
 import math
 
+from accelshim.compiler.targets.native.declarations import CONSTANTS, pack
 from accelshim.compiler.targets.native.ir import codegen
 from accelshim.compiler.targets.native.ir.expressions import ROW_OPS, Expression, Term, dtype_of, kind_of, leaves, nodes
-from accelshim.compiler.targets.native.ir.steps import Body, NativeStep, Word, address, dtype_code
+from accelshim.compiler.targets.native.ir.steps import Body, NativeStep, operands
 from accelshim.compiler.targets.native.ir.views import Axis, View, common_axes, merge_axes
-
-# `as_finish`: what becomes of a tile's results.
-FINISHES = ("store", "sum", "prod", "max", "min", "argmax", "argmin", "cumsum")
 
 _TILE = 2048  # elements: a few staged operands of this size fit the first-level cache together
 _SHORT = 8  # a row shorter than this leaves most of a vector empty
@@ -59,16 +57,15 @@ def _step(term: Term, views: list[View], axes: list[Axis], finish: str) -> Nativ
     axes = [Axis(1, (0,) * len(views))] * (2 - len(axes)) + axes
     by_rows = isinstance(term, Expression) and term.by_rows
     tile = _tile(axes, by_rows)
-    body: Word = 0
+    body: Body | int = 0
     scratch_rows = 0
     if isinstance(term, Expression):
         source, scratch_rows = codegen.function(term, views[1:], [stride == 0 for stride in axes[-1].strides[1:]])
         body = Body(source)
-    words = [body, FINISHES.index(finish), int(kind_of(dtype_of(term))), scratch_rows, *tile, len(axes), len(views)]
-    words += (axis.size for axis in axes)
-    for index, view in enumerate(views):
-        words += (address(view), dtype_code(view), *(axis.strides[index] for axis in axes))
-    return NativeStep("loop", words, [views[0].buffer], _label(term, finish, math.prod(axis.size for axis in axes)))
+    fields = {"body": body, "finish": CONSTANTS[f"AS_{finish.upper()}"], "kind": kind_of(dtype_of(term))}
+    fields.update(scratch_rows=scratch_rows, tile_rows=tile[0], tile_columns=tile[1], rank=len(axes), count=len(views))
+    args = pack("as_loop_args", **fields, words=[*(axis.size for axis in axes), *operands(views, axes)])
+    return NativeStep("loop", args, [views[0].buffer], _label(term, finish, math.prod(axis.size for axis in axes)))
 
 
 def _tile(axes: list[Axis], by_rows: bool) -> tuple[int, int]:

@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import torch
 
+from accelshim.compiler.program.sizes import inverse_permutation
 from accelshim.compiler.targets.native.ir import loops
 from accelshim.compiler.targets.native.ir.expressions import Expression, Term, leaves, map_leaves, storage_of
 from accelshim.compiler.targets.native.ir.steps import Step
-from accelshim.compiler.targets.native.ir.views import Buffer, Role, View, coalesce, common_axes, inverse
+from accelshim.compiler.targets.native.ir.views import Buffer, Role, View, coalesce, common_axes
 
 
 class Producer(abc.ABC):
-    """Steps that can write their result to any place that suits them."""
+    """Steps that can write their result into a view that the reader chooses."""
 
     @abc.abstractmethod
     def write(self, schedule: Schedule, out: View) -> bool:
@@ -28,7 +29,7 @@ class Producer(abc.ABC):
 
 
 class Deferred(NamedTuple):
-    """A producer's result. `home` is where it goes unless a reader has a better place; `view` is `home` reshaped."""
+    """A producer's result. `home` is where it goes unless the reader says otherwise; `view` is `home` reshaped."""
 
     producer: Producer
     home: View
@@ -39,7 +40,7 @@ class Deferred(NamedTuple):
         return self.view.shape
 
     def align(self, other: View) -> View | None:
-        """`other`, which has our shape, taken back through the reshapes to the shape that the producer knows."""
+        """`other`, which has the shape of `view`, with the reshapes undone so that it has the shape of `home`."""
         if self.view == self.home:
             return other
         axes = common_axes((self.view, other), range(len(other.dims)))
@@ -49,14 +50,14 @@ class Deferred(NamedTuple):
         flat = View(other.buffer, other.offset, (coalesce((axis.size, axis.strides[1]) for axis in axes),))
         order, shape = self.home.order, self.home.shape
         ordered = flat.reshape([shape[dim] for dim in order])
-        return ordered and ordered.permute(inverse(order))
+        return ordered and ordered.permute(inverse_permutation(order))
 
 
 Item = Expression | View | Deferred
 
 
 def memory_order(item: Item) -> tuple[int, ...]:
-    """The layout that costs the least to write: that of the largest thing read, and of ours rather than an input."""
+    """The layout that is cheapest to write: that of the largest operand, and on a tie an intermediate's."""
     if isinstance(item, Deferred):
         return item.view.order
     order = max(leaves(item), key=lambda view: (view.distinct, view.buffer.role is Role.SCRATCH)).order
@@ -139,7 +140,7 @@ class Schedule:
         return self.suited(item, lambda view: view.plain, memory_order(item))
 
     def untangle(self, term: Term) -> Term:
-        """`term` with copies in place of the views whose factors may keep one loop from walking them all."""
+        """`term` with its multi-factor views copied, so that one loop nest can walk all its operands."""
         untangled = map_leaves(term, lambda view: self._compact(view) if max(map(len, view.dims)) > 1 else view)
         assert untangled is not None
         return untangled

@@ -1,29 +1,21 @@
-"""The steps of a plan. A native step's words are the fields of its struct in csrc/kernels.h or csrc/loop.h."""
+"""The steps of a plan. A native step's arguments are a struct of csrc/kernels.h."""
 
 from __future__ import annotations
 
 import dataclasses
-import struct
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 
-from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
+from accelshim.base.errors import CompileError
+from accelshim.compiler.targets.native.declarations import CONSTANTS, WEIGHT_FORMATS, Struct, pack
+from accelshim.compiler.targets.native.ir.views import Axis, Buffer, Role, View
 
-# `as_dtype`, and `as_loop_dtype` after it.
-DTYPE_CODES = {
-    torch.float32: 0,
-    torch.bfloat16: 1,
-    torch.float16: 2,
-    torch.bool: 3,
-    torch.float64: 4,
-    torch.int64: 5,
-    torch.int32: 6,
-    torch.int16: 7,
-    torch.int8: 8,
-    torch.uint8: 9,
-}
-_COUNTER_CODE = 10
+_DTYPES = {torch.float32: "AS_F32", torch.bfloat16: "AS_BF16", torch.float16: "AS_F16", torch.float64: "AS_F64"}
+_DTYPES |= {torch.int64: "AS_I64", torch.int32: "AS_I32", torch.int16: "AS_I16", torch.int8: "AS_I8"}
+_DTYPES |= {torch.uint8: "AS_U8", torch.bool: "AS_BOOL"}
+DTYPE_CODES = {dtype: CONSTANTS[name] for dtype, name in _DTYPES.items()}
 _COPIED_AS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # loops do nothing else with other types
 
 
@@ -38,10 +30,7 @@ class Body(NamedTuple):
     source: str
 
 
-Word = int | Address | Body
-
-
-def address(view: View) -> Word:
+def address(view: View) -> int | Address:
     if view.buffer.role is Role.COUNTER:
         return view.offset
     return Address(view.buffer, view.offset * view.buffer.dtype.itemsize)
@@ -49,19 +38,26 @@ def address(view: View) -> Word:
 
 def dtype_code(view: View) -> int:
     if view.buffer.role is Role.COUNTER:
-        return _COUNTER_CODE
+        return CONSTANTS["AS_COUNTER"]
     dtype = view.buffer.dtype
     return DTYPE_CODES[dtype if dtype in DTYPE_CODES else _COPIED_AS[dtype.itemsize]]
 
 
-def double(number: float) -> int:
-    return struct.unpack("q", struct.pack("d", number))[0]
+def weight_format(view: View) -> int:
+    if (name := str(view.buffer.dtype).removeprefix("torch.")) not in WEIGHT_FORMATS:
+        raise CompileError(f"The native kernels read weights in {', '.join(WEIGHT_FORMATS)}, and not in {name}.")
+    return CONSTANTS[WEIGHT_FORMATS[name]]
 
 
-def tensor4(view: View) -> list[Word]:
-    """An `as_tensor4`. A last dimension of size 1 counts as dense."""
+def tensor4(view: View, code: Callable[[View], int] = dtype_code) -> Struct:
+    """A last dimension of size 1 counts as dense."""
     *outer, last = view.strides
-    return [address(view), dtype_code(view), *outer, last if view.dims[-1] else 1]
+    return pack("as_tensor4", data=address(view), dtype=code(view), strides=[*outer, last if view.dims[-1] else 1])
+
+
+def operands(views: Iterable[View], axes: list[Axis]) -> list[Struct]:
+    strides = zip(views, zip(*(axis.strides for axis in axes), strict=True), strict=True)
+    return [pack("as_operand", data=address(view), dtype=dtype_code(view), strides=own) for view, own in strides]
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,7 +65,7 @@ class NativeStep:
     """A call of the C function `as_<kernel>`. `label` says what it does, for people and for profiles."""
 
     kernel: str
-    words: list[Word]
+    args: Struct
     writes: list[Buffer]
     label: str
     flops: int = 0
@@ -77,7 +73,7 @@ class NativeStep:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [word.buffer for word in self.words if isinstance(word, Address)]
+        return [word.buffer for word in self.args.words if isinstance(word, Address)]
 
 
 @dataclasses.dataclass(eq=False)

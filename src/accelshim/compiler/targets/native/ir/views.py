@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 Factors = tuple[tuple[int, int], ...]
+CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class Role(enum.Enum):
@@ -92,7 +93,7 @@ class View(NamedTuple):
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The dimensions from the outermost in memory. Those that have no stride keep their places."""
+        """The dimensions from the outermost in memory. Those that have no stride keep their positions."""
         strides = self.strides
         moving = iter(sorted((dim for dim, s in enumerate(strides) if s), key=lambda dim: -abs(strides[dim])))
         return tuple(next(moving) if stride else dim for dim, stride in enumerate(strides))
@@ -186,8 +187,3 @@ def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
             axis = Axis(merged.pop().size * axis.size, axis.strides)
         merged.append(axis)
     return merged
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    """The permutation that undoes `order`."""
-    return sorted(range(len(order)), key=order.__getitem__)

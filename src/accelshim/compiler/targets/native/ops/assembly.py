@@ -1,4 +1,4 @@
-"""Ops that put tensors together from pieces, or pick pieces out: each piece is written straight to its place."""
+"""Ops that put tensors together from pieces, or pick pieces out: each piece is written straight into the result."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from accelshim.compiler.targets.native.declarations import pack
 from accelshim.compiler.targets.native.ir.expressions import filled
 from accelshim.compiler.targets.native.ir.schedule import Item, Producer, Schedule
-from accelshim.compiler.targets.native.ir.steps import NativeStep, Word, address, dtype_code
+from accelshim.compiler.targets.native.ir.steps import NativeStep, operands
 from accelshim.compiler.targets.native.ir.views import Axis, View, merge_axes
 
 
@@ -106,17 +107,15 @@ class Gather(_Assembly):
 def _indexed(
     schedule: Schedule, kernel: str, direct: View, table: View, indices: Sequence[Item], attrs: Mapping[str, Any]
 ) -> NativeStep:
-    """An `as_index_args`: `direct` is walked in order, and `table` at the places that the indices name."""
+    """An `as_index_args`: `direct` is walked in order, and `table` at the positions that the indices name."""
     views = [schedule.plain(index) for index in indices]
     first, after, rank = attrs["axis"], attrs["axis"] + len(views), len(views[0].dims)
     strides = [direct.strides, (*table.strides[:first], *[0] * rank, *table.strides[after:])]
     strides += ((*[0] * first, *view.strides, *[0] * (len(table.dims) - after)) for view in views)
     walk = (Axis(size, steps) for size, steps in zip(direct.shape, zip(*strides, strict=True), strict=True) if size > 1)
     axes = merge_axes(walk) or [Axis(1, (0,) * len(strides))]
-    words: list[Word] = [int(attrs["wrap"]), len(axes), len(strides), *(axis.size for axis in axes)]
-    for index, view in enumerate([direct, table, *views]):
-        words += (address(view), dtype_code(view), *(axis.strides[index] for axis in axes))
-    for dim in range(first, after):
-        words += (table.shape[dim], table.strides[dim])
+    words = [*(axis.size for axis in axes), *operands([direct, table, *views], axes)]
+    words += (number for dim in range(first, after) for number in (table.shape[dim], table.strides[dim]))
+    args = pack("as_index_args", wrap=attrs["wrap"], rank=len(axes), count=len(strides), words=words)
     written = direct if kernel == "index_read" else table
-    return NativeStep(kernel, words, [written.buffer], f"{kernel.replace('_', ' ')} [{math.prod(direct.shape)}]")
+    return NativeStep(kernel, args, [written.buffer], f"{kernel.replace('_', ' ')} [{math.prod(direct.shape)}]")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from accelshim.compiler.program import Op
+from accelshim.compiler.program.sizes import inverse_permutation
 from accelshim.compiler.targets.native.ir import loops
 from accelshim.compiler.targets.native.ir.expressions import (
     FLOATS,
@@ -23,8 +24,8 @@ from accelshim.compiler.targets.native.ir.expressions import (
     storage_of,
 )
 from accelshim.compiler.targets.native.ir.schedule import Item, Schedule, allocate, memory_order
-from accelshim.compiler.targets.native.ir.views import View, inverse
-from accelshim.compiler.targets.native.ops import products
+from accelshim.compiler.targets.native.ir.views import CHANNELS_LAST, View
+from accelshim.compiler.targets.native.ops import epilogue
 from accelshim.compiler.targets.native.ops.assembly import Pad
 
 _MAX_SIZE = 40  # of an expression; beyond it a loop runs out of registers and its operands out of cache
@@ -59,7 +60,7 @@ def elementwise(schedule: Schedule, op: str, operands: list[Item], dtype: torch.
         if op == "pow" and number in _POWERS:
             op, operands = _POWERS[number], operands[:1]
     operands = [item if item.shape == shape else schedule.realize(item).broadcast(shape) for item in operands]
-    if dtype in FLOATS and (absorbed := products.absorb(schedule, op, operands)) is not None:
+    if dtype in FLOATS and (absorbed := epilogue.absorb(schedule, op, operands)) is not None:
         return absorbed
     return Expression.of(op, dtype, *_terms(schedule, operands))
 
@@ -83,7 +84,7 @@ def softmax(schedule: Schedule, x: Item, dim: int) -> Item:
     if not x.shape:
         return schedule.reshape(softmax(schedule, schedule.reshape(x, (1,)), 0), ())
     order = _last(len(x.shape), [dim])
-    return schedule.permute(along_rows(schedule, "softmax", schedule.permute(x, order)), inverse(order))
+    return schedule.permute(along_rows(schedule, "softmax", schedule.permute(x, order)), inverse_permutation(order))
 
 
 def rope(schedule: Schedule, operands: Sequence[Item], interleaved: bool) -> Item:
@@ -107,9 +108,9 @@ def _fold(schedule: Schedule, x: Item, out: View, how: str) -> None:
 
 def _layers(view: View, dims: Sequence[int]) -> list[View]:
     """A plain view at each index of these dimensions, which are left with size 1."""
-    thin = tuple(() if dim in dims else factors for dim, factors in enumerate(view.dims))
+    collapsed = tuple(() if dim in dims else factors for dim, factors in enumerate(view.dims))
     steps = ([index * view.strides[dim] for index in range(view.shape[dim])] for dim in dims)
-    return [View(view.buffer, view.offset + sum(offsets), thin) for offsets in itertools.product(*steps)]
+    return [View(view.buffer, view.offset + sum(offsets), collapsed) for offsets in itertools.product(*steps)]
 
 
 def _combined(op: str, terms: Iterable[Term]) -> Term:
@@ -120,7 +121,7 @@ def is_small_depthwise(op: Op) -> bool:
     """Whether this is a 2-d convolution of each channel by itself, with a window that one loop can hold."""
     (_, channels, *_), (filters, _, *window) = (operand.shape for operand in op.operands[:2])
     alone = 1 < op.attrs["groups"] == channels == filters
-    return alone and len(window) == 2 and math.prod(window) <= _FEW and not op.attrs["transposed"]
+    return alone and len(window) == 2 and math.prod(window) <= _FEW
 
 
 def depthwise(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
@@ -128,9 +129,9 @@ def depthwise(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any]
     x, weight, *bias = operands
     padding = (0, 0, *attrs["padding"])
     padded = [size + 2 * edge for size, edge in zip(x.shape, padding, strict=True)]
-    image = allocate(torch.float32, padded, products.CHANNELS_LAST)
+    image = allocate(torch.float32, padded, CHANNELS_LAST)
     Pad(x, torch.float32, padding, padding, 0).assemble(schedule, image)
-    weights = schedule.dense(schedule.permute(weight, (1, 0, 2, 3)), products.CHANNELS_LAST, torch.float32)
+    weights = schedule.dense(schedule.permute(weight, (1, 0, 2, 3)), CHANNELS_LAST, torch.float32)
     terms: list[Term] = [schedule.realize(schedule.reshape(b, (1, shape[1], 1, 1))).broadcast(shape) for b in bias]
     steps = [stride * step for stride, step in zip(image.strides, (1, 1, *attrs["stride"]), strict=True)]
     first = View.strided(image.buffer, shape, steps)

@@ -9,12 +9,21 @@ from typing import Any
 
 import torch
 
-from accelshim.compiler.program import Value
+from accelshim.compiler import arithmetic
+from accelshim.compiler.program import Op
+from accelshim.compiler.targets.native.declarations import pack
 from accelshim.compiler.targets.native.ir.expressions import FLOATS, Expression, filled
-from accelshim.compiler.targets.native.ir.schedule import Item, Producer, Schedule, allocate, defer, memory_order
-from accelshim.compiler.targets.native.ir.steps import NativeStep, Word, address, double, dtype_code, tensor4
-from accelshim.compiler.targets.native.ir.views import View
-from accelshim.compiler.targets.native.ops.products import CHANNELS_LAST, as_pairs, prefers_pairs
+from accelshim.compiler.targets.native.ir.schedule import (
+    Item,
+    Producer,
+    Schedule,
+    allocate,
+    defer,
+    memory_order,
+)
+from accelshim.compiler.targets.native.ir.steps import NativeStep, address, tensor4, weight_format
+from accelshim.compiler.targets.native.ir.views import CHANNELS_LAST, View
+from accelshim.compiler.targets.native.ops.matmul import as_pairs, prefers_pairs
 
 _HEADS_INSIDE = (0, 2, 1, 3)  # what the projection that follows attention reads
 
@@ -25,16 +34,15 @@ def _dense_rows(view: View) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Attention(Producer):
-    words: list[Word]
+    args: dict[str, Any]
     label: str
     flops: int
-    may_round: bool
 
     def write(self, schedule: Schedule, out: View) -> bool:
         if not _dense_rows(out):
             return False
-        words = [*self.words, *tensor4(out), int(self.may_round)]
-        schedule.steps.append(NativeStep("attention", words, [out.buffer], self.label, self.flops))
+        args = pack("as_attention_args", **self.args, out=tensor4(out))
+        schedule.steps.append(NativeStep("attention", args, [out.buffer], self.label, self.flops))
         return True
 
 
@@ -44,9 +52,9 @@ def _repeats(item: Item) -> int:
     return heads[-1][0] if heads and heads[-1][1] == 0 else 1
 
 
-def attention(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], result: Value) -> Item:
-    shape = result.shape
-    pairs = prefers_pairs(result.dtype, rows=shape[2]) and operands[0].shape[3] % 2 == 0
+def attention(schedule: Schedule, operands: list[Item], op: Op) -> Item:
+    _, dtype, shape = op.results[0]
+    pairs = prefers_pairs(dtype, rows=shape[2]) and operands[0].shape[3] % 2 == 0
     if operands[1].shape[2] == 0:
         return filled(0, torch.float32, shape)
     tensors = operands[:3]
@@ -57,13 +65,13 @@ def attention(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any]
     if pairs:
         tensors = [as_pairs(schedule, item, -1, _rows_inside(item)) for item in tensors]
     query, key, value = (schedule.suited(item, _dense_rows, _rows_inside(item)) for item in tensors)
-    mask = tensor4(schedule.plain(operands[3])) if len(operands) > 3 else [0] * 6
+    mask = tensor4(schedule.plain(operands[3])) if len(operands) > 3 else pack("as_tensor4")
     (batch, heads, queries, depth), (_, kv_heads, keys, value_depth) = query.shape, value.shape
-    words = [batch, heads, kv_heads, queries, keys, depth, value_depth, int(attrs["causal"]), double(attrs["scale"])]
+    args = {"query": tensor4(query), "key": tensor4(key), "value": tensor4(value), "mask": mask, **op.attrs}
+    args.update(batch=batch, heads=heads, kv_heads=kv_heads, queries=queries, keys=keys)
+    args.update(depth=depth, value_depth=value_depth, may_round=pairs)
     label = f"attention {list(query.shape)} x {list(value.shape)}" + " paired" * pairs
-    flops = 2 * batch * heads * queries * keys * (depth + value_depth)
-    producer = _Attention([*words, *tensor4(query), *tensor4(key), *tensor4(value), *mask], label, flops, pairs)
-    return defer(producer, torch.float32, shape, _HEADS_INSIDE)
+    return defer(_Attention(args, label, arithmetic.of_op(op)), torch.float32, shape, _HEADS_INSIDE)
 
 
 def _rows_inside(item: Item) -> tuple[int, ...]:
@@ -81,8 +89,9 @@ def group_norm(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any
         schedule.store(narrow[0], weight)
         schedule.store(narrow[1], bias)
     scale, shift = (allocate(torch.float32, (batch, channels, 1, 1)) for _ in range(2))
-    words = [*planes, attrs["groups"], dtype_code(weight), double(attrs["eps"]), *tensor4(x)]
-    words += map(address, (weight, bias, scale, shift))
-    schedule.steps.append(NativeStep("group_stats", words, [scale.buffer, shift.buffer], f"group_norm {list(shape)}"))
+    sizes = dict(zip(("batch", "channels", "height", "width"), planes, strict=True))
+    vectors = {"weight": address(weight), "bias": address(bias), "scale": address(scale), "shift": address(shift)}
+    args = pack("as_group_stats_args", **sizes, **attrs, affine_dtype=weight_format(weight), x=tensor4(x), **vectors)
+    schedule.steps.append(NativeStep("group_stats", args, [scale.buffer, shift.buffer], f"group_norm {list(shape)}"))
     normed = Expression.of("affine", torch.float32, x, scale.broadcast(planes), shift.broadcast(planes))
     return schedule.reshape(normed, shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from accelshim.compiler.program import Op
 from accelshim.compiler.program.ops import COMPOSITES
 from accelshim.compiler.targets.native.ir.expressions import FLOATS
-from accelshim.compiler.targets.native.ops import elementwise, products
+from accelshim.compiler.targets.native.ops import elementwise
 
 _FLOAT_KERNELS = (COMPOSITES - {"upsample_nearest"}) | {"matmul", "conv"}
 
@@ -16,7 +16,9 @@ def has_kernel(op: Op) -> bool:
         return False
     if op.kind not in _FLOAT_KERNELS:
         return True
-    if op.kind == "conv" and not (products.is_plain_conv(op) or elementwise.is_small_depthwise(op)):
+    if op.kind == "conv" and (op.attrs["transposed"] or len(op.results[0].shape) > 4):
+        return False
+    if op.kind == "conv" and op.attrs["groups"] > 1 and not elementwise.is_small_depthwise(op):
         return False
     if op.kind in ("conv", "attention") and 0 in op.operands[0].shape:
         return False

@@ -17,6 +17,7 @@ import torch
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Executable
 from accelshim.compiler.targets.native.cpu import computes_in
+from accelshim.compiler.targets.native.declarations import SIZES
 from accelshim.compiler.targets.native.ir.steps import NativeStep
 from accelshim.compiler.targets.native.planning.planner import LIBRARY, make_plan
 from accelshim.compiler.targets.native.planning.trials import trials
@@ -30,7 +31,7 @@ _LIBRARY_TO_BEAT = 0.85
 _HOPELESS = 1.3  # times the goal, in the first round; after it, whatever misses the goal is dropped
 _ROUNDS = 7
 
-_known: dict[str, bytes] = {}  # so that a process agrees with itself even where the cache cannot be written
+_known: dict[str, bytes] = {}  # keeps this process's choices stable even if the cache cannot be written
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Tuner:
         if len(choices) == 1:
             return 0
         entrants = {choice: self.prepare(trial, {len(trial.ops) - 1: choice}) for choice in choices}
-        return_free_memory()  # a race is the peak of a small model's memory
+        return_free_memory()  # for a small model, the trial's buffers set the peak memory
         arguments = [_filled(item.value.dtype, *item.value.shape) for item in trial.inputs]
         for choice in (0, *library):  # the first calls set up scratch memory and the library's kernel
             entrants[choice].run(arguments)
@@ -79,8 +80,8 @@ class Tuner:
     def _variants(self, trial: Program) -> int:
         for step in make_plan(trial).steps:
             if isinstance(step, NativeStep) and hasattr(self.kernels, name := f"as_{step.kernel}_variants"):
-                words = (ctypes.c_int64 * len(step.words))(*(w if isinstance(w, int) else 0 for w in step.words))
-                return int(self.kernels[name](words))
+                words = [word if isinstance(word, int) else 0 for word in step.args.words]
+                return int(self.kernels[name]((ctypes.c_int64 * SIZES[step.args.name])(*words)))
         return 0
 
 
@@ -98,6 +99,6 @@ def winner(choices: list[int], seconds: Callable[[int], float]) -> int:
 
 
 def _filled(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    """In memory that goes back to the system afterwards; the C library would hold on to it."""
+    """In mapped memory, which goes back to the system afterwards; malloc would keep it."""
     memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize)
     return torch.frombuffer(memory, dtype=dtype).view(shape).fill_(0.01)

@@ -14,12 +14,12 @@ from accelshim.compiler.targets.native.ir.expressions import filled, leaves, lit
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
 from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, Plan, TorchStep
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
-from accelshim.compiler.targets.native.ops import elementwise, layers, products
+from accelshim.compiler.targets.native.ops import conv, elementwise, layers, matmul
 from accelshim.compiler.targets.native.ops.assembly import Cat, Gather, Overwrite, Pad
 from accelshim.compiler.targets.native.ops.support import has_kernel
 from accelshim.compiler.targets.native.planning.siblings import merge_siblings
 
-LIBRARY = -1  # in place of a variant: torch's kernel
+LIBRARY = -1  # as a variant, this means torch's kernel
 
 
 def make_plan(program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None) -> Plan:
@@ -28,7 +28,7 @@ def make_plan(program: Program, disabled: Collection[str] = (), choices: Mapping
 
 
 def _overwrites(op: Op) -> list[tuple[Value, Value]]:
-    """The operands of which the op gives a changed version, each with that result."""
+    """Each operand that the op mutates or scatters into, with the result that holds its new value."""
     numbers = op.attrs["mutates"] if op.kind == "call" else (0,) if op.kind in ("index_put", "update_slice") else ()
     return [(op.operands[n], op.results[at - len(numbers)]) for at, n in enumerate(numbers)]
 
@@ -39,7 +39,7 @@ def _only_multiplied_in_pairs(program: Program) -> set[Value]:
     others: set[Value] = set()
     for op in program.ops:
         count = int(
-            op.kind == "matmul" and products.prefers_pairs(op.results[0].dtype, math.prod(op.results[0].shape[:-1]))
+            op.kind == "matmul" and matmul.prefers_pairs(op.results[0].dtype, math.prod(op.results[0].shape[:-1]))
         )
         rounded.update(op.operands[:count])
         others.update(op.operands[count:])
@@ -140,7 +140,7 @@ class _Planner:
         self._emit_torch(TorchStep(index, views, [], f"torch {op.kind}", fallback), op.results)
 
     def _call(self, index: int, op: Op, operands: list[Item], in_place: set[int]) -> None:
-        """What the operator mutates is the input itself where that is allowed, and else memory made for the purpose."""
+        """An operand that the operator mutates is copied first, unless the input may be updated in place."""
         mutates = op.attrs["mutates"]
         own = len(op.results) - len(mutates)
         changed = dict(zip(mutates, op.results[own:], strict=True))
@@ -202,13 +202,13 @@ class _Planner:
             case "cumsum":
                 return elementwise.cumsum(schedule, operands[0], attrs["dim"], dtype)
             case "matmul":
-                return products.matmul(schedule, operands[0], operands[1], op.results[0], variant)
+                return matmul.matmul(schedule, operands[0], operands[1], op, variant)
             case "conv" if attrs["groups"] > 1:
                 return elementwise.depthwise(schedule, operands, attrs, shape)
             case "conv":
-                return products.conv(schedule, operands, attrs, op.results[0], variant)
+                return conv.conv(schedule, operands, op, variant)
             case "attention":
-                return layers.attention(schedule, operands, attrs, op.results[0])
+                return layers.attention(schedule, operands, op)
             case "group_norm":
                 return layers.group_norm(schedule, operands, attrs, shape)
             case "cat":

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.sizes import dense_strides
@@ -22,7 +23,9 @@ def trials(program: Program) -> Iterator[tuple[int, Program]]:
     """The number of each op that is worth tuning, with a program whose last op is like it."""
     permuted = {op.results[0] for op in program.ops if op.kind == "permute"}
     for index, op in enumerate(program.ops):
-        if op.kind not in ("matmul", "conv", "attention") or not has_kernel(op) or op.attrs.get("groups", 1) > 1:
+        if op.kind not in ("matmul", "conv", "attention") or arithmetic.of_op(op) < 2 * _LEAST_MULTIPLY_ADDS:
+            continue
+        if not has_kernel(op) or op.attrs.get("groups", 1) > 1:
             continue
         b = Builder()
         if op.kind == "matmul":
@@ -53,7 +56,7 @@ def _matmul(b: Builder, op: Op, transposed: bool) -> Value | None:
     left, right = op.operands
     *groups, k, n = right.shape
     m = math.prod(left.shape[len(groups) : -1])
-    if m < _LEAST_ROWS or math.prod(groups) * m * k * n < _LEAST_MULTIPLY_ADDS:
+    if m < _LEAST_ROWS:
         return None
     n = _halved(n, _MOST_WEIGHT_BYTES / (k * left.dtype.itemsize))
     m = _rounded(_halved(m, _MOST_MULTIPLY_ADDS / (k * n), least=512))
@@ -67,8 +70,6 @@ def _matmul(b: Builder, op: Op, transposed: bool) -> Value | None:
 def _conv(b: Builder, op: Op) -> Value | None:
     (x, weight, *_), (batch, filters, rows, *columns) = op.operands, op.results[0].shape
     depth, across = math.prod(weight.shape[1:]), math.prod(columns)
-    if batch * rows * across * filters * depth < _LEAST_MULTIPLY_ADDS:
-        return None
     filters = _halved(filters, _MOST_WEIGHT_BYTES / (depth * x.dtype.itemsize))
     pixels = max(1024, _MOST_MULTIPLY_ADDS / (filters * depth))
     batch = _halved(batch, pixels / (rows * across))
@@ -86,7 +87,7 @@ def _attention(b: Builder, op: Op) -> Value | None:
     query, _, value, *mask = op.operands
     (batch, heads, queries, depth), (*_, keys, value_depth) = query.shape, value.shape
     skips = op.attrs["causal"] or any(item.dtype is torch.bool for item in mask)
-    if skips or queries < _LEAST_ROWS or batch * heads * queries * keys * (depth + value_depth) < _LEAST_MULTIPLY_ADDS:
+    if skips or queries < _LEAST_ROWS:
         return None
     queries, keys = _rounded(_halved(queries, 1024)), _rounded(_halved(keys, 4096))
     heads = _halved(batch * heads, _MOST_MULTIPLY_ADDS / (2 * queries * keys * (depth + value_depth)))

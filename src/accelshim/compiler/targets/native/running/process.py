@@ -29,7 +29,7 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
 
 
 def return_free_memory() -> None:
-    """The C library holds on to what was freed, such as the leavings of a trace. This hands it back."""
+    """Give the system the freed memory that malloc keeps, such as what tracing used."""
     if hasattr(_loaded(), "malloc_trim"):
         _loaded().malloc_trim(ctypes.c_size_t(0))
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
-class Timing(NamedTuple):
+class StepTime(NamedTuple):
     label: str
     seconds: float
     flops: int
@@ -23,7 +23,7 @@ class Timing(NamedTuple):
 
 @dataclasses.dataclass
 class Profile:
-    steps: list[Timing] = dataclasses.field(default_factory=list)
+    steps: list[StepTime] = dataclasses.field(default_factory=list)
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -34,7 +34,7 @@ class Profile:
         """Of the plain algorithm, two to a multiply-add; 0 for kinds that are bound by memory."""
         return {kind: sum(step.flops for step in steps) for kind, steps in self._by_kind().items()}
 
-    def _by_kind(self) -> dict[str, list[Timing]]:
+    def _by_kind(self) -> dict[str, list[StepTime]]:
         kinds = collections.defaultdict(list)
         for step in self.steps:
             kinds[step.kind].append(step)

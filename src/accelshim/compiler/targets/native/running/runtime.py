@@ -20,6 +20,7 @@ from accelshim.compiler.targets import torch_ops
 from accelshim.compiler.targets.base import Arithmetic, Executable
 from accelshim.compiler.targets.native.building.binary import LITERALS, Binary
 from accelshim.compiler.targets.native.building.libraries import open_library
+from accelshim.compiler.targets.native.declarations import CONSTANTS, SIZES, pack
 from accelshim.compiler.targets.native.ops.support import has_kernel
 from accelshim.compiler.targets.native.running import process, profiling
 
@@ -27,13 +28,11 @@ _CPU = torch.device("cpu")
 _data_ptr = torch.Tensor.data_ptr
 
 # By `as_status`. The types are those that eager raises.
-_ERRORS: dict[int, tuple[type[Exception], str]] = {
-    1: (MemoryError, "There is not enough memory for a compiled region's scratch space. Try a smaller input."),
-    2: (
-        IndexError,
-        "index out of range: an index is out of bounds for the tensor that a compiled region applies it to",
-    ),
-    3: (RuntimeError, "ZeroDivisionError: an integer is divided by zero in a compiled region"),
+_ERRORS: dict[str, tuple[type[Exception], str]] = {
+    "AS_NO_MEMORY": (MemoryError, "Not enough memory for a compiled region's scratch space. Try a smaller input."),
+    "AS_OUT_OF_BOUNDS": (IndexError, "index out of range: an index is out of bounds for a tensor in a compiled region"),
+    "AS_DIVISION_BY_ZERO": (RuntimeError, "ZeroDivisionError: an integer is divided by zero in a compiled region"),
+    "AS_UNKNOWN_FORMAT": (RuntimeError, "A kernel was given a weight in a format that it does not know."),
 }
 
 
@@ -62,11 +61,13 @@ class _NativeStage:
             words[word] = loops[name]
         table = array.array("q")
         for kernel, first_word, *_ in self._steps:
-            table.extend((*_entry_points(kernels, kernel), first_word))
-        arrays = (table, words, relocations)
-        plan = array.array("q", [*map(_address, arrays), len(self._steps), len(words), len(relocations) // 2])
-        plan.append(entry["arena"])
-        self._memory = (plan, *arrays)  # what the address below points into
+            run, workspace = _entry_points(kernels, kernel)
+            table.extend(pack("as_plan_step", run=run, workspace=workspace, first_word=first_word).words)
+        fields = {"steps": _address(table), "words": _address(words), "relocations": _address(relocations)}
+        fields.update(step_count=len(self._steps), word_count=len(words), arena_bytes=entry["arena"])
+        fields.update(relocation_count=len(relocations) // SIZES["as_relocation"])
+        plan = array.array("q", pack("as_plan", **fields).words)
+        self._memory = (plan, table, words, relocations)  # what the address below points into
         self._plan = _address(plan)
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
         self._as_run = signature(_symbol(kernels, "as_run"))
@@ -75,11 +76,11 @@ class _NativeStage:
         profile = profiling.ACTIVE.get()
         seconds = (ctypes.c_double * len(self._steps))() if profile else None
         if status := self._as_run(self._plan, _address(addresses), torch.get_num_threads(), seconds):
-            error, message = _ERRORS[status]
+            error, message = next(entry for name, entry in _ERRORS.items() if CONSTANTS[name] == status)
             raise error(message)
         if profile and seconds:
             for (_, _, label, flops), spent in zip(self._steps, seconds, strict=True):
-                profile.steps.append(profiling.Timing(label, spent, flops))
+                profile.steps.append(profiling.StepTime(label, spent, flops))
 
 
 class _TorchStage:
@@ -98,7 +99,7 @@ class _TorchStage:
             tensors[slot] = dense = result.contiguous()
             addresses[slot] = dense.data_ptr()
         if profile := profiling.ACTIVE.get():
-            profile.steps.append(profiling.Timing(self._label, time.perf_counter() - start, 0))
+            profile.steps.append(profiling.StepTime(self._label, time.perf_counter() - start, 0))
 
 
 def _view(tensor: torch.Tensor, shape: list[int], strides: list[int], offset: int) -> torch.Tensor:
@@ -123,7 +124,7 @@ def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
     stages: list[tuple[Callable[[list[Any], array.array[int]], None], list[Any], list[int]]] = []
     library_kernels: collections.Counter[str] = collections.Counter()
     fallbacks = []
-    torch_faster = torch_only = 0
+    on_torch: collections.Counter[str] = collections.Counter()
     for entry in header["stages"]:
         allocations = [(slot, getattr(torch, dtype), numel) for slot, dtype, numel in entry["allocate"]]
         if "op" not in entry:
@@ -136,10 +137,8 @@ def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
             fallbacks.append((op.origin, f"the native target has no {op.kind} for {types}"))
         elif op.kind != "call":
             library_kernels[op.kind] += 1
-        if op.kind != "call" and has_kernel(op):
-            torch_faster += arithmetic.of_op(op)
-        elif op.kind != "call":
-            torch_only += arithmetic.of_op(op)
+        if op.kind != "call":
+            on_torch["torch_faster" if has_kernel(op) else "torch_only"] += arithmetic.of_op(op)
 
     literals = array.array("q", binary.blobs[header["literals"]])
     layouts = [(value.shape, strides, value.dtype) for value, strides in program.outputs]
@@ -164,5 +163,5 @@ def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
         return outputs
 
     weakref.finalize(run, kernels.as_release)  # the scratch memory may have grown for this program alone
-    split = Arithmetic(arithmetic.of_built(program) - torch_faster - torch_only, torch_faster, torch_only)
+    split = Arithmetic(arithmetic.of_built(program) - on_torch.total(), **on_torch)
     return Executable(run, dict(library_kernels), fallbacks, header.get("fusions", {}), split)

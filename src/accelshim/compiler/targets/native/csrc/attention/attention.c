@@ -1,0 +1,276 @@
+/* Flash attention. A task takes some queries of one head through all the keys, a block at a time, with a running
+   softmax.
+
+   Scores and results are kept transposed, with a query to each lane. So the softmax never works across lanes, and a
+   head of any size needs no padding: queries and softmax weights are B panels, and keys and values are A panels. With
+   the bfloat16 dot product ("paired"), the first product pairs neighbours along the depth, and the second pairs
+   neighbouring keys. */
+#include "attention/attention.h"
+
+#include "matmul/microkernel.h"
+#include "team/team.h"
+#include "vec_math.h"
+
+enum {
+    DECODE_QUERIES = AS_NR / 8,
+    KEY_BLOCK = 96,
+    MOST_QUERIES = 768,
+    TASK_FLOATS = AS_LANES * 8192,
+    TASKS_PER_THREAD = 4
+};
+
+/* Where things are in a thread's workspace, in floats. What belongs to a panel of queries repeats every `state`. */
+typedef struct {
+    int64_t task_queries, head_tasks;
+    int64_t paired, depth; /* the depth counts floats, each of which may be a pair */
+    int64_t keys, values, scores, mask, states, floats;
+    int64_t state, peaks, totals, sums; /* the queries come first */
+} layout;
+
+static int is_paired(const as_attention_args *args) {
+    as_view query = {0, args->query.dtype, args->query.strides[2], 1};
+    as_view key = {0, args->key.dtype, args->key.strides[2], 1};
+    return args->may_round && as_holds_pairs(&query) && as_holds_pairs(&key) && args->depth % 2 == 0 &&
+           args->value.dtype == AS_BF16;
+}
+
+static layout lay_out(const as_attention_args *args, int64_t threads) {
+    layout at = {.paired = is_paired(args)};
+    at.depth = args->depth >> at.paired;
+    int64_t value_rows = as_round_up(args->value_depth, AS_MR);
+    at.peaks = at.depth * AS_NR, at.totals = at.peaks + AS_NR, at.sums = at.totals + AS_NR;
+    at.state = at.sums + as_round_up(value_rows, AS_LANES) * AS_NR;
+
+    int64_t panels = as_ceil_div(args->queries, AS_NR);
+    int64_t most = as_max(128 / AS_NR, as_min(MOST_QUERIES / AS_NR, TASK_FLOATS / at.state));
+    int64_t wanted = threads > 1 ? as_ceil_div(TASKS_PER_THREAD * threads, as_max(1, args->batch * args->heads)) : 1;
+    int64_t task_panels = as_max(1, as_ceil_div(panels, as_max(wanted, as_ceil_div(panels, most))));
+    at.task_queries = task_panels * AS_NR, at.head_tasks = as_ceil_div(panels, task_panels);
+
+    at.values = at.keys + KEY_BLOCK * as_round_up(at.depth, AS_LANES);
+    at.scores = at.values + KEY_BLOCK * value_rows;
+    at.mask = at.scores + KEY_BLOCK * AS_NR;
+    at.states = at.mask + KEY_BLOCK * AS_NR;
+    at.floats = at.states + task_panels * at.state;
+    return at;
+}
+
+static void scale_rows(float *panel, int64_t rows, const as_vec factors[AS_NR_VECTORS]) {
+    for (as_vec *row = (as_vec *)panel; rows--; row += AS_NR_VECTORS)
+        AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) row[j] *= factors[j];
+}
+
+static void scale_panel(float *panel, int64_t rows, float factor) {
+    for (int64_t i = 0; i < rows * AS_NR_VECTORS; i++) ((as_vec *)panel)[i] *= factor;
+}
+
+typedef struct {
+    int64_t query, queries, key, keys;
+} tile;
+
+static void add_mask(float *scores, float *staged, const as_view *mask, tile part) {
+    if (mask->row_stride == 0) {
+        as_read_mask(staged, mask, 0, part.key, part.keys);
+        for (int64_t i = 0; i < part.keys; i++)
+            if (staged[i] != 0)
+                AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++)
+                    ((as_vec *)(scores + i * AS_NR))[j] += staged[i];
+        return;
+    }
+    for (int64_t first = 0; first < part.queries; first += AS_LANES) {
+        int64_t count = as_min(AS_LANES, part.queries - first);
+        as_vec columns[KEY_BLOCK];
+        for (int64_t i = 0; i < count; i++)
+            as_read_mask(staged + i * KEY_BLOCK, mask, part.query + first + i, part.key, part.keys);
+        as_read_block((float *)columns, AS_LANES, &(as_view){staged, AS_F32, 1, KEY_BLOCK}, part.keys, count);
+        for (int64_t i = 0; i < part.keys; i++) *(as_vec *)(scores + i * AS_NR + first) += columns[i];
+    }
+}
+
+static void hide_future(float *scores, tile part) {
+    for (int64_t i = as_max(0, part.query + 1 - part.key); i < part.keys; i++)
+        for (int64_t j = 0; j < AS_NR; j += AS_LANES) {
+            as_vec *score = (as_vec *)(scores + i * AS_NR + j);
+            as_ivec future = as_lane_index() < (int32_t)(part.key + i - part.query - j);
+            *score = as_select(future, as_splat(-AS_INFINITY), *score);
+        }
+}
+
+/* Two vectors, each rounded to bfloat16, as one of pairs. */
+AS_INLINE as_vec pair_up(as_vec first, as_vec second) {
+    return (as_vec)(((as_uvec)first + 0x8000) >> 16 | (((as_uvec)second + 0x8000) & 0xffff0000));
+}
+
+/* Turns one vector's scores into weights, in place, and returns their sum. */
+AS_INLINE as_vec exponentiate(as_vec *scores, int64_t keys, as_vec base, float scale, int paired) {
+    enum { STEP = AS_NR_VECTORS };
+    as_vec total = {0}, *to = scores;
+    for (; keys >= 2; keys -= 2, scores += 2 * STEP, to += paired ? STEP : 2 * STEP) {
+        as_vec first = as_exp_bounded((scores[0] - base) * scale);
+        as_vec second = as_exp_bounded((scores[STEP] - base) * scale);
+        total += first + second;
+        if (paired) to[0] = pair_up(first, second);
+        else to[0] = first, to[STEP] = second;
+    }
+    if (!keys) return total;
+    as_vec last = as_exp_bounded((scores[0] - base) * scale);
+    to[0] = paired ? pair_up(last, (as_vec){0}) : last;
+    return total + last;
+}
+
+/* Takes the running softmax through a tile of scores. They have yet to be multiplied by `scale`, which is positive, and
+   is 1 unless they are paired. `decays` gets what the sums so far must be multiplied by. */
+static void weigh(const layout *at, as_vec *scores, int64_t keys, float scale, float *state, as_vec *decays) {
+    as_vec peak[AS_NR_VECTORS], *peaks = (as_vec *)(state + at->peaks), *totals = (as_vec *)(state + at->totals);
+    AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) peak[j] = peaks[j];
+    for (int64_t i = 0; i < keys; i++)
+        AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++)
+            peak[j] = as_greater(peak[j], scores[i * AS_NR_VECTORS + j]);
+    for (int j = 0; j < AS_NR_VECTORS; j++) {
+        as_vec base = as_softmax_base(peak[j]);
+        as_vec total = AS_PAIRS && at->paired ? exponentiate(scores + j, keys, base, scale, 1)
+                                              : exponentiate(scores + j, keys, base, 1, 0);
+        decays[j] = as_exp_bounded((peaks[j] - base) * scale);
+        totals[j] = totals[j] * decays[j] + total;
+        peaks[j] = peak[j];
+    }
+}
+
+static void attend(const as_attention_args *args, const layout *at, float *own, const as_head *head, float *state,
+                   tile part, as_lookahead *ahead) {
+    float *scores = own + at->scores, scale = at->paired ? (float)args->scale : 1; /* pairs cannot be scaled ahead */
+    as_factors keys = {own + at->keys, state, part.keys, at->depth, at->paired};
+    as_multiply(scores, AS_NR, 0, &keys, ahead);
+    if (scale != 1 && (head->mask.data || scale <= 0)) scale_panel(scores, part.keys, scale), scale = 1;
+    if (head->mask.data) add_mask(scores, own + at->mask, &head->mask, part);
+    if (args->causal) hide_future(scores, part);
+    as_vec decays[AS_NR_VECTORS];
+    weigh(at, (as_vec *)scores, part.keys, scale, state, decays);
+    if (part.key) scale_rows(state + at->sums, args->value_depth, decays);
+    int64_t depth = at->paired ? as_ceil_div(part.keys, 2) : part.keys;
+    as_factors values = {own + at->values, scores, args->value_depth, depth, at->paired};
+    as_multiply(state + at->sums, AS_NR, part.key > 0, &values, ahead);
+}
+
+static void pack_paired_values(float *a_panels, const as_view *values, int64_t keys, int64_t depth) {
+    enum { COLS = AS_MR * AS_LANES }; /* whole A panels and whole vectors */
+    _Alignas(64) float staged[KEY_BLOCK / 2 * COLS];
+    int64_t pairs = as_ceil_div(keys, 2), step = values->row_stride;
+    for (int64_t first = 0; first < depth; first += COLS) {
+        int64_t cols = as_min(COLS, depth - first);
+        for (int64_t key = 0; key < keys; key += 2)
+            for (int64_t j = 0, at = key * step + first; j < cols; j += AS_LANES) {
+                as_vec even = as_read_part(values->data, at + j, cols - j, AS_BF16), odd = {0};
+                if (key + 1 < keys) odd = as_read_part(values->data, at + step + j, cols - j, AS_BF16);
+                as_store(staged + key / 2 * COLS + j, pair_up(even, odd));
+            }
+        as_pack_a(a_panels + first * as_round_up(pairs, AS_LANES), &(as_view){staged, AS_F32, 1, COLS}, cols, pairs);
+    }
+}
+
+static void pack_keys(const as_attention_args *args, const layout *at, float *own, const as_head *head, int64_t key,
+                      int64_t count) {
+    as_view keys = as_view_from(head->key, key, 0), values = as_view_from(head->value, key, 0);
+    as_view columns = as_transposed(values);
+    if (at->paired) keys = as_pairs_of(keys);
+    as_pack_a(own + at->keys, &keys, count, at->depth);
+    if (AS_PAIRS && at->paired) pack_paired_values(own + at->values, &values, count, args->value_depth);
+    else as_pack_a(own + at->values, &columns, args->value_depth, count);
+}
+
+static void start_panel(const as_attention_args *args, const layout *at, float *state, as_view query, int64_t queries) {
+    query = as_transposed(at->paired ? as_pairs_of(query) : query);
+    as_pack_b(state, &query, at->depth, queries);
+    if (!at->paired) scale_panel(state, at->depth, (float)args->scale);
+    for (int j = 0; j < AS_NR_VECTORS; j++)
+        ((as_vec *)(state + at->peaks))[j] = as_splat(-AS_INFINITY), ((as_vec *)(state + at->totals))[j] = (as_vec){0};
+    as_zero_block(state + at->sums, 0, 1, args->value_depth * AS_NR);
+}
+
+static void finish_panel(const as_attention_args *args, const layout *at, float *state, as_view out, int64_t queries) {
+    as_vec scales[AS_NR_VECTORS];
+    for (int j = 0; j < AS_NR_VECTORS; j++) scales[j] = as_softmax_scale(((as_vec *)(state + at->totals))[j]);
+    scale_rows(state + at->sums, args->value_depth, scales);
+    out = as_transposed(out);
+    as_write_block(&out, state + at->sums, AS_NR, args->value_depth, queries);
+}
+
+/* The queries of one head from `first` on. */
+typedef struct {
+    as_head head;
+    int64_t first;
+} task;
+
+static task task_at(const as_attention_args *args, const layout *at, int64_t index) {
+    int64_t last_first = at->head_tasks - 1 - index % at->head_tasks; /* under a causal mask the last are the longest */
+    return (task){as_head_at(args, index / at->head_tasks), last_first * at->task_queries};
+}
+
+static void fetch_start(const as_attention_args *args, const layout *at, as_lookahead *ahead, const task *next) {
+    as_view query = as_view_from(next->head.query, next->first, 0);
+    as_prefetch_later(ahead, &query, as_min(at->task_queries, args->queries - next->first), args->depth);
+    as_prefetch_later(ahead, &next->head.key, as_min(KEY_BLOCK, args->keys), args->depth);
+    as_prefetch_later(ahead, &next->head.value, as_min(KEY_BLOCK, args->keys), args->value_depth);
+}
+
+static void run_task(const as_attention_args *args, const layout *at, float *own, const task *self,
+                     const task *following) {
+    const as_head *head = &self->head;
+    int64_t first = self->first;
+    as_view out_rows = as_view_from(head->out, first, 0);
+    int64_t end = as_min(first + at->task_queries, args->queries), panels = as_ceil_div(end - first, AS_NR);
+    int64_t visible[MOST_QUERIES / AS_NR] = {0}, keys = 0;
+    int alike = !head->mask.data || (head->mask.row_stride == 0 && !args->causal); /* then the last query sees most */
+    for (int64_t p = 0; p < panels; p++) {
+        int64_t query = first + p * AS_NR, queries = as_min(AS_NR, end - query);
+        start_panel(args, at, own + at->states + p * at->state, as_view_from(head->query, query, 0), queries);
+        for (int64_t i = alike ? queries - 1 : 0; i < queries; i++)
+            visible[p] = as_max(visible[p], as_visible_keys(args, head, query + i));
+        keys = as_max(keys, visible[p]);
+    }
+    for (int64_t key = 0; key < keys; key += KEY_BLOCK) {
+        int64_t count = as_min(KEY_BLOCK, keys - key), next = as_min(KEY_BLOCK, keys - key - count);
+        pack_keys(args, at, own, head, key, count);
+        as_view key_rows = as_view_from(head->key, key + count, 0);
+        as_view value_rows = as_view_from(head->value, key + count, 0);
+        as_lookahead ahead;
+        as_prefetch_nothing(&ahead);
+        as_prefetch_later(&ahead, &key_rows, next, args->depth);
+        as_prefetch_later(&ahead, &value_rows, next, args->value_depth);
+        if (!next) as_prefetch_later(&ahead, &out_rows, end - first, args->value_depth);
+        if (!next && following) fetch_start(args, at, &ahead, following);
+        as_set_pace(&ahead, panels * (as_prefetch_calls(count, at->depth) +
+                                      as_prefetch_calls(args->value_depth, count >> at->paired)));
+        for (int64_t p = 0; p < panels; p++) {
+            tile part = {first + p * AS_NR, as_min(AS_NR, end - first - p * AS_NR), key, count};
+            if (key < visible[p]) attend(args, at, own, head, own + at->states + p * at->state, part, &ahead);
+        }
+    }
+    for (int64_t p = 0, query = first; p < panels; p++, query += AS_NR)
+        finish_panel(args, at, own + at->states + p * at->state, as_view_from(head->out, query, 0),
+                     as_min(AS_NR, end - query));
+}
+
+int64_t as_attention_workspace(const void *pointer, int64_t threads) {
+    const as_attention_args *args = pointer;
+    if (args->queries <= DECODE_QUERIES) return as_decode_attention_bytes(args, threads);
+    return 4 * threads * lay_out(args, threads).floats;
+}
+
+void as_attention(const as_team *team, const void *pointer) {
+    const as_attention_args *args = pointer;
+    if (args->queries <= DECODE_QUERIES) {
+        as_decode_attention(team, args);
+        return;
+    }
+    layout at = lay_out(args, team->size);
+    float *own = (float *)team->workspace + team->id * at.floats;
+    int64_t tasks = args->batch * args->heads * at.head_tasks;
+    for (int64_t index = team->id; index < tasks;) {
+        int64_t next = as_claim_early(team, index, tasks);
+        int known = next >= 0 && next < tasks;
+        task self = task_at(args, &at, index), following = task_at(args, &at, known ? next : index);
+        run_task(args, &at, own, &self, known ? &following : 0);
+        index = next >= 0 ? next : as_next_task(team);
+    }
+}

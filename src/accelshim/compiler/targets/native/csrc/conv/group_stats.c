@@ -1,0 +1,96 @@
+/* GroupNorm's statistics, in one pass. Each piece of an image is summed in floats as distances from its first pixel, so
+   a large mean costs no accuracy. The pieces are then added in doubles, in an order that does not depend on the
+   threads. */
+#include "block.h"
+#include "team/team.h"
+
+enum { PIECE_PIXELS = 256, STRIP_PIXELS = 16, STRIP_CHANNELS = 128 };
+
+typedef struct {
+    double sum, squares;
+} moments;
+
+static int64_t image_pieces(const as_group_stats_args *args) {
+    return as_ceil_div(args->height * args->width, PIECE_PIXELS);
+}
+static int64_t own_floats(const as_group_stats_args *args) { return 3 * as_round_up(args->channels, 16); }
+
+int64_t as_group_stats_workspace(const void *pointer, int64_t threads) {
+    const as_group_stats_args *args = pointer;
+    return 4 * threads * own_floats(args) + args->batch * image_pieces(args) * args->groups * (int64_t)sizeof(moments);
+}
+
+static void add_strip(as_view x, int64_t pixels, int64_t channels, const as_vec *origins, as_vec *sums,
+                      as_vec *squares) {
+    _Alignas(64) float staged[STRIP_PIXELS * STRIP_CHANNELS];
+    if (x.dtype != AS_F32 || x.col_stride != 1 || channels % AS_LANES) {
+        as_read_block(staged, STRIP_CHANNELS, &x, pixels, channels);
+        x = (as_view){staged, AS_F32, STRIP_CHANNELS, 1};
+    }
+    for (int64_t j = 0; j * AS_LANES < channels; j++) {
+        as_vec sum = {0}, square = {0};
+        for (int64_t i = 0; i < pixels; i++) {
+            as_vec distance = as_read(x.data, i * x.row_stride + j * AS_LANES, AS_F32) - origins[j];
+            sum += distance, square += distance * distance;
+        }
+        sums[j] += sum, squares[j] += square;
+    }
+}
+
+static void sum_piece(const as_group_stats_args *args, int64_t item, int64_t first, float *own, moments *groups) {
+    const int64_t *strides = args->x.strides;
+    as_matrix image = {as_offset(args->x.data, item * strides[0], args->x.dtype),
+                       args->x.dtype,
+                       args->width,
+                       strides[2],
+                       strides[3],
+                       strides[1]};
+    int64_t count = as_min(PIECE_PIXELS, args->height * args->width - first), step = own_floats(args) / 3;
+    float *origins = own, *sums = own + step, *squares = own + 2 * step;
+    as_read_matrix(origins, 0, &image, first, 1, args->channels);
+    as_zero_block(sums, step, 2, args->channels);
+    for (int64_t done = 0, pixels; done < count; done += pixels) {
+        pixels = as_min(STRIP_PIXELS, count - done);
+        as_view strip = as_matrix_from(&image, first + done, 0, &pixels);
+        for (int64_t c = 0; c < args->channels; c += STRIP_CHANNELS)
+            add_strip(as_view_from(strip, 0, c), pixels, as_min(STRIP_CHANNELS, args->channels - c),
+                      (as_vec *)(origins + c), (as_vec *)(sums + c), (as_vec *)(squares + c));
+    }
+    for (int64_t group = 0, c = 0; group < args->groups; group++) {
+        moments total = {0};
+        for (int64_t end = c + args->channels / args->groups; c < end; c++) {
+            double origin = origins[c], sum = sums[c];
+            total.sum += sum + count * origin;
+            total.squares += squares[c] + origin * (2 * sum + count * origin);
+        }
+        groups[group] = total;
+    }
+}
+
+static void fold_group(const as_group_stats_args *args, int64_t item, int64_t group, const moments *pieces) {
+    moments total = {0};
+    for (int64_t i = item * image_pieces(args); i < (item + 1) * image_pieces(args); i++)
+        total.sum += pieces[i * args->groups + group].sum, total.squares += pieces[i * args->groups + group].squares;
+    int64_t size = args->channels / args->groups;
+    double count = (double)(size * args->height * args->width), mean = total.sum / count;
+    double variance = total.squares / count - mean * mean;
+    double inverse = 1 / __builtin_sqrt((variance < 0 ? 0 : variance) + args->eps);
+    for (int64_t c = group * size; c < (group + 1) * size; c++) {
+        float scale = args->scale[item * args->channels + c] =
+            (float)(inverse * as_get(args->weight, c, args->affine_dtype));
+        args->shift[item * args->channels + c] = (float)(as_get(args->bias, c, args->affine_dtype) - mean * scale);
+    }
+}
+
+void as_group_stats(const as_team *team, const void *pointer) {
+    const as_group_stats_args *args = pointer;
+    float *own = (float *)team->workspace + team->id * own_floats(args);
+    moments *pieces = (moments *)((float *)team->workspace + team->size * own_floats(args));
+    int64_t per_image = image_pieces(args);
+    as_range share = as_split(team, args->batch * per_image, 1);
+    for (int64_t i = share.begin; i < share.end; i++)
+        sum_piece(args, i / per_image, i % per_image * PIECE_PIXELS, own, pieces + i * args->groups);
+    as_barrier(team);
+    share = as_split(team, args->batch * args->groups, 1);
+    for (int64_t i = share.begin; i < share.end; i++) fold_group(args, i / args->groups, i % args->groups, pieces);
+}

@@ -1,0 +1,134 @@
+/* Reading and writing a table at indices. Every index is checked before anything is written. */
+#include <string.h>
+
+#include "loops/loop.h"
+
+enum { PIECE = 512, DIRECT = 0, TABLE = 1, INDICES = 2, WORTH_SHARING = 1 << 12 };
+enum action { CHECK, READ, WRITE, ADD };
+
+static int64_t narrow_index(const as_operand *index, int64_t offset) {
+    switch (index->dtype) {
+    case AS_I32: return ((const int32_t *)index->data)[offset];
+    case AS_I16: return ((const int16_t *)index->data)[offset];
+    case AS_I8: return ((const int8_t *)index->data)[offset];
+    default: return ((const uint8_t *)index->data)[offset];
+    }
+}
+
+static void transfer(const as_patch *to, const as_patch *from, int adding) {
+    int64_t count = to->columns, bytes = as_element_bytes(to->dtype);
+    if (!adding && to->dtype == from->dtype && (count == 1 || (to->column_stride == 1 && from->column_stride == 1))) {
+        memcpy(to->data, from->data, (size_t)(count * bytes));
+        return;
+    }
+    union {
+        float floats[PIECE];
+        double doubles[PIECE];
+        uint64_t integers[PIECE];
+    } new, old;
+    as_stage_in(from, (char *)&new, 0);
+    if (adding) {
+        as_stage_in(to, (char *)&old, 0);
+        for (int64_t j = 0, kind = as_kind_of(to->dtype); j < count; j++)
+            if (kind == AS_FLOAT) new.floats[j] += old.floats[j];
+            else if (kind == AS_DOUBLE) new.doubles[j] += old.doubles[j];
+            else new.integers[j] += old.integers[j];
+    }
+    as_stage_out(to, (const char *)&new, 0);
+}
+
+static as_patch row_of(const as_operand *x, int64_t offset, int64_t count, int64_t last) {
+    return (as_patch){x->data + offset * as_element_bytes(x->dtype), x->dtype, 1, count, 0, x->strides[last]};
+}
+
+static int64_t elements(const as_index_args *args) {
+    int64_t count = 1;
+    for (int64_t dim = 0; dim < args->rank; dim++) count *= args->words[dim];
+    return count;
+}
+
+/* Moves `count` positions by the indices that start at `offset`. Returns whether they were all in bounds. */
+static int add_indices(int64_t *positions, int64_t count, const as_operand *index, int64_t offset, int64_t step,
+                       const int64_t addressed[2], int wrap) {
+    uint64_t size = (uint64_t)addressed[0], stride = (uint64_t)addressed[1], beyond = 0;
+    for (int64_t j = 0; j < count; j++, offset += step) {
+        int64_t given = index->dtype == AS_I64 ? ((const int64_t *)index->data)[offset] : narrow_index(index, offset);
+        uint64_t wrapped = (uint64_t)given + (given < 0 && wrap ? size : 0);
+        beyond |= wrapped >= size;
+        positions[j] += (int64_t)(wrapped * stride);
+    }
+    return !beyond;
+}
+
+/* `direct` is a row, and each of its elements has a position of its own in `table`. */
+static void transfer_each(as_patch direct, as_patch table, const int64_t *positions, enum action action) {
+    int64_t count = direct.columns, step = direct.column_stride;
+    if (action == READ && direct.dtype == AS_F32 && table.dtype <= AS_F16) {
+        for (int64_t j = 0; j < count; j++)
+            ((float *)direct.data)[j * step] = as_get(table.data, positions[j], table.dtype);
+        return;
+    }
+    as_patch one = direct, other = table;
+    one.columns = other.columns = 1;
+    for (int64_t j = 0; j < count; j++) {
+        one.data = direct.data + j * step * as_element_bytes(direct.dtype);
+        other.data = table.data + positions[j] * as_element_bytes(table.dtype);
+        transfer(action == READ ? &one : &other, action == READ ? &other : &one, action == ADD);
+    }
+}
+
+/* Acts on a range of the elements, in order. Returns whether their indices were all in bounds. */
+static int walk(const as_index_args *args, as_range range, enum action action) {
+    const int64_t rank = args->rank, last = rank - 1, *shape = args->words;
+    const int64_t *addressed = (const int64_t *)as_operand_at(args->words, rank, args->count);
+    const as_operand *operands[args->count];
+    int64_t at[AS_MAX_RANK], offsets[args->count], positions[PIECE];
+    for (int64_t dim = last, rest = range.begin; dim >= 0; rest /= shape[dim--]) at[dim] = rest % shape[dim];
+    int scattered = 0; /* whether the last dimension is one that the indices span */
+    for (int64_t i = 0; i < args->count; i++) {
+        operands[i] = as_operand_at(args->words, rank, i), offsets[i] = 0;
+        for (int64_t dim = 0; dim < rank; dim++) offsets[i] += at[dim] * operands[i]->strides[dim];
+        scattered |= i >= INDICES && operands[i]->strides[last];
+    }
+    scattered |= action == ADD && !operands[TABLE]->strides[last]; /* each sum must see the one before it */
+
+    for (int64_t n = range.begin, run; n < range.end; n += run) {
+        run = as_min(as_min(PIECE, shape[last] - at[last]), range.end - n);
+        int64_t count = scattered ? run : 1;
+        for (int64_t j = 0; j < count; j++) positions[j] = offsets[TABLE] + j * operands[TABLE]->strides[last];
+        for (int64_t i = INDICES; i < args->count; i++)
+            if (!add_indices(positions, count, operands[i], offsets[i], operands[i]->strides[last],
+                             addressed + 2 * (i - INDICES), (int)args->wrap))
+                return 0;
+        as_patch direct = row_of(operands[DIRECT], offsets[DIRECT], run, last);
+        as_patch table = row_of(operands[TABLE], scattered ? 0 : positions[0], run, last);
+        if (action != CHECK && scattered) transfer_each(direct, table, positions, action);
+        else if (action != CHECK) transfer(action == READ ? &direct : &table, action == READ ? &table : &direct, action == ADD);
+        for (int64_t dim = last, step = run; dim >= 0; dim--, step = 1) {
+            int wraps = at[dim] + step == shape[dim];
+            if (wraps) step = -at[dim];
+            at[dim] += step;
+            for (int64_t i = 0; i < args->count; i++) offsets[i] += step * operands[i]->strides[dim];
+            if (!wraps) break;
+        }
+    }
+    return 1;
+}
+
+void as_index_read(const as_team *team, const void *args) {
+    if (!walk(args, as_split(team, elements(args), WORTH_SHARING), READ)) *team->status = AS_OUT_OF_BOUNDS;
+}
+
+/* Threads share only the outermost dimension, and only if the table has it too: with equal indices the last value wins
+   and sums keep their order, whatever the number of threads. */
+static void change_table(const as_team *team, const as_index_args *args, enum action action) {
+    int64_t count = elements(args), slab = count / args->words[0];
+    int apart = as_operand_at(args->words, args->rank, TABLE)->strides[0] != 0;
+    as_range mine = as_split(team, count, apart ? as_round_up(WORTH_SHARING, slab) : count);
+    if (mine.begin == mine.end) return;
+    if (walk(args, (as_range){0, count}, CHECK)) walk(args, mine, action);
+    else *team->status = AS_OUT_OF_BOUNDS;
+}
+
+void as_index_write(const as_team *team, const void *args) { change_table(team, args, WRITE); }
+void as_index_add(const as_team *team, const void *args) { change_table(team, args, ADD); }

@@ -1,0 +1,134 @@
+/* The loop driver: splits a strided loop nest into tiles, and the tiles among the threads. */
+#include "loops/loop.h"
+
+#include <string.h>
+
+enum { FOLD_ROWS = 256 }; /* no tile has more rows */
+
+static int64_t pitch_of(const as_loop_args *loop) { return as_round_up(loop->tile_columns, AS_LANES); }
+static int64_t stage_bytes(const as_loop_args *loop) { return as_round_up(loop->tile_rows * pitch_of(loop) * 8, 64) + 64; }
+static int64_t thread_bytes(const as_loop_args *loop) {
+    return loop->count * stage_bytes(loop) + as_round_up(loop->scratch_rows * pitch_of(loop) * 4, 64);
+}
+
+int64_t as_loop_workspace(const void *args, int64_t threads) { return threads * thread_bytes(args); }
+
+/* Where a tile lies. */
+typedef struct {
+    int64_t outer[AS_MAX_RANK], row, column, rows, columns;
+} tile_position;
+
+static as_patch patch_of(const as_loop_args *loop, int64_t i, const tile_position *at) {
+    const as_operand *x = as_operand_at(loop->words, loop->rank, i);
+    int64_t row_stride = x->strides[loop->rank - 2], column_stride = x->strides[loop->rank - 1];
+    int64_t offset = at->row * row_stride + at->column * column_stride;
+    for (int64_t dim = 0; dim < loop->rank - 2; dim++) offset += at->outer[dim] * x->strides[dim];
+    char *data = (char *)((intptr_t)x->data + offset * as_element_bytes(x->dtype));
+    return (as_patch){data, x->dtype, at->rows, at->columns, row_stride, column_stride};
+}
+
+static int is_computable(int64_t dtype) { return dtype == AS_F32 || dtype == AS_F64 || dtype == AS_I64; }
+
+/* The lanes past a row's end repeat its last element, so that they raise no error that the row would not. */
+static void pad_rows(char *staged, const as_patch *patch, int64_t pitch) {
+    int64_t end = as_round_up(patch->columns, AS_LANES);
+    for (int64_t r = 0; r < patch->rows; r++)
+        for (int64_t j = r * pitch + patch->columns; j < r * pitch + end; j++)
+            if (as_kind_of(patch->dtype) == AS_FLOAT) memcpy(staged + j * 4, staged + (j - 1) * 4, 4);
+            else memcpy(staged + j * 8, staged + (j - 1) * 8, 8);
+}
+
+static void fetch(as_tile *tile, int64_t i, as_patch patch, char *staged, int64_t pitch) {
+    int uniform = patch.column_stride == 0;
+    int64_t bytes = as_kind_bytes(as_kind_of(patch.dtype));
+    if (is_computable(patch.dtype) && (uniform || (patch.column_stride == 1 && patch.columns == tile->padded))) {
+        tile->data[i] = patch.data, tile->steps[i] = patch.row_stride * bytes;
+        return;
+    }
+    if (uniform) patch.columns = 1;
+    if (patch.row_stride == 0) patch.rows = 1;
+    as_stage_in(&patch, staged, pitch);
+    if (!uniform && patch.columns < tile->padded) pad_rows(staged, &patch, pitch);
+    tile->data[i] = staged, tile->steps[i] = patch.row_stride ? pitch * bytes : 0;
+}
+
+static int is_dense(const as_patch *patch) { return is_computable(patch->dtype) && patch->column_stride == 1; }
+
+static void copy(const as_patch *to, const as_patch *from, char *staged, int64_t pitch) {
+    if (is_dense(to)) {
+        as_stage_in(from, to->data, to->row_stride);
+    } else if (is_dense(from)) {
+        as_stage_out(to, from->data, from->row_stride);
+    } else {
+        as_stage_in(from, staged, pitch);
+        as_stage_out(to, staged, pitch);
+    }
+}
+
+static void store_folds(const as_loop_args *loop, as_patch out, const as_fold *folds, char *staged) {
+    for (int64_t r = 0; r < out.rows; r++) {
+        if (loop->finish == AS_ARGMAX || loop->finish == AS_ARGMIN) ((int64_t *)staged)[r] = folds[r].where;
+        else if (loop->kind == AS_INTEGER) ((int64_t *)staged)[r] = folds[r].integer;
+        else if (loop->kind == AS_DOUBLE) ((double *)staged)[r] = folds[r].real;
+        else ((float *)staged)[r] = (float)folds[r].real;
+    }
+    out.columns = 1;
+    as_stage_out(&out, staged, 1);
+}
+
+static void run_tile(const as_loop_args *loop, const tile_position *at, as_tile *tile, char *stages, as_fold *folds) {
+    int64_t pitch = pitch_of(loop), bytes = as_kind_bytes(loop->kind);
+    as_patch out = patch_of(loop, 0, at);
+    if (loop->body) {
+        tile->rows = at->rows, tile->columns = at->columns, tile->padded = as_round_up(at->columns, AS_LANES);
+        for (int64_t i = 1; i < loop->count; i++)
+            fetch(tile, i, patch_of(loop, i, at), stages + i * stage_bytes(loop), pitch);
+        int direct = loop->finish == AS_STORE && is_dense(&out) && out.columns == tile->padded;
+        tile->data[0] = direct ? out.data : stages, tile->steps[0] = (direct ? out.row_stride : pitch) * bytes;
+        loop->body(tile);
+        if (direct) return;
+    } else {
+        as_patch from = patch_of(loop, 1, at);
+        if (loop->finish == AS_STORE) {
+            copy(&out, &from, stages, pitch);
+            return;
+        }
+        as_stage_in(&from, stages, pitch);
+    }
+    if (loop->finish != AS_STORE)
+        for (int64_t r = 0; r < at->rows; r++)
+            as_fold_row(&folds[r], loop->finish, loop->kind, stages + r * pitch * bytes, at->column, at->columns);
+    if (loop->finish == AS_STORE || loop->finish == AS_CUMSUM) as_stage_out(&out, stages, pitch);
+    else if (at->column + at->columns == loop->words[loop->rank - 1]) store_folds(loop, out, folds, stages);
+}
+
+void as_loop(const as_team *team, const void *args) {
+    const as_loop_args *loop = args;
+    const int64_t *shape = loop->words, outer_rank = loop->rank - 2;
+    int64_t rows = shape[outer_rank], columns = shape[outer_rank + 1];
+    int64_t down = as_ceil_div(rows, loop->tile_rows), across = as_ceil_div(columns, loop->tile_columns);
+    int64_t tiles = down * across;
+    for (int64_t dim = 0; dim < outer_rank; dim++) tiles *= shape[dim];
+    as_range mine = as_split(team, tiles, loop->finish == AS_STORE ? 1 : across); /* a fold's row is one thread's */
+    if (mine.begin == mine.end) return;
+
+    char *stages = team->workspace + team->id * thread_bytes(loop);
+    as_tile tile;
+    tile.status = team->status, tile.row_ops = &as_all_row_ops;
+    tile.scratch = (float *)(stages + loop->count * stage_bytes(loop));
+    as_fold folds[FOLD_ROWS];
+    tile_position at;
+    at.column = mine.begin % across * loop->tile_columns, at.row = mine.begin / across % down * loop->tile_rows;
+    for (int64_t dim = outer_rank - 1, rest = mine.begin / across / down; dim >= 0; rest /= shape[dim--])
+        at.outer[dim] = rest % shape[dim];
+
+    for (int64_t n = mine.begin; n < mine.end; n++) {
+        at.rows = as_min(loop->tile_rows, rows - at.row), at.columns = as_min(loop->tile_columns, columns - at.column);
+        run_tile(loop, &at, &tile, stages, folds);
+        if ((at.column += loop->tile_columns) < columns) continue;
+        at.column = 0;
+        if ((at.row += loop->tile_rows) < rows) continue;
+        at.row = 0;
+        for (int64_t dim = outer_rank - 1; dim >= 0 && ++at.outer[dim] == shape[dim]; dim--) at.outer[dim] = 0;
+    }
+}

@@ -1,0 +1,66 @@
+/* Cuts a matmul into blocks of rows, tasks of columns and slices of the depth. */
+#include "matmul/matmul.h"
+
+enum { LEAST_BLOCK_ROWS = 96, BLOCK_FLOATS = 4 << 20 };
+
+as_row_block as_rows_of(const as_blocking *plan, int64_t block) {
+    int64_t group = block / plan->blocks_per_group, inside = block % plan->blocks_per_group * plan->block_rows;
+    int64_t row = group * plan->group_rows + inside;
+    return (as_row_block){group, row, as_min(as_min(plan->block_rows, plan->group_rows - inside), plan->args->m - row)};
+}
+
+/* Each product's columns are cut into wide tasks, and what is left over comes last, in narrow ones. */
+as_column_block as_columns_of(const as_blocking *plan, int64_t task) {
+    int64_t wide_left = plan->wide_tasks, narrow = task - plan->wide_tasks;
+    for (const as_product *product = plan->args->products;; product++) {
+        int64_t wide = as_min(wide_left, product->n / plan->wide_cols), rest = wide * plan->wide_cols;
+        if (narrow < 0 && task < wide) return (as_column_block){product, task * plan->wide_cols, plan->wide_cols};
+        int64_t col = rest + narrow * plan->narrow_cols;
+        if (narrow >= 0 && col < product->n)
+            return (as_column_block){product, col, as_min(plan->narrow_cols, product->n - col)};
+        if (narrow >= 0) narrow -= as_ceil_div(product->n - rest, plan->narrow_cols);
+        task -= wide, wide_left -= wide;
+    }
+}
+
+static int64_t staging_step(int64_t k) { return as_round_up(k, AS_LANES) + AS_LANES; }
+
+int64_t as_staging_floats(const as_blocking *plan, int64_t rows) {
+    return plan->source || plan->args->a.group_rows < plan->args->m ? rows * staging_step(plan->args->k) : 0;
+}
+
+as_view as_view_rows(const as_blocking *plan, float *staging, int64_t row, int64_t rows) {
+    as_view staged = {staging, AS_F32, staging_step(plan->args->k), 1};
+    if (plan->source) {
+        plan->source->write(plan->source->context, staging, staged.row_stride, row, rows);
+        return staged;
+    }
+    int64_t even_rows = rows;
+    as_view in_place = as_matrix_from(&plan->args->a, row, 0, &even_rows);
+    if (even_rows == rows) return in_place;
+    as_read_matrix(staging, staged.row_stride, &plan->args->a, row, rows, plan->args->k);
+    return staged;
+}
+
+void as_cut_blocks(as_blocking *plan, as_block_limits limits, int64_t threads) {
+    const as_matmul_args *args = plan->args;
+    int64_t pieces = 0, whole_tasks = 0, k = as_round_up(args->k, AS_LANES);
+    int64_t wide_pieces = limits.wide_cols / limits.narrow_cols;
+    plan->group_rows = args->m, plan->wide_cols = limits.wide_cols, plan->narrow_cols = limits.narrow_cols;
+    for (const as_product *product = args->products; product < args->products + args->count; product++) {
+        pieces += as_ceil_div(product->n, limits.narrow_cols);
+        whole_tasks += product->n / limits.wide_cols;
+        if (product->b_group_stride) plan->group_rows = as_min(args->m, args->a.group_rows);
+    }
+    int64_t most_rows = as_min(limits.most_rows, BLOCK_FLOATS / as_max(k, 1));
+    most_rows = as_min(most_rows, args->m * pieces / (4 * threads)); /* few columns: share out rows instead */
+    plan->block_rows = as_even_pieces(plan->group_rows, as_max(most_rows, LEAST_BLOCK_ROWS), limits.row_grain);
+    plan->blocks_per_group = as_ceil_div(plan->group_rows, plan->block_rows);
+    plan->slice_depth = as_even_pieces(k, limits.most_depth, AS_PREFETCH_DEPTH);
+
+    plan->stages.blocks = as_ceil_div(args->m, plan->group_rows) * plan->blocks_per_group;
+    int64_t narrow = threads == 1 || plan->stages.blocks >= 8 * threads ? 0 : threads * wide_pieces;
+    plan->wide_tasks = as_min(whole_tasks, as_max(0, pieces - narrow) / wide_pieces);
+    plan->stages.tasks = pieces - plan->wide_tasks * (wide_pieces - 1);
+    plan->stages.last_tasks = plan->stages.tasks - plan->wide_tasks;
+}

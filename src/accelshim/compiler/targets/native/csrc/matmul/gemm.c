@@ -1,0 +1,93 @@
+/* GEMM with b packed into B panels. A task takes some columns through the whole depth: it copies a slice of b,
+   multiplies all the rows of a block by it, and meanwhile fetches the next slice. So b is read once per block, in any
+   type or orientation, and its copy never leaves the core's own caches. */
+#include "matmul/matmul.h"
+
+enum {
+    BLOCK_ROWS = 528,
+    PART_ROWS = 48,
+    STRIP_ROWS = 132, /* a slice of a strip stays in the second-level cache for all of a task's panels */
+    SLICE_DEPTH = AS_LANES == 16 ? 576 : 256,
+    TASK_COLS = 64,
+};
+
+/* A packed block is [slice][A panel], so that a pass over one slice reads it front to back. */
+static void pack_rows(const as_stages *stages, int64_t block, int64_t part, float *packed, float *own) {
+    const as_blocking *plan = (const as_blocking *)stages;
+    as_row_block span = as_rows_of(plan, block);
+    int64_t k = plan->args->k, first = part * PART_ROWS, rows = as_min(PART_ROWS, span.rows - first);
+    if (rows <= 0 || k == 0) return;
+    as_view view = as_view_rows(plan, own, span.row + first, rows);
+    int64_t step = view.col_stride == 1 ? AS_MR : PART_ROWS; /* follow the source's order in memory */
+    for (int64_t i = 0; i < rows; i += step)
+        for (int64_t start = 0; start < k; start += plan->slice_depth) {
+            int64_t depth = as_min(plan->slice_depth, k - start);
+            as_view slice = as_view_from(view, i, start);
+            as_pack_a(packed + start * plan->block_rows + (first + i) * as_round_up(depth, AS_LANES), &slice,
+                          as_min(step, rows - i), depth);
+        }
+}
+
+static void multiply_columns(const as_stages *stages, int64_t block, int64_t task, int64_t next, const float *packed,
+                             float *own) {
+    const as_blocking *plan = (const as_blocking *)stages;
+    as_row_block span = as_rows_of(plan, block);
+    if (span.rows <= 0) return;
+    as_column_block columns = as_columns_of(plan, task);
+    const as_epilogue *epilogue = &columns.product->epilogue;
+    int64_t k = plan->args->k, width = as_round_up(columns.cols, AS_NR), start = 0;
+    int64_t strip = as_even_pieces(span.rows, STRIP_ROWS, AS_MR);
+    float *panels = own, *sums = own + plan->slice_depth * width;
+    do {
+        int64_t depth = as_min(plan->slice_depth, k - start);
+        int is_last = start + depth == k;
+        for (int64_t col = 0; col < width; col += AS_NR) {
+            as_view slice = as_view_from(as_weights_at(span, columns, start), 0, col);
+            as_pack_b(panels + col * depth, &slice, depth, as_min(AS_NR, columns.cols - col));
+        }
+        for (int64_t row = 0; row < span.rows; row += strip) {
+            int64_t rows = as_min(strip, span.rows - row), is_bottom = row + rows == span.rows;
+            float *strip_sums = k > plan->slice_depth ? sums + row * width : sums;
+            as_lookahead ahead;
+            as_prefetch_nothing(&ahead);
+            if (is_last) as_prefetch_epilogue(&ahead, epilogue, span.row + row, columns.col, rows, columns.cols);
+            /* The next weights come last, or the rows would push them out of the cache again. */
+            if (is_bottom && !is_last) as_prefetch_weights(plan, &ahead, span, columns, start + depth);
+            if (is_bottom && is_last && next >= 0)
+                as_prefetch_weights(plan, &ahead, span, as_columns_of(plan, next), 0);
+            as_set_pace(&ahead, width / AS_NR * as_prefetch_calls(rows, depth));
+            as_factors factors = {.count = rows, .depth = depth, .paired = plan->paired};
+            for (int64_t col = 0; col < width; col += AS_NR) {
+                factors.panel = panels + col * depth;
+                if (stages->parts) {
+                    factors.rows = packed + start * plan->block_rows + row * as_round_up(depth, AS_LANES);
+                    as_multiply(strip_sums + col, width, start > 0, &factors, &ahead);
+                } else {
+                    as_view a = as_matrix_from(&plan->args->a, span.row + row, start, &rows);
+                    factors.rows = a.data;
+                    as_multiply_unpacked(strip_sums + col, width, start > 0, &factors, a.row_stride, columns.cols - col,
+                                         &ahead);
+                }
+            }
+            if (is_last) as_run_epilogue(epilogue, strip_sums, width, span.row + row, columns.col, rows, columns.cols);
+        }
+    } while ((start += plan->slice_depth) < k);
+}
+
+/* Rows can be read in place if in every block they are dense floats, evenly spaced. With narrower vectors, the slower
+   loop costs more than packing them does. */
+static int skips_packing_a(const as_blocking *plan) {
+    const as_matrix *a = &plan->args->a;
+    if (AS_LANES < 16 || plan->source || a->dtype != AS_F32 || a->col_stride != 1) return 0;
+    return a->group_rows >= plan->group_rows || a->group_stride == a->group_rows * a->row_stride;
+}
+
+void as_plan_gemm(as_blocking *plan, int64_t threads) {
+    as_cut_blocks(plan, (as_block_limits){BLOCK_ROWS, AS_MR, TASK_COLS, AS_NR, SLICE_DEPTH}, threads);
+    plan->stages.pack = pack_rows, plan->stages.use = multiply_columns;
+    plan->stages.private_floats = (plan->slice_depth + plan->block_rows) * TASK_COLS;
+    if (skips_packing_a(plan)) return;
+    plan->stages.parts = as_ceil_div(plan->block_rows, PART_ROWS);
+    plan->stages.packed_floats = plan->block_rows * as_round_up(plan->args->k, AS_LANES);
+    plan->stages.private_floats = as_max(plan->stages.private_floats, as_staging_floats(plan, PART_ROWS));
+}

@@ -1,0 +1,95 @@
+/* Chooses among GEMM, transposed GEMM and GEMV. */
+#include "matmul/matmul.h"
+
+enum { GEMM = 1, TRANSPOSED = 2, GEMV = 3 }; /* the variants; GEMM never uses the bfloat16 dot product */
+enum { MOST_TRANSPOSED_ROWS = 256 };
+
+/* Whether both operands are bfloat16 that lie two by two along the depth. */
+static int can_pair(const as_matmul_args *args) {
+    const as_matrix *a = &args->a;
+    int can = as_holds_pairs(&(as_view){a->data, a->dtype, a->row_stride, a->col_stride});
+    can = can && (args->k | a->group_stride) % 2 == 0;
+    for (const as_product *p = args->products; p < args->products + args->count; p++) {
+        as_view weight = as_transposed(as_weights(p, 0));
+        can = can && as_holds_pairs(&weight) && p->b_group_stride % 2 == 0;
+    }
+    return can;
+}
+
+/* The rows that one b is multiplied by. */
+static int64_t rows_of(const as_matmul_args *args) {
+    return args->products[0].b_group_stride ? as_min(args->m, args->a.group_rows) : args->m;
+}
+
+static int can_transpose(const as_matmul_args *args) {
+    int can = args->k > 0 && rows_of(args) <= MOST_TRANSPOSED_ROWS;
+    for (const as_product *p = args->products; p < args->products + args->count; p++) can = can && p->b_k_stride == 1;
+    return can;
+}
+
+/* Costs are in multiply-adds for each number of b, and fitted to timings. Plain GEMM transposes b. The transposed
+   one transposes a and the result, and has a slower loop that is slower still on less than half a panel. */
+static int is_transposed(const as_matmul_args *args) {
+    if (!can_transpose(args) || args->variant) return can_transpose(args) && args->variant == TRANSPOSED;
+    const as_product *first = args->products;
+    double transposing = 9, widening = first->b_dtype == AS_F32 ? 0 : 4, rows = (double)rows_of(args);
+    double a_and_result = rows / (double)as_max(first->n, 1) + rows / (double)args->k; /* their size, over b's */
+    double multiplying = 1.05 * (double)as_round_up(rows_of(args), AS_NR / 2);
+    return multiplying + widening + a_and_result * transposing < rows + transposing;
+}
+
+/* `copy` gets the arguments with each pair described as one float, if they are paired. */
+static as_blocking plan_blocks(as_matmul_args *copy, const as_matmul_args *args, const as_row_source *source,
+                               int64_t threads) {
+    int paired = !source && args->variant != GEMM && can_pair(args);
+    as_blocking plan = {.args = args, .source = source, .paired = paired};
+    if (args->m == 0) return plan;
+    if (plan.paired) {
+        *copy = *args, plan.args = copy;
+        copy->k /= 2, copy->a.dtype = AS_F32, copy->a.row_stride /= 2, copy->a.group_stride /= 2;
+        for (as_product *p = copy->products; p < copy->products + copy->count; p++)
+            p->b_dtype = AS_F32, p->b_n_stride /= 2, p->b_group_stride /= 2;
+    }
+    if (is_transposed(plan.args)) as_plan_transposed(&plan, threads);
+    else as_plan_gemm(&plan, threads);
+    return plan;
+}
+
+int64_t as_gemm_bytes(const as_matmul_args *args, const as_row_source *source, int64_t threads) {
+    as_matmul_args copy;
+    as_blocking plan = plan_blocks(&copy, args, source, threads);
+    return as_stages_bytes(&plan.stages, threads);
+}
+
+void as_gemm(const as_team *team, const as_matmul_args *args, const as_row_source *source) {
+    as_matmul_args copy;
+    as_blocking plan = plan_blocks(&copy, args, source, team->size);
+    as_run_stages(team, &plan.stages);
+}
+
+/* The most rows for which GEMV is the faster. */
+static int64_t gemv_rows(const as_matmul_args *args) {
+    return args->products[0].b_k_stride != 1 ? 8 : can_pair(args) ? 12 : 24;
+}
+
+static int is_gemv(const as_matmul_args *args) {
+    return as_gemv_suits(args) && (args->variant == GEMV || (!args->variant && args->m <= gemv_rows(args)));
+}
+
+int64_t as_matmul_variants(const void *pointer) {
+    const as_matmul_args *args = pointer;
+    if (args->m <= 4) return 0;
+    return as_gemv_suits(args) ? GEMV : can_transpose(args) ? TRANSPOSED : can_pair(args) ? GEMM : 0;
+}
+
+int64_t as_matmul_workspace(const void *pointer, int64_t threads) {
+    const as_matmul_args *args = pointer;
+    for (const as_product *p = args->products; p < args->products + args->count; p++)
+        if (!as_is_weight_format(p->b_dtype)) return -AS_UNKNOWN_FORMAT;
+    return is_gemv(args) ? as_gemv_bytes(args, threads) : as_gemm_bytes(args, 0, threads);
+}
+
+void as_matmul(const as_team *team, const void *args) {
+    if (is_gemv(args)) as_gemv(team, args);
+    else as_gemm(team, args, 0);
+}

@@ -1,0 +1,81 @@
+/* What GEMM, GEMV and convolution share. */
+#ifndef AS_MATMUL_H
+#define AS_MATMUL_H
+
+#include "matmul/microkernel.h"
+#include "team/stages.h"
+
+#pragma GCC visibility push(hidden)
+
+/* Rows of `a` that are made on demand, as by im2col: `write` puts `rows` of them, `row_step` floats apart, in `to`. It
+   may spill a vector past the end of each. */
+typedef struct {
+    void (*write)(const void *context, float *to, int64_t row_step, int64_t row, int64_t rows);
+    const void *context;
+} as_row_source;
+
+/* GEMM, plain or transposed. With a source, args->a is not looked at. */
+int64_t as_gemm_bytes(const as_matmul_args *args, const as_row_source *source, int64_t threads);
+void as_gemm(const as_team *team, const as_matmul_args *args, const as_row_source *source);
+
+/* How a GEMM is blocked: a's rows into blocks, each product's columns into tasks, the depth into slices. */
+typedef struct {
+    as_stages stages;
+    const as_matmul_args *args;
+    const as_row_source *source;
+    int64_t paired;
+    int64_t group_rows, block_rows, blocks_per_group; /* no block crosses into a group with another b */
+    int64_t wide_cols, wide_tasks, narrow_cols;       /* the last tasks are narrow, so that threads finish together */
+    int64_t slice_depth;
+} as_blocking;
+
+typedef struct {
+    int64_t group, row, rows;
+} as_row_block;
+
+typedef struct {
+    const as_product *product;
+    int64_t col, cols;
+} as_column_block;
+
+/* Each GEMM's bounds on the blocking. A block's rows are a multiple of `row_grain`, and `wide_cols` of
+   `narrow_cols`. */
+typedef struct {
+    int64_t most_rows, row_grain, wide_cols, narrow_cols, most_depth;
+} as_block_limits;
+
+void as_cut_blocks(as_blocking *plan, as_block_limits limits, int64_t threads);
+as_row_block as_rows_of(const as_blocking *plan, int64_t block);
+as_column_block as_columns_of(const as_blocking *plan, int64_t task);
+
+/* Some of a's rows: where they are, or copied to `staging` if they come from a source or are unevenly spaced. */
+as_view as_view_rows(const as_blocking *plan, float *staging, int64_t row, int64_t rows);
+int64_t as_staging_floats(const as_blocking *plan, int64_t rows);
+
+/* Each completes a plan that has its arguments. */
+void as_plan_gemm(as_blocking *plan, int64_t threads), as_plan_transposed(as_blocking *plan, int64_t threads);
+
+/* GEMV, for a few rows, which is bound by reading b. */
+int as_gemv_suits(const as_matmul_args *args);
+int64_t as_gemv_bytes(const as_matmul_args *args, int64_t threads);
+void as_gemv(const as_team *team, const as_matmul_args *args);
+
+AS_INLINE as_view as_weights(const as_product *product, int64_t group) {
+    return (as_view){as_offset(product->b, group * product->b_group_stride, product->b_dtype), product->b_dtype,
+                     product->b_k_stride, product->b_n_stride};
+}
+
+/* A task's part of b from depth `start` on. */
+AS_INLINE as_view as_weights_at(as_row_block span, as_column_block columns, int64_t start) {
+    return as_view_from(as_weights(columns.product, span.group), start, columns.col);
+}
+
+AS_INLINE void as_prefetch_weights(const as_blocking *plan, as_lookahead *ahead, as_row_block span,
+                                as_column_block columns, int64_t start) {
+    as_view slice = as_weights_at(span, columns, start);
+    as_prefetch_later(ahead, &slice, as_min(plan->slice_depth, plan->args->k - start), columns.cols);
+}
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,51 @@
+/* Software prefetch: a queue of memory that is needed next, which compute loops drain a few lines at a time. */
+#ifndef AS_PREFETCH_H
+#define AS_PREFETCH_H
+
+#include "block.h"
+
+#pragma GCC visibility push(hidden)
+
+enum { AS_LINE = 64, AS_MAX_STREAMS = 12 };
+
+/* At least `floats`, and such that things this far apart fall into different sets of a cache. */
+AS_INLINE int64_t as_odd_lines(int64_t floats) { return (as_ceil_div(floats, AS_LINE / 4) | 1) * (AS_LINE / 4); }
+
+/* Runs of cache lines, `stride` bytes apart. */
+typedef struct {
+    uintptr_t next, run_end;
+    int64_t run_bytes, stride, lines;
+} as_stream;
+
+typedef struct {
+    int64_t first, count, pace;
+    as_stream streams[AS_MAX_STREAMS];
+} as_lookahead;
+
+AS_INLINE void as_prefetch_nothing(as_lookahead *ahead) { ahead->first = ahead->count = ahead->pace = 0; }
+
+/* Adds a view's first rows x cols to the queue, if they are dense one way and there is room. */
+void as_prefetch_later(as_lookahead *ahead, const as_view *view, int64_t rows, int64_t cols);
+
+/* Adds what as_run_epilogue will read and write for this part of the output. */
+void as_prefetch_epilogue(as_lookahead *ahead, const as_epilogue *epilogue, int64_t row, int64_t col, int64_t rows,
+                         int64_t cols);
+
+/* Spreads the queue over this many calls of as_prefetch_some. */
+void as_set_pace(as_lookahead *ahead, int64_t calls);
+
+AS_INLINE void as_prefetch_some(as_lookahead *ahead) {
+    if (ahead->first == ahead->count) return;
+    as_stream *stream = &ahead->streams[ahead->first];
+    uintptr_t next = stream->next, run_end = stream->run_end;
+    for (int64_t i = ahead->pace; i > 0; i--) { /* the last few may lie past the view, which is harmless */
+        __builtin_prefetch((const void *)next, 0, 2);
+        if ((next += AS_LINE) == run_end) run_end += stream->stride, next = run_end - stream->run_bytes;
+    }
+    stream->next = next, stream->run_end = run_end;
+    if ((stream->lines -= ahead->pace) <= 0) ahead->first++;
+}
+
+#pragma GCC visibility pop
+
+#endif
