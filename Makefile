@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 
-.PHONY: help demo test lint sanitize patches-check bench
+.PHONY: help demo test lint sanitize sanitize-kernels sanitize-native patches-check bench
 
 help:
 	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
@@ -15,15 +15,15 @@ help:
 	@echo "make patches-check  each upstream patch against stock, accelshim and a patched copy"
 	@echo "make bench          eager, Inductor, OpenVINO and accelshim; rewrites the tables of docs/benchmarks.md"
 
-# Each stamp is written after its install, so one that was cut short is taken up again.
-$(VENV)/.base:
+# A stamp is written after its install, so an interrupted one runs again. Entry points change with pyproject.toml.
+$(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install $(TORCH)
 	$(BIN)/python -m pip install -e .
 	@touch $@
 
-$(VENV)/.dev: | $(VENV)/.base
+$(VENV)/.dev: pyproject.toml | $(VENV)/.base
 	$(BIN)/python -m pip install -e '.[dev,xla]'
 	@touch $@
 
@@ -44,9 +44,10 @@ lint: | $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-sanitize: | $(VENV)/.dev
-	$(RUN) bash tests/kernels/sanitize.sh
-	$(RUN) bash tests/native/sanitize.sh
+sanitize: sanitize-native sanitize-kernels
+
+sanitize-kernels sanitize-native: sanitize-%: | $(VENV)/.dev
+	$(RUN) bash tests/$*/sanitize.sh
 
 patches-check: | $(VENV)/.dev
 	$(RUN) $(BIN)/python patches/check.py $(ARGS)

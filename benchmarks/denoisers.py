@@ -3,6 +3,7 @@
     python -m benchmarks.denoisers                                   # the goal rows against every peer
     python -m benchmarks.denoisers held-out --peers --starts         # eager and accelshim alone, steps only
     python -m benchmarks.denoisers --fill-caches                     # compile the peers now, and time nothing
+    python -m benchmarks.denoisers --against ../other                # accelshim beside another checkout of it
 
 Results are saved after each row in this machine's own file, and merged with those of its earlier runs.
 """
@@ -21,8 +22,9 @@ from typing import Any
 
 import platformdirs
 
+from accelshim.cli.contest import interleave
 from accelshim.cli.pipeline import positive
-from benchmarks import measurements, publish, record, workloads
+from benchmarks import against, measurements, publish, record, workloads
 from benchmarks.contenders import CONTENDERS
 
 GROUPS = {"goals": workloads.GOALS, "held-out": workloads.HELD_OUT, "large": workloads.LARGE}
@@ -48,6 +50,16 @@ def measure_row(row: str, args: argparse.Namespace) -> dict[str, Any]:
     return {**result, "starts": starts}
 
 
+def compare(row: str, args: argparse.Namespace) -> str:
+    with (
+        against.stepper(args.against, row, args.cache / "that-checkout") as theirs,
+        against.stepper(Path(__file__).parents[1], row, args.cache / "this-checkout") as ours,
+    ):
+        that, this = interleave({"that": theirs, "this": ours}, args.rounds).values()
+    ratio = publish.spread_of(this.speed_ups(that))
+    return f"{row}: {this.median:.3f} s here, {that.median:.3f} s in {args.against}: {ratio} as fast here"
+
+
 def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """A contender that was measured again is replaced whole; the others keep their earlier figures."""
     by_name = {part: {**old.get(part, {}), **new.get(part, {})} for part in ("contenders", "starts")}
@@ -70,6 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=positive, default=11, help="default: %(default)s")
     add("--starts-only", dest="rounds", action="store_const", const=0, help="time no steps")
     add("--fill-caches", action="store_true", help="compile the peers into --cache and stop")
+    add("--against", type=Path, metavar="CHECKOUT", help="time accelshim beside that one's; no peers, nothing stored")
     add("--publish-only", action="store_true", help="write the tables and the charts from the saved results")
     add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
     add(
@@ -82,6 +95,10 @@ def parse_arguments() -> argparse.Namespace:
     if unknown := [row for row in args.rows if row not in rows]:
         parser.error(f"unknown row {unknown[0]!r}; choose from {', '.join(rows)}")
     args.rows = [row for name in args.rows or ["goals"] for row in GROUPS.get(name, [name])]
+    if args.against:
+        if not (args.against / "src/accelshim").is_dir() or not args.rounds:
+            parser.error("--against takes a checkout that has src/accelshim, and cannot go with --starts-only")
+        return args
     needed = ["matplotlib", *({"openvino"} & {*args.peers, *args.starts})]
     if missing := [package for package in needed if not importlib.util.find_spec(package)]:
         parser.error(f"{missing[0]} is not installed: run pip install -e '.[bench]'")
@@ -90,6 +107,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
+    if args.against:
+        for row in args.rows:
+            print(compare(row, args), flush=True)
+        return 0
     if args.fill_caches:
         for row in args.rows:
             for name in args.peers:

@@ -1,6 +1,8 @@
 import shutil
 
-from benchmarks import denoisers, generate, measurements, publish, record, workloads
+import pytest
+
+from benchmarks import against, denoisers, generate, measurements, publish, record, workloads
 
 
 def published(folder, rows):
@@ -99,3 +101,10 @@ def test_the_manual_shows_the_stored_results(tmp_path, monkeypatch):
 
 def test_a_negative_rest_of_a_token_is_shown():
     assert generate._parts({"matmul": 3, "outside kernels": -0.5}) == "matmul 3.00, outside kernels -0.50"
+
+
+def test_a_checkout_that_fails_stops_a_comparison(tmp_path):
+    (tmp_path / "src/accelshim").mkdir(parents=True)
+    (tmp_path / "src/accelshim/__init__.py").write_text("raise SystemExit(7)")
+    with pytest.raises(RuntimeError, match="ended with status 7"), against.stepper(tmp_path, "smoke", tmp_path):
+        pass
