@@ -37,7 +37,7 @@ def test_the_report():
     found = json.loads(json.dumps(report(twins.ours)))
     assert (found["device"], found["target"], found["adapters"]) == ("cpu", "native", ["compile"])
     assert found["compiled_calls"] == 4 * 5 and found["builds"] + found["cache_hits"] > 0
-    assert found["fusions"]["attention"] >= 2 and found["compile_seconds"] > 0 and found["compiled_share"] == 1
+    assert found["fusions"]["merged_matmuls"] >= 2 and found["compile_seconds"] > 0 and found["compiled_share"] == 1
     assert "20 compiled, 0 eager" in str(accel_report(twins.ours))
     assert report(disable_accel(twins.ours)) == found
 

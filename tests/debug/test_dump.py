@@ -3,18 +3,18 @@ import torch
 from torch import nn
 
 from accelshim import AccelWarning, enable_accel
-from tests.passes.models import Stack, rows
+from tests.passes.models import Stack, rows, written_gelu
 
 
 def test_each_stage_is_dumped_in_order_even_on_a_warm_cache(tmp_path):
-    enable_accel(Stack())(rows())
-    enable_accel(Stack(), dump_dir=tmp_path / "my dump", strict=True)(rows())
+    enable_accel(Stack(written_gelu))(rows())
+    enable_accel(Stack(written_gelu), dump_dir=tmp_path / "my dump", strict=True)(rows())
     files = {path.name[3:]: path.read_text() for path in sorted((tmp_path / "my dump/Stack.blocks.0").iterdir())}
     assert list(files) == [
-        *("dynamo.py", "aten.py", "after_gelu.py", "after_mul_add.py"),
+        *("dynamo.py", "aten.py", "after_gelu.py"),
         *("program.txt", "plan.txt", "loops.c"),
     ]
-    assert ("accelshim.mul_add" in files["aten.py"], "accelshim.mul_add" in files["after_mul_add.py"]) == (False, True)
+    assert ("aten.gelu" in files["aten.py"], "aten.gelu" in files["after_gelu.py"]) == (False, True)
     assert "matmul" in files["program.txt"]
 
 

@@ -32,9 +32,9 @@ def example(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("script", "name", "fusions"),
     [
-        ("sdxl", "sdxl", {"gated_activation"}),
-        ("pixart", "pixart-sigma", {"ada_layer_norm", "mul_add", "gelu"}),
-        ("flux2", "flux2-klein", {"ada_layer_norm", "mul_add", "gated_activation", "rms_norm", "rope"}),
+        ("sdxl", "sdxl", {"conv_input_silu", "conv_input_group_norm"}),
+        ("pixart", "pixart-sigma", {"epilogue_activation", "epilogue_gate"}),
+        ("flux2", "flux2-klein", {"epilogue_gate", "rope"}),
     ],
 )
 def test_tiny_runs_compiled_and_gives_the_stock_picture(example, script, name, fusions):
@@ -42,7 +42,7 @@ def test_tiny_runs_compiled_and_gives_the_stock_picture(example, script, name, f
     assert levels_apart(f"out/{name}.png", stock(name, 5, prompt="fog", num_inference_steps=3)) <= 1
     report = accel_report(pipe).to_dict()
     assert report["compiled_calls"] > 0
-    assert set(report["fusions"]) >= {"attention", *fusions}
+    assert set(report["fusions"]) >= {"merged_matmuls", "epilogue_residual", *fusions}
     assert report["fallbacks"] == []
 
 

@@ -223,9 +223,8 @@ FUSED = [
     (attend, QUERY, KEY, VALUE, SEEN),
     (lambda q, k, v, m, bias: attend(q, k, v, bias.where(m, -math.inf)), QUERY, KEY, VALUE, SEEN, ROW),
     (attend, floats(2, 5, 6), floats(2, N, 6), floats(2, N, 6)),
-    (lambda x, w: [fused.rms_norm(x, w, 1e-6), fused.ada_layer_norm(x, w, w, 1e-6)], X, ROW),
+    (lambda x, w: fused.rms_norm(x, w, 1e-6), X, ROW),
     (lambda *xs: [fused.rope(*xs, True), fused.rope(*xs, False)], QUERY, floats(5, 6), floats(5, 6)),
-    (lambda x, y: [fused.gated_activation(x, y, "silu"), fused.mul_add(x, y, y)], X, X),
 ]
 
 COMPLEX = [

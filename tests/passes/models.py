@@ -8,6 +8,10 @@ from torch import nn
 WIDTH = 8
 
 
+def written_gelu(x):
+    return 0.5 * x * (1 + torch.erf(x / 2**0.5))
+
+
 class Block(nn.Module):
     """Two layers, with `between` run on the first one's result."""
 

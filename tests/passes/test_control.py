@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 from accelshim import AccelWarning, StrictError, accel_report, enable_accel
 from accelshim.base.errors import OptionError
-from accelshim.compiler import fused_ops, targets
+from accelshim.compiler import targets
 from accelshim.compiler.passes import FUSIONS, PASS_NAMES
 from tests.passes.graphs import optimized, tensors
-from tests.passes.models import Stack, gelu_becomes_relu, rows
+from tests.passes.models import Stack, gelu_becomes_relu, rows, written_gelu
 from tests.passes.test_fusions import FUSED
 
 aten = torch.ops.aten
@@ -29,12 +29,12 @@ def test_passes_run_before_and_after_ours():
 
     def look(when):
         def counts_fused(graph, device):
-            seen[when] = device.name, len(graph.graph.find_nodes(op="call_function", target=fused_ops.mul_add))
+            seen[when] = device.name, len(graph.graph.find_nodes(op="call_function", target=aten.gelu.default))
             return 0
 
         return counts_fused
 
-    run(passes_before=[look("before")], passes_after=[look("after")])
+    run(written_gelu, passes_before=[look("before")], passes_after=[look("after")])
     assert seen == {"before": ("cpu", 0), "after": ("cpu", 1)}
 
 
@@ -95,16 +95,13 @@ def test_an_op_left_on_aten_is_a_library_kernel_and_no_fallback(op):
     torch.testing.assert_close(result, Stack()(rows()))
 
 
-@pytest.mark.parametrize("op", [aten.silu.default, aten.mul.Tensor])
+@pytest.mark.parametrize("op", [aten.erf.default, aten.mul.Tensor])
 def test_no_fusion_takes_an_op_that_is_left_on_aten(op):
-    def gated(x):
-        return F.silu(x) * x.cos()
-
-    assert run(gated)[1]["fusions"]["gated_activation"] == 1
-    result, report = run(gated, leave_on_aten=[op])
+    assert run(written_gelu)[1]["fusions"]["gelu"] == 1
+    result, report = run(written_gelu, leave_on_aten=[op])
     assert str(op) in report["library_kernels"]
-    assert "gated_activation" not in report["fusions"]
-    torch.testing.assert_close(result, Stack(gated)(rows()))
+    assert "gelu" not in report["fusions"]
+    torch.testing.assert_close(result, Stack(written_gelu)(rows()))
 
 
 @pytest.mark.parametrize("name", [fusion.__name__ for fusion in FUSIONS])
@@ -114,11 +111,17 @@ def test_each_fusion_has_a_switch(name):
     assert optimized(function, tensors(*shapes), disable=["fusions"])[1] == {}
 
 
+def test_the_names_of_fusions_that_targets_make_are_still_accepted():
+    result, report = run(disable=["ada_layer_norm", "gated_activation", "mul_add"])
+    assert report["compiled_calls"] > 0
+    torch.testing.assert_close(result, Stack()(rows()))
+
+
 def test_a_switch_takes_effect_on_a_warm_cache(tmp_path):
-    first = run(cache_dir=tmp_path, target="torch")[1]
-    second = run(cache_dir=tmp_path, target="torch", disable=["mul_add"])[1]
-    assert ("mul_add" in first["fusions"], "mul_add" in second["fusions"]) == (True, False)
-    assert run(cache_dir=tmp_path, target="torch", disable=["mul_add"])[1]["traces"] == 0
+    first = run(written_gelu, cache_dir=tmp_path, target="torch")[1]
+    second = run(written_gelu, cache_dir=tmp_path, target="torch", disable=["gelu"])[1]
+    assert ("gelu" in first["fusions"], "gelu" in second["fusions"]) == (True, False)
+    assert run(written_gelu, cache_dir=tmp_path, target="torch", disable=["gelu"])[1]["traces"] == 0
 
 
 @pytest.mark.parametrize(

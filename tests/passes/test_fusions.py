@@ -12,9 +12,11 @@ from transformers import activations
 from transformers.integrations.sdpa_attention import repeat_kv
 from transformers.models.llama.modeling_llama import rotate_half
 
+from accelshim.base.options import Options
 from accelshim.compiler import fused_ops
+from accelshim.compiler.lowering import lower
 from accelshim.compiler.passes import expand_fused
-from tests.passes.graphs import assert_same, calls, compiled, optimized, tensors
+from tests.passes.graphs import CPU, assert_same, calls, compiled, optimized, tensors
 
 X, HEADS, TABLE, HALF, ROW = (2, 5, 8), (2, 3, 5, 8), (5, 8), (5, 4), (2, 1, 8)
 KEYS, MASK = (2, 3, 7, 8), (2, 1, 5, 7)
@@ -79,7 +81,6 @@ FUSED = {
         "diffusers": (RMSNorm(8, 1e-6, elementwise_affine=False), X),
         "division": (lambda x: x / (1e-5 + (x * x).mean(2, keepdim=True)).sqrt(), X),
         "power": (lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-6) ** -0.5, X),
-        "named": (lambda x, w: F.rms_norm(x, (8,), w), X, (8,)),
         "transposed": (lambda x: normed(x.transpose(0, 1)).transpose(0, 1).view(-1), X),
     },
     "rope": {
@@ -93,30 +94,13 @@ FUSED = {
         "stacked": (stacked_rope, HEADS, HALF, HALF),
         "complex": (qwen_rope, (2, 5, 3, 8), (5, 4, 2)),
     },
-    "ada_layer_norm": {
-        "pixart": (lambda x, a, b: F.layer_norm(x, (8,)) * (1 + a) + b, X, ROW, ROW),
-        "flux2": (lambda x, a, b: b + (a + 1) * F.layer_norm(x, (8,), eps=0.1), X, X, (8,)),
-    },
     "gelu": {
         "gpt2": (activations.NewGELUActivation(), X),
         "fast": (activations.FastGELUActivation(), X),
         "erf": (activations.GELUActivation(use_gelu_python=True), X),
         "of a product": (lambda x: activations.NewGELUActivation()(2 * x + 1), X),
-        "named": (F.gelu, X),
-    },
-    "gated_activation": {
-        "swiglu": (lambda a, b: F.silu(a) * b, X, X),
-        "geglu": (lambda x: x.chunk(2, -1)[0] * F.gelu(x.chunk(2, -1)[1]), X),
-        "t5": (lambda a, b: activations.NewGELUActivation()(a) * b, X, X),
-    },
-    "mul_add": {
-        "gated residual": (lambda x, gate, y: x + gate * y, X, ROW, X),
-        "transposed": (lambda x, y: (x.mT * y.mT + x.mT.contiguous()).mT.view(-1), X, X),
     },
     "attention": {
-        "sdpa": (F.scaled_dot_product_attention, HEADS, KEYS, KEYS, MASK),
-        "sdpa in 3-d": (F.scaled_dot_product_attention, X, (2, 7, 8), (2, 7, 4)),
-        "sdpa in 5-d": (F.scaled_dot_product_attention, (4, *HEADS), KEYS, (1, 1, 7, 8), MASK),
         "plain": (lambda q, k, v: (scores(q, k) / 3).softmax(-1) @ v, HEADS, KEYS, (2, 3, 7, 4)),
         "in 2-d": (lambda q, k, v: scores(q, k).softmax(-1) @ v, TABLE, (7, 8), (7, 8)),
         "masked": (
@@ -137,6 +121,18 @@ FUSED = {
     },
 }
 
+# Each of these is one op already, or lowers to the same ops with or without a pass.
+UNCHANGED = {
+    "rms_norm": (lambda x, w: F.rms_norm(x, (8,), w), X, (8,)),
+    "gelu": (F.gelu, X),
+    "ada_layer_norm": (lambda x, a, b: F.layer_norm(x, (8,)) * (1 + a) + b, X, ROW, ROW),
+    "swiglu": (lambda a, b: F.silu(a) * b, X, X),
+    "gated residual": (lambda x, gate, y: x + gate * y, X, ROW, X),
+    "sdpa": (F.scaled_dot_product_attention, HEADS, KEYS, KEYS, MASK),
+    "sdpa in 3-d": (F.scaled_dot_product_attention, X, (2, 7, 8), (2, 7, 4)),
+    "sdpa in 5-d": (F.scaled_dot_product_attention, (4, *HEADS), KEYS, (1, 1, 7, 8), MASK),
+}
+
 NEAR_MISSES = {
     "rms_norm": {
         "another dimension": (lambda x: x * torch.rsqrt(x.pow(2).mean(1, keepdim=True) + 1e-6), X),
@@ -155,29 +151,11 @@ NEAR_MISSES = {
         "larger tables": (lambda x, c, s: x * c + rotate_half(x) * s, TABLE, HEADS, HEADS),
         "a reflection": (lambda *args: halves_rope(*args, sign=-1), HEADS, HALF, HALF),
     },
-    "ada_layer_norm": {
-        "two plus scale": (lambda x, a, b: F.layer_norm(x, (8,)) * (2 + a) + b, X, ROW, ROW),
-        "own weight": (lambda x, a, w: F.layer_norm(x, (8,), w) * (1 + a) + a, X, ROW, (8,)),
-        "two dimensions": (lambda x, a: F.layer_norm(x, (5, 8)) * (1 + a) + a, X, ROW),
-        "larger scale": (lambda x, a: F.layer_norm(x, (8,)) * (1 + a) + a, ROW, X),
-        "shift doubled": (lambda x, a: torch.add(F.layer_norm(x, (8,)) * (1 + a), a, alpha=2), X, ROW),
-    },
     "gelu": {
         "another constant": (lambda x: 0.5 * x * (1 + torch.tanh(ROOT * (x + 0.0447 * x**3))), X),
         "a square": (lambda x: 0.5 * x * (1 + torch.tanh(ROOT * (x + 0.044715 * x**2))), X),
         "another tensor": (lambda x, y: 0.5 * y * (1 + torch.erf(x / math.sqrt(2))), X, X),
         "not halved": (lambda x: x * (1 + torch.erf(x / math.sqrt(2))), X),
-    },
-    "gated_activation": {
-        "a sum": (lambda a, b: F.silu(a) + b, X, X),
-        "a number": (lambda a: F.silu(a) * 2, X),
-        "used twice": (lambda a, b: ((y := F.silu(a)) * b, y), X, X),
-        "promoted": (lambda a, b: F.silu(a) * b.double(), X, X),
-    },
-    "mul_add": {
-        "alpha": (lambda a, b, c: torch.add(c, a * b, alpha=2), X, X, X),
-        "used twice": (lambda a, b, c: ((y := a * b) + c, y), X, X, X),
-        "integers": (lambda a, b, c: a.long() * b.long() + c, X, X, X),
     },
     "attention": {
         "another dimension": (lambda q, k, v: scores(q, k).softmax(-2) @ v, HEADS, KEYS, KEYS),
@@ -213,6 +191,27 @@ def test_fires_and_keeps_the_numbers(name, case, dtype, dynamic):
         expand_fused(graph)
         assert not calls(graph, *fused_ops.DEFINITIONS)
         assert_same(graph(*inputs), expected, strides=True)
+
+
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, True), (torch.bfloat16, False)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_what_no_pass_changes_is_not_counted(name, dtype, dynamic):
+    function, *shapes = UNCHANGED[name]
+    inputs = tensors(*shapes, dtype=dtype)
+    graph, fired = optimized(function, inputs, dynamic=dynamic)
+    assert fired == {}
+    assert_same(graph(*inputs), expected := function(*inputs), strides=True)
+    if not dynamic:
+        assert_same(compiled(graph)(inputs), expected)
+        expand_fused(graph)
+        assert_same(graph(*inputs), expected, strides=True)
+
+
+@pytest.mark.parametrize(("name", "case"), rows(FUSED))
+def test_what_is_counted_changes_the_program(name, case):
+    function, *shapes = case
+    graphs = [optimized(function, tensors(*shapes), disable=off)[0] for off in ([], [name])]
+    assert len({lower(graph, CPU, Options()).text for graph in graphs}) == 2
 
 
 @pytest.mark.parametrize(("name", "case"), rows(NEAR_MISSES))

@@ -6,7 +6,6 @@ a fused graph can still be run. Half-precision operands are computed on in float
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,12 +17,6 @@ _LIBRARY = torch.library.Library("accelshim", "FRAGMENT")
 
 # From each op to the function that defines it.
 DEFINITIONS: dict[Any, Callable[..., Tensor]] = {}
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}
 
 
 def _op(signature: str) -> Callable[[Callable[..., Tensor]], Any]:
@@ -73,21 +66,3 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     pair = -1 if interleaved else -2
     first, second = wide.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair)
     return (wide * cos + torch.stack((-second, first), pair).flatten(-2) * sin).to(x.dtype)
-
-
-@_op("Tensor x, Tensor scale, Tensor shift, float eps")
-def ada_layer_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-    """`layer_norm(x) * (1 + scale) + shift` over the last dimension; both have the dtype of `x` and broadcast to it."""
-    return (F.layer_norm(_wide(x), x.shape[-1:], eps=eps) * (1 + _wide(scale)) + shift).to(x.dtype)
-
-
-@_op("Tensor gate, Tensor value, str activation")
-def gated_activation(gate: Tensor, value: Tensor, activation: str) -> Tensor:
-    """`activation(gate) * value`, of one shape and dtype. `activation` is a key of ACTIVATIONS."""
-    return (ACTIVATIONS[activation](_wide(gate)) * value).to(gate.dtype)
-
-
-@_op("Tensor a, Tensor b, Tensor c")
-def mul_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """`a * b + c`, of one dtype, broadcast together."""
-    return torch.addcmul(c, a, b)

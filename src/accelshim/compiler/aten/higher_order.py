@@ -45,9 +45,9 @@ def _flex_attention(
         wide = torch.promote_types(query.dtype, torch.float32)
         keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         scores = query.to(wide) @ keys.to(wide).transpose(-2, -1) * scale
-        places = [torch.arange(size, device=query.device) for size in scores.shape]
-        seen = _everywhere(block_mask[-1], [], places, mask_buffers)
-        scores = torch.where(seen, _everywhere(score_mod, [scores], places, score_buffers), -math.inf)
+        positions = [torch.arange(size, device=query.device) for size in scores.shape]
+        seen = _everywhere(block_mask[-1], [], positions, mask_buffers)
+        scores = torch.where(seen, _everywhere(score_mod, [scores], positions, score_buffers), -math.inf)
         if score_mod.graph.output_node().all_input_nodes == [next(iter(score_mod.graph.nodes))]:  # it changes no score
             output = fused_ops.attention(query, key, value, seen, scale, False)
         else:
@@ -55,13 +55,13 @@ def _flex_attention(
         return output, scores.logsumexp(-1) / math.log(2), scores.amax(-1) / math.log(2)
 
 
-def _everywhere(function: Any, scores: list[Tensor], places: list[Tensor], buffers: Sequence[Any]) -> Tensor:
+def _everywhere(function: Any, scores: list[Tensor], positions: list[Tensor], buffers: Sequence[Any]) -> Tensor:
     """A function of one batch, head, query and key, for all of them."""
-    for dim in reversed(range(len(places))):
-        mapped = [0 if other == dim else None for other in range(len(places))]
+    for dim in reversed(range(len(positions))):
+        mapped = [0 if other == dim else None for other in range(len(positions))]
         function = torch.vmap(function, (*[0] * len(scores), *mapped, *[None] * len(buffers)))
     with private.IndexWithTensors():
-        return function(*scores, *places, *buffers)
+        return function(*scores, *positions, *buffers)
 
 
 _SPELLINGS: dict[str, Callable[..., Any]] = {

@@ -1,4 +1,4 @@
-"""Sees every operator that a traced call reaches, and decides whether to keep it, take it apart or undo its write.
+"""The dispatch mode of the tracer: each operator is recorded, decomposed or functionalized.
 
 Tracing runs below autograd, so composite operators such as `linear` arrive whole. Keeping the common ones whole makes
 the graph a third of the size, and that much quicker to trace, match and lower.
@@ -87,7 +87,7 @@ class Recorder(private.TorchDispatchMode):
             for tensor, new in zip(target, value, strict=True) if isinstance(target, list) else [(target, value)]:
                 if tensor is not None:
                     self.tape.write(tensor, new)
-        result = op(*args, **kwargs)  # a fake may remember its values, and must forget them
+        result = op(*args, **kwargs)  # this clears the fake tensor's cached constant
         if variant is None and result is not None and not any(result is target for target in targets):
             return results[: -len(targets)] if isinstance(result, tuple) else results[0]
         return result

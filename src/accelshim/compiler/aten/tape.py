@@ -1,7 +1,7 @@
 """The graph under construction, and which of its nodes each fake tensor stands for at this moment.
 
-A write never changes a node. It gives the tensor that owns the memory a new one, and views are taken again from that
-when they are next read. That is all it takes to make the graph functional.
+This is functionalization. A write never changes a node: it gives the base tensor a new node, and each view is replayed
+on the new base when it is next read.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class Tape:
         self.graph = Graph()
         self.constants: dict[str, torch.Tensor] = {}
         self.origin = Origin()
-        self._slots: dict[int, tuple[torch.Tensor, _Slot]] = {}  # by id; holding the tensor keeps its id taken
+        self._slots: dict[int, tuple[torch.Tensor, _Slot]] = {}  # by id; the reference keeps the id from being reused
         self._inputs: list[tuple[Node, _Slot]] = []
         self._numbers: dict[Any, Node] = {}
 
@@ -89,7 +89,7 @@ class Tape:
         self._track(tensor, self._slot(other))
 
     def detach_history(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Before the shape of `tensor` changes in place, hand all that was recorded of it to a twin."""
+        """Before an in-place view op such as `unsqueeze_`, give the recorded nodes a copy with the old shape."""
         twin = tensor.detach()
         self.alias(twin, tensor)
         for node in self.graph.nodes:
@@ -104,7 +104,7 @@ class Tape:
         while (parent := slot.parent) is not None:
             slot, node = parent, self._scatter(slot, self._read(parent), node)
         if not same(node.meta["val"].stride(), slot.node.meta["val"].stride()):
-            node = self._call(aten.copy.default, slot.node, node)  # its views must stay possible
+            node = self._call(aten.copy.default, slot.node, node)  # keep its strides, so that its views can be replayed
         slot.node = node
         slot.version += 1
 
@@ -189,10 +189,10 @@ class Tape:
             return self._call(_SCATTERS[op], parent, value, *bind(op, (parent, *args), kwargs)[1:])
         if op is aten.as_strided.default:
             raise CompileError("it writes through as_strided")
-        # Any other view shows which elements it holds when it is taken of their numbers.
+        # For any other view, apply it to an arange of the parent's shape: that gives the indices to scatter to.
         numbers = self._call(aten.arange.default, self._node(whole.numel()), device=whole.device)
-        places = self._view(slot, self._reshape(numbers, whole.shape))
-        flat = self._call(aten.index_put.default, self._reshape(parent, [whole.numel()]), [places], value)
+        positions = self._view(slot, self._reshape(numbers, whole.shape))
+        flat = self._call(aten.index_put.default, self._reshape(parent, [whole.numel()]), [positions], value)
         return self._reshape(flat, whole.shape)
 
     def _packed(self, node: Node) -> Node:
@@ -208,7 +208,7 @@ class Tape:
         return self._add(op, args, kwargs, op(*fake_args, **fake_kwargs))
 
     def _add(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Node:
-        name = f"{op.__name__.partition('.')[0]}_{len(self.graph.nodes)}"  # FX is slow to think of one
+        name = f"{op.__name__.partition('.')[0]}_{len(self.graph.nodes)}"  # FX's own naming is slow
         return self._described(self.graph.create_node("call_function", op, args, kwargs, name), result)
 
     def _described(self, node: Node, fake: Any) -> Node:

@@ -1,4 +1,4 @@
-"""Rules for the ops in `torch.ops.accelshim`, which `passes/fused_ops.py` defines."""
+"""Rules for the ops in `torch.ops.accelshim`, which `compiler/fused_ops.py` defines."""
 
 from __future__ import annotations
 
@@ -70,18 +70,3 @@ def rope(b: Context, x: Value, cos: Value, sin: Value, interleaved: bool) -> Val
     dtype = torch.promote_types(x.dtype, cos.dtype)
     operands = [b.broadcast(b.cast(operand, dtype), x.shape) for operand in (x, cos, sin)]
     return b.cast(b.emit("rope", operands, dtype, x.shape, interleaved=interleaved), x.dtype)
-
-
-@rule(fused_ops.ada_layer_norm)
-def ada_layer_norm(b: Context, x: Value, scale: Value, shift: Value, eps: float) -> Value:
-    return b.add(b.mul(b.emit("layer_norm", (x,), x.dtype, x.shape, eps=eps), b.add(scale, 1)), shift)
-
-
-@rule(fused_ops.gated_activation)
-def gated_activation(b: Context, gate: Value, value: Value, activation: str) -> Value:
-    return b.mul(b.unary(activation, gate), value)
-
-
-@rule(fused_ops.mul_add)
-def mul_add(b: Context, first: Value, second: Value, addend: Value) -> Value:
-    return b.add(b.mul(first, second), addend)

@@ -1,4 +1,4 @@
-"""Rules for ops that read or write at places that a tensor names."""
+"""Rules for ops that read or write at positions that a tensor names."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _index(b: Context, x: Value, indices: Sequence[Value | None]) -> Value:
 @rule(aten.index_put.default, aten._unsafe_index_put.default)
 def _index_put(b: Context, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
     values = b.cast(values, x.dtype)
-    while values.shape and same(values.shape[0], 1):  # torch allows more of these than the place has dimensions
+    while values.shape and same(values.shape[0], 1):  # torch allows more of these than the indexed part has dimensions
         values = b.reshape(values, values.shape[1:])
     *skipped, last = indices
     if last is not None and last.dtype == torch.bool and all(index is None for index in skipped):
@@ -109,7 +109,7 @@ def _scatter_reduce(b: Context, x: Value, dim: int, index: Value, source: Value,
 
 @rule(aten.masked_scatter.default)
 def _masked_scatter(b: Context, x: Value, mask: Value, source: Value) -> Value:
-    """How multimodal models put image tokens among the text: the n-th true place gets the n-th element."""
+    """How multimodal models put image tokens among the text: the n-th true position gets the n-th element."""
     flat = b.reshape(source, [b.example(2).numel()])
     if same(flat.shape[0], 0):
         raise Decline("its source is empty")

@@ -69,6 +69,6 @@ def _histc(b: Context, x: Value, bins: Any, low: Any, high: Any) -> Value:
         raise Decline("it takes its range from the data")
     x = b.cast(b.reshape(x, [math.prod(x.shape)]), torch.promote_types(x.dtype, torch.float32))
     inside = b.binary("bitwise_and", b.binary("ge", x, low), b.binary("le", x, high))
-    places = b.cast(b.where(inside, b.div(b.mul(b.sub(x, low), bins), high - low), 0), torch.int32)
+    slots = b.cast(b.where(inside, b.div(b.mul(b.sub(x, low), bins), high - low), 0), torch.int32)
     counts = b.full(b.shape, 0, torch.int32)
-    return b.index_put(counts, b.cast(inside, torch.int32), [b.binary("minimum", places, bins - 1)], 0, False, True)
+    return b.index_put(counts, b.cast(inside, torch.int32), [b.binary("minimum", slots, bins - 1)], 0, False, True)

@@ -25,8 +25,8 @@ def _nearest(offset: float, b: Context, x: Value, sizes: Sequence[Any], *scales:
         if not same(old, new):
             # In float32, as the kernels do: which neighbour is nearest can turn on the last bit.
             step = b.operand(1 / scale, torch.float32) if scale else b.div(b.constant(old, torch.float32), new)
-            places = b.cast(b.mul(b.add(b.cast(b.iota(new), torch.float32), offset), step), torch.int64)
-            x = b.index(x, [b.binary("minimum", places, old - 1)], dim, wrap=False)
+            positions = b.cast(b.mul(b.add(b.cast(b.iota(new), torch.float32), offset), step), torch.int64)
+            x = b.index(x, [b.binary("minimum", positions, old - 1)], dim, wrap=False)
     return x
 
 

@@ -1,4 +1,4 @@
-"""Rules for ops that move elements to places known without looking at any data."""
+"""Rules for ops that move elements to positions known without looking at any data."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Rewrites of the functional ATen graph, in the order in which they run.
 
-A pass is a function of a graph and a `Device`. It edits the graph in place, leaves it runnable, and returns how often
-it fired.
+A pass is a function of a graph and a `Device`. It edits the graph in place, leaves it runnable, and returns how many
+changes it made.
 """
 
 from __future__ import annotations
@@ -21,19 +21,12 @@ from accelshim.devices.attention import is_pinned
 from accelshim.devices.record import Device
 
 REPAIRS = (narrow.split_as_slices, complex_parts.complex_as_real, narrow.narrow_float64, narrow.narrow_int64)
-# Multiply-add comes last, since it would take a piece of most of the others.
-FUSIONS = (
-    norms.rms_norm,
-    rope.rope,
-    norms.ada_layer_norm,
-    elementwise.gelu,
-    elementwise.gated_activation,
-    attention.attention,
-    elementwise.mul_add,
-)
+FUSIONS = (norms.rms_norm, rope.rope, elementwise.gelu, attention.attention)
+# No pass of ours: our targets and Inductor fuse these by themselves. A vendor's compiler may have a switch for one.
+_LEFT_TO_TARGETS = ("ada_layer_norm", "gated_activation", "mul_add")
 
 # What `disable=` accepts: each pass, and each stage as a whole.
-PASS_NAMES = (*(each.__name__ for each in (*REPAIRS, *FUSIONS)), "repairs", "fusions")
+PASS_NAMES = (*(each.__name__ for each in (*REPAIRS, *FUSIONS)), *_LEFT_TO_TARGETS, "repairs", "fusions")
 
 
 def run_passes(

@@ -22,13 +22,13 @@ _MATMULS = (aten.matmul.default, aten.bmm.default, aten.mm.default)
 
 
 def attention(graph: GraphModule, device: Device) -> int:
-    """Counts every attention that is one op afterwards, SDPA included."""
+    """Counts each attention that it changes. A plain call of SDPA is one op already."""
+    before = set(m.nodes(graph, fused_ops.attention))
     for softmax in m.nodes(graph, private.SOFTMAX):
         _fuse_written(softmax)
-    found = [*m.nodes(graph, fused_ops.attention)]
-    for node in found:
+    for node in [*m.nodes(graph, fused_ops.attention)]:
         _share_heads(node)
-    return len(found)
+    return len(set(m.nodes(graph, fused_ops.attention)) - before)
 
 
 @dataclasses.dataclass

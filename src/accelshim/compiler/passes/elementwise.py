@@ -1,4 +1,4 @@
-"""Fusions of elementwise chains: GELU written out, gated activations and multiply-add."""
+"""Recognises GELU where a model writes it out."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from accelshim.compiler import fused_ops
 from accelshim.compiler.passes import match as m
 from accelshim.compiler.passes.edit import Rewrite
 from accelshim.compiler.passes.match import aten
@@ -31,13 +30,11 @@ _DEPTH = 6
 
 
 def gelu(graph: GraphModule, device: Device) -> int:
-    """GELU's tanh and erf formulas. Calls of `F.gelu` are one kernel already, and are counted with them."""
-    for curve in m.nodes(graph, *_GELU_INSIDE):
-        _fuse_gelu(curve)
-    return len([*m.nodes(graph, aten.gelu.default)])
+    """GELU's tanh and erf formulas."""
+    return sum(map(_fuse_gelu, m.nodes(graph, *_GELU_INSIDE)))
 
 
-def _fuse_gelu(curve: Any) -> None:
+def _fuse_gelu(curve: Any) -> bool:
     approximate, inside = _GELU_INSIDE[curve.target]
     for x in _ancestors(curve.args[0], _DEPTH):
         if not (m.is_float(x) and _close(_polynomial(curve.args[0], x, None, _DEPTH), inside)):
@@ -49,7 +46,8 @@ def _fuse_gelu(curve: Any) -> None:
             if m.same_type(last, x) and _close(_polynomial(last, x, curve, _DEPTH), _GELU_OUTSIDE):
                 rewrite = Rewrite(last)
                 rewrite.finish(rewrite.call(aten.gelu.default, x, approximate=approximate))
-                return
+                return True
+    return False
 
 
 def _ancestors(node: Any, depth: int) -> Iterator[Node]:
@@ -93,37 +91,3 @@ def _close(found: Polynomial | None, wanted: Polynomial) -> bool:
     if found is None or found.keys() != wanted.keys():
         return False
     return all(math.isclose(found[powers], wanted[powers], rel_tol=2e-7) for powers in wanted)
-
-
-def gated_activation(graph: GraphModule, device: Device) -> int:
-    """`silu(gate) * value` and `gelu(gate) * value`: SwiGLU and GEGLU."""
-    return sum(map(_fuse_gate, m.nodes(graph, aten.silu.default, aten.gelu.default)))
-
-
-def _fuse_gate(active: Any) -> bool:
-    product, gate = m.sole_user(active), active.args[0]
-    values = [value for a, value in m.operands(product, m.MUL) if a is active and value is not active]
-    if not (values and m.same_type(values[0], gate) and m.same_shape(m.shape(values[0]), m.shape(gate))):
-        return False
-    name = "silu"
-    if active.target is aten.gelu.default:
-        name = "gelu_tanh" if m.arguments(active)["approximate"] == "tanh" else "gelu"
-    rewrite = Rewrite(product)
-    rewrite.finish(rewrite.call(fused_ops.gated_activation, gate, values[0], name))
-    return True
-
-
-def mul_add(graph: GraphModule, device: Device) -> int:
-    """`a * b + c` on floating-point tensors of one dtype, such as a gated residual."""
-    return sum(map(_fuse_mul_add, m.nodes(graph, aten.add.Tensor)))
-
-
-def _fuse_mul_add(total: Any) -> bool:
-    for product, c in m.operands(total, m.ADD):
-        if not m.operands(product, m.MUL) or m.sole_user(product) is not total or c is product:
-            continue
-        if m.is_float(total) and all(m.same_type(term, total) for term in (*product.args, c)):
-            rewrite = Rewrite(total)
-            rewrite.finish(rewrite.call(fused_ops.mul_add, *product.args, c))
-            return True
-    return False

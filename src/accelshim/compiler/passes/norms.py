@@ -1,10 +1,9 @@
-"""Fusions of normalisations that models write out."""
+"""Recognises RMSNorm where a model writes it out."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from accelshim.compiler import fused_ops
@@ -17,8 +16,7 @@ from accelshim.devices.record import Device
 def rms_norm(graph: GraphModule, device: Device) -> int:
     """`x * rsqrt(mean(x ** 2) + eps)` over the last dimension, with the casts around it and the weight after it."""
     written = [*m.nodes(graph, aten.rsqrt.default, aten.sqrt.default, aten.pow.Tensor_Scalar)]
-    fired = sum(map(_fuse_written_rms_norm, written))
-    return fired + sum(map(_fuse_named_rms_norm, m.nodes(graph, aten.rms_norm.default)))
+    return sum(map(_fuse_written_rms_norm, written))
 
 
 def _mean_square(node: Any) -> tuple[Any, float] | None:
@@ -62,41 +60,4 @@ def _fuse_written_rms_norm(root: Any) -> bool:
 
     rewrite = Rewrite(last)
     rewrite.finish(rewrite.call(fused_ops.rms_norm, rewrite.cast(x, val(last).dtype), weight, float(eps)))
-    return True
-
-
-def _fuse_named_rms_norm(node: Any) -> bool:
-    given = m.arguments(node)
-    x, weight, eps = given["input"], given["weight"], given["eps"]
-    if len(given["normalized_shape"]) != 1 or not m.is_float(x) or not m.same_type(x, node):
-        return False
-    if eps is None:
-        eps = torch.finfo(torch.promote_types(val(x).dtype, torch.float32)).eps
-    if m.number(eps) is None or not (weight is None or m.same_type(weight, x)):
-        return False
-    rewrite = Rewrite(node)
-    rewrite.finish(rewrite.call(fused_ops.rms_norm, x, weight, float(eps)))
-    return True
-
-
-def ada_layer_norm(graph: GraphModule, device: Device) -> int:
-    """`layer_norm(x) * (1 + scale) + shift`, for a norm over the last dimension that has no weights of its own."""
-    return sum(map(_fuse_ada_layer_norm, m.nodes(graph, aten.layer_norm.default)))
-
-
-def _fuse_ada_layer_norm(normed: Any) -> bool:
-    given = m.arguments(normed)
-    x, eps = given["input"], m.number(given["eps"])
-    if eps is None or given["weight"] or given["bias"] or len(given["normalized_shape"]) != 1:
-        return False
-    product = m.sole_user(normed)
-    gains = [m.with_number(gain, m.ADD) for a, gain in m.operands(product, m.MUL) if a is normed]
-    if not gains or gains[0] is None or gains[0][1] != 1:
-        return False
-    scale, total = gains[0][0], m.sole_user(product)
-    shifts = [shift for a, shift in m.operands(total, m.ADD) if a is product and shift is not product]
-    if not shifts or not all(m.same_type(t, x) and m.stretches_to(t, m.shape(x)) for t in (scale, shifts[0])):
-        return False
-    rewrite = Rewrite(total)
-    rewrite.finish(rewrite.call(fused_ops.ada_layer_norm, x, scale, shifts[0], float(eps)))
     return True

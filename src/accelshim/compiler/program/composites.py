@@ -100,10 +100,10 @@ def _upsample_nearest(b: Builder, x: Value, *, factors: tuple[int, ...]) -> Valu
 
 
 def membership(b: Builder, ends: Value, size: Any) -> Value:
-    """Whether each of `size` places lies in each group, as [groups, size]."""
+    """Whether each of `size` positions lies in each group, as [groups, size]."""
     starts = b.pad(b.slice(ends, 0, 0, ends.shape[0] - 1), [1], [0])
-    places = b.cast(b.iota(size, torch.int32), ends.dtype)
-    after, before = (b.binary(kind, places, b.along(edge, 0, 2)) for kind, edge in (("ge", starts), ("lt", ends)))
+    positions = b.cast(b.iota(size, torch.int32), ends.dtype)
+    after, before = (b.binary(kind, positions, b.along(edge, 0, 2)) for kind, edge in (("ge", starts), ("lt", ends)))
     return b.binary("bitwise_and", after, before)
 
 

@@ -156,9 +156,9 @@ def _slice(part: Value, x: Value, dim: int, start: Any, step: Any) -> Sequence[A
     return (*x.shape[:dim], size, *x.shape[dim + 1 :])
 
 
-def _update_slice(result: Value, x: Value, source: Value, **place: Any) -> Sequence[Any]:
+def _update_slice(result: Value, x: Value, source: Value, **bounds: Any) -> Sequence[Any]:
     _alike(x, source)
-    _need(_fits(source.shape, _slice(source, x, **place)), "the source does not fit")
+    _need(_fits(source.shape, _slice(source, x, **bounds)), "the source does not fit")
     return x.shape
 
 

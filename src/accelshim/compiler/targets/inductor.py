@@ -32,7 +32,7 @@ class InductorTarget(Delegate):
         return None
 
     def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any], context: Context) -> Callable[..., Any]:
-        # To Inductor an op of ours would be a wall. Spelled out, it joins the loops on both sides of it.
+        # Inductor cannot fuse across a custom op, so ours are decomposed again.
         expand_fused(graph)
         if context.options.dump_dir is not None:
             context.dump("for_inductor.py", graph_text(graph))

@@ -31,7 +31,7 @@ def fresh(tensor: Tensor, strides: tuple[int, ...], place: torch.device, shared:
 
 
 @dataclasses.dataclass
-class _Step:
+class _Call:
     """`reads` are the ids of the kernel's arguments, which after a fusion are not the operands of `op`."""
 
     op: Op
@@ -107,23 +107,23 @@ class Plan:
                 return inner
         return value
 
-    def _plain(self, op: Op) -> _Step:
+    def _plain(self, op: Op) -> _Call:
         operands = list(op.operands)
         if op.kind in ("add", "mul") and self._from(operands[0], "constant"):
             operands.reverse()
         if op.kind in _SECOND_MAY_BE_NUMBER and (constant := self._from(operands[1], "constant")):
             function, number = kernel(op, self._place), constant.attrs["value"]  # a number is not rounded to half
-            return _Step(op, (operands[0].id,), lambda x: function(x, number))
+            return _Call(op, (operands[0].id,), lambda x: function(x, number))
         if op.kind in ELEMENTWISE and len(operands) > 1:
             lean = [self._unbroadcast(operand) for operand in operands]
             if any(operand.shape == op.results[0].shape for operand in lean):
                 operands = lean
-        return _Step(op, tuple(operand.id for operand in operands))
+        return _Call(op, tuple(operand.id for operand in operands))
 
-    def _fused(self, op: Op) -> _Step | None:
+    def _fused(self, op: Op) -> _Call | None:
         """Linear layers and norms with their weights, which torch computes in one kernel and rounds once."""
         if op.kind == "matmul" and len(op.operands[1].shape) == 2 and (flip := self._from(op.operands[1], "permute")):
-            return _Step(op, (op.operands[0].id, flip.operands[0].id), F.linear)
+            return _Call(op, (op.operands[0].id, flip.operands[0].id), F.linear)
         if op.kind not in ("add", "mul"):
             return None
         vector = self._unbroadcast(op.operands[1])
@@ -131,19 +131,19 @@ class Plan:
             return None
         for kind in ("layer_norm", "rms_norm") if op.kind == "mul" else ():
             if norm := self._from(op.operands[0], kind, alone=True):
-                return _Step(op, (norm.operands[0].id, vector.id), kernel(norm, self._place))
+                return _Call(op, (norm.operands[0].id, vector.id), kernel(norm, self._place))
         if op.kind == "add" and (product := self._from(op.operands[0], "matmul", alone=True)):
             x, weight = product.operands
             if linear := self._fused(product):
-                return _Step(op, (*linear.reads, vector.id), F.linear)
+                return _Call(op, (*linear.reads, vector.id), F.linear)
             if len(weight.shape) == 2:
-                return _Step(op, (x.id, weight.id, vector.id), lambda x, weight, bias: F.linear(x, weight.t(), bias))
+                return _Call(op, (x.id, weight.id, vector.id), lambda x, weight, bias: F.linear(x, weight.t(), bias))
         scaling = self._from(op.operands[0], "mul", alone=True) if op.kind == "add" else None
         if scaling and self._from(scaling.operands[0], "layer_norm") and (step := self._fused(scaling)):
-            return _Step(op, (*step.reads, vector.id), step.function)
+            return _Call(op, (*step.reads, vector.id), step.function)
         return None
 
-    def _needed(self, steps: list[_Step]) -> list[_Step]:
+    def _needed(self, steps: list[_Call]) -> list[_Call]:
         live, needed = set(self._kept), []
         for step in reversed(steps):
             if step.op.kind == "call" or step.op.results[0].id in live:
@@ -151,7 +151,7 @@ class Plan:
                 needed.append(step)
         return needed[::-1]
 
-    def _placed(self, steps: list[_Step]) -> list[_Step]:
+    def _placed(self, steps: list[_Call]) -> list[_Call]:
         """Make constants once. Keep arithmetic on a host's scalars on the host, which has float64, until it is used."""
         host = {item.value.id for item in self._program.inputs if item.host}
         placed = []
@@ -170,7 +170,7 @@ class Plan:
             placed.append(step)
         return placed
 
-    def _moving(self, step: _Step, moved: list[bool]) -> Kernel:
+    def _moving(self, step: _Call, moved: list[bool]) -> Kernel:
         function, place = step.function or kernel(step.op, self._place), self._place
         if step.op.kind == "cast":
             return lambda x: function(x).to(place)  # in this order: the device may lack the dtype it had
@@ -178,7 +178,7 @@ class Plan:
             return function  # torch takes such a scalar from the host by itself
         return lambda *args: function(*(x.to(place) if move else x for x, move in zip(args, moved, strict=True)))
 
-    def _choose_in_place(self, steps: list[_Step]) -> dict[int, set[int]]:
+    def _choose_in_place(self, steps: list[_Call]) -> dict[int, set[int]]:
         """Let writes reuse memory that nothing reads later. Returns, for each value, whose memory it may be in."""
         views: dict[int, set[int]] = {}
         last: dict[int, int] = {}

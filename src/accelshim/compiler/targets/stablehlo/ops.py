@@ -85,8 +85,8 @@ def _index(shape: Shape, x: Any, *indices: Any, axis: int, wrap: bool) -> Any:
 
 
 def _index_put(shape: Shape, x: Any, values: Any, *indices: Any, axis: int, wrap: bool, accumulate: bool) -> Any:
-    place = x.at[key(x, indices, axis, wrap)]
-    return ((place.max if x.dtype == bool else place.add) if accumulate else place.set)(values, mode="drop")
+    selected = x.at[key(x, indices, axis, wrap)]
+    return ((selected.max if x.dtype == bool else selected.add) if accumulate else selected.set)(values, mode="drop")
 
 
 # Functions of the operands, with half-precision ones in float32.
