@@ -30,6 +30,7 @@ NAMES = {
     "fake_log": "torch._subclasses.fake_tensor:log",
     "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "safe_softmax": "torch:_safe_softmax",
+    "sdpa_backends": "torch.nn.attention:_cur_sdpa_kernel_backends",
 }
 
 __getattr__ = lazy(globals(), NAMES)
