@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -11,5 +12,12 @@ for name in [name for name in os.environ if name.startswith("ACCELSHIM_") and na
     del os.environ[name]
 os.environ["ACCELSHIM_CACHE_DIR"] = os.environ["ACCELSHIM_TEST_CACHE_DIR"]
 
+# Tracing allocates heavily, and at the default thresholds the collector takes about a tenth of a run.
+gc.set_threshold(50_000, 20, 10)
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imported libraries live to the end, so no collection needs to walk them
