@@ -46,7 +46,9 @@ def _shared_process(device):
 
 def _call(module, function, keywords):
     from accelshim.testing import emulate
+    from accelshim.testing.stand_ins import mindie
 
+    mindie.REFUSED_TORCH = (99, 0)  # so that its contract is tested on every torch that we support
     try:
         if "device" in keywords:
             keywords["device"] = emulate(keywords["device"])

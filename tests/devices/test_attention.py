@@ -2,12 +2,15 @@
 
 import functools
 import os
+import warnings
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from accelshim import enable_accel
+from accelshim import AccelWarning, enable_accel
+from accelshim.adapters.compat.diffusers import attention_dispatch
 from accelshim.base.errors import OptionError, UnavailableError
 from accelshim.devices import attention, register_attention
 from accelshim.testing.stand_ins import stand_in
@@ -68,6 +71,37 @@ def test_the_vendors_kernels(device):
     assert not calls
 
 
+@on("npu", alone=True)
+def test_mindie_never_takes_its_lossy_kernel_unasked(device):
+    calls = stand_in("mindiesd").attention_calls
+    from mindiesd import attention_forward
+
+    query, key = torch.zeros(1, 1, 4000, 8).bfloat16().to("npu"), torch.zeros(1, 1, 2, 8).bfloat16().to("npu")
+    beyond_fp16 = key + 2.0**20
+    assert attention_forward(query, key, beyond_fp16, head_first=True).cpu().isinf().all()  # the trap
+    assert (attention.attend(query, key, beyond_fp16).cpu() == 2.0**20).all()
+    assert calls[-1]["kernel"] == "fused_attn_score"
+
+
+@on("npu", alone=True)
+def test_an_ascend_310_gets_sdpa(device):
+    stand_in("torch_npu").ascend_310 = True
+    assert attention.select("auto", "npu").name == "sdpa"
+    with pytest.raises(UnavailableError, match="not supported on this chip"):
+        attention.select("torch_npu", "npu")
+
+    stand_in("mindiesd").ascend_310 = True
+    from mindiesd import attention_forward
+
+    x = torch.randn(1, 4, 4, 8).to("npu")
+    assert not torch.allclose(attention_forward(x, x, x, head_first=True).cpu(), sdpa(x, x, x).cpu())  # the trap
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for keywords in CASES.values():
+            assert_as_sdpa("auto", "npu", **keywords)
+    [warning] = [each for each in caught if each.category is AccelWarning]
+    assert "so SDPA runs" in str(warning.message)
+
+
 def counted(calls, query, key, value, **options):
     calls.append(query.shape)
     return sdpa(query, key, value, **options)
@@ -86,6 +120,40 @@ def test_a_users_kernel_runs_eager_and_compiled(options):
     assert sum(shape[2] == 16 for shape in calls) == 2 * 2 * 2  # steps, blocks, and self and cross attention
     register_attention("mine", lambda query, *others, **options: query)
     assert distance(draw(pipe, NAME, **LATENT), draw(twin, NAME, **LATENT)) > 1e-3
+
+
+@pytest.mark.parametrize("options", [{"compile": False}, {"compile": True, "target": "torch"}])
+def test_a_kernel_that_the_user_chose_is_not_overridden(options, monkeypatch):
+    registry = attention_dispatch()._AttentionBackendRegistry  # set_attention_backend also sets this default
+    monkeypatch.setattr(registry, "_active_backend", registry._active_backend)
+    register_attention("mine", functools.partial(counted, calls := []), priority=50)
+    pipe, twin = pair("flux", "cpu", strict=True, **options)
+
+    def ran_mine():
+        calls.clear()
+        got, count = draw(pipe, "flux", **LATENT), len(calls)
+        assert_same(got, draw(twin, "flux", **LATENT))
+        return count > 0
+
+    assert ran_mine()
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert not ran_mine()
+    for backend in ("_native_math", "native"):
+        pipe.transformer.set_attention_backend(backend)
+        assert not ran_mine()
+    pipe.transformer.reset_attention_backend()
+    assert ran_mine()
+    assert any("you chose its kernel" in note["reason"] for note in report(pipe)["notes"])
+
+
+def test_a_named_kernel_gives_way_to_a_choice_but_not_to_one_exclusion():
+    register_attention("mine", functools.partial(counted, calls := []))
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_as_sdpa("mine", "cpu")
+    assert not calls
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        assert_as_sdpa("mine", "cpu")
+    assert calls
 
 
 def test_auto_goes_by_priority_and_probe():

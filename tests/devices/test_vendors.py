@@ -11,7 +11,7 @@ import torch
 from accelshim import AccelWarning, StrictError, boundary, enable_accel
 from accelshim.base.errors import UnavailableError
 from accelshim.dispatch import dispatcher
-from accelshim.testing.stand_ins import stand_in
+from accelshim.testing.stand_ins import mindie, stand_in
 from tests.devices.one_region import Model
 from tests.devices.pictures import LATENT, assert_same, draw, pair, report
 from tests.devices.remote import on
@@ -94,6 +94,17 @@ def test_mindie_compiles_a_pipeline(device):
 
 
 @on("npu", alone=True)
+def test_mindie_on_a_torch_that_it_refuses(device):
+    mindie.REFUSED_TORCH = (2, 0)
+    stand_in("mindiesd")
+    model = enable_accel(Model(), device="npu", strict=True)
+    assert_as_eager(model)
+    assert report(model)["target"] == "torch" and "attention" not in report(model)["adapters"]
+    with pytest.raises(UnavailableError, match="no build for torch"):
+        enable_accel(model, target="mindie")
+
+
+@on("npu", alone=True)
 def test_ascend_without_mindie(device):
     log = stand_in("torch_npu")
     model = enable_accel(Model(), device="npu", strict=True)
@@ -109,6 +120,9 @@ def test_ascend_without_mindie(device):
     assert_as_eager(enable_accel(model, target="npu_inductor", strict=True))
     assert [(build.backend, build.runs) for build in log.builds] == [("npu", 2), ("inductor", 2)]
     assert log.builds[1].settings == {"generator": "mlir", "freezing": False}
+    for generator in ("ascendc", "triton_experimental"):
+        os.environ["TORCHINDUCTOR_NPU_BACKEND"] = generator
+        assert_as_eager(enable_accel(Model(), device="npu", target="npu_inductor", strict=True))
     os.environ["TORCHINDUCTOR_NPU_BACKEND"] = "milr"
     with pytest.raises(UnavailableError, match="default, mlir, dvm"):
         enable_accel(Model(), device="npu", target="npu_inductor")

@@ -12,12 +12,15 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from accelshim.base.errors import OptionError, UnavailableError, unknown_choice
+from accelshim.base.thread_state import PerThread
 from accelshim.devices import attention_kernels as kernels
 from accelshim.devices import probes
 from accelshim.devices.selection import DeviceLike, get_device
 
 # At or below this, an additive mask leaves a key no weight in float32. Models write -10000, or the dtype's minimum.
 _HIDDEN = -9000.0
+# Set during a call of a model on which the user has chosen a back end: "auto" then means SDPA.
+MODEL_HAS_BACKEND: PerThread[bool] = PerThread(False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +42,15 @@ class Kernel:
         return reason
 
 
+def _torch_npu_problem() -> str | None:
+    return probes.library_problem("torch_npu") or probes.probe(kernels.try_torch_npu, kernels.try_torch_npu)
+
+
 _kernels = {
     kernel.name: kernel
     for kernel in (
         Kernel("mindie", kernels.mindie, 30, ("npu",), lambda: probes.library_problem("mindiesd"), True),
-        Kernel("torch_npu", kernels.torch_npu, 20, ("npu",), lambda: probes.library_problem("torch_npu"), True),
+        Kernel("torch_npu", kernels.torch_npu, 20, ("npu",), _torch_npu_problem, True),
         Kernel("sdpa", sdpa, 10),
         Kernel("math", kernels.math, 0),
     )
@@ -101,6 +108,16 @@ def is_pinned(name: str, device: DeviceLike) -> bool:
     return select(name, device).name != "sdpa" or name != "auto"
 
 
+def user_chose_sdpa(name: str) -> bool:
+    """Whether the user has chosen among SDPA's own kernels, as `sdpa_kernel` does, so that `name` must give way.
+
+    Turning a single one off is a common workaround, and does not outweigh a kernel that was asked for by name.
+    """
+    cuda = torch.backends.cuda  # these switches serve every device
+    on = (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled())
+    return (MODEL_HAS_BACKEND.value or not all(on)) if name == "auto" else on.count(False) > 1
+
+
 def attend(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -111,7 +128,7 @@ def attend(
     name: str = "auto",
 ) -> torch.Tensor:
     """Attention by the kernel that `name` selects. Keys may have fewer heads than queries."""
-    kernel = select(name, query.device)
+    kernel = select("sdpa" if user_chose_sdpa(name) else name, query.device)
     scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
     grouped = 1 < key.shape[1] < query.shape[1] or key.shape[1] == value.shape[1] == 1 < query.shape[1]
     if causal and mask is not None:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import os
+import warnings
 
 import torch
 
-_MINDIE_MASKED_KERNEL = "fused_attn_score"
+from accelshim.base.errors import AccelWarning
+
+# Left to choose, MindIE may take a kernel that ignores the mask and casts bfloat16 to float16. This one does neither.
+_MINDIE_KERNEL = "fused_attn_score"
+_mindie_refused: set[tuple[object, ...]] = set()  # it logs an error each time, so ask once
 
 
 def with_causal(mask: torch.Tensor | None, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
@@ -49,16 +54,21 @@ def mindie(
 ) -> torch.Tensor:
     """MindIE-SD's `attention_forward`, where a true mask entry attends."""
     from mindiesd import attention_forward
+    from mindiesd.utils.exception import ParametersInvalid
 
-    mask = _full_mask(attn_mask, is_causal, query, key)
-    if mask is None:
-        return attention_forward(query, key, value, scale=scale, head_first=True)
-    # Left to itself it may pick a kernel that ignores the mask, and this variable overrides even a manual choice.
-    if os.environ.get("MINDIE_SD_FA_TYPE", "") not in ("", _MINDIE_MASKED_KERNEL):
+    kernel = os.environ.get("MINDIE_SD_FA_TYPE") or _MINDIE_KERNEL  # the variable overrides our choice
+    case = (attention_forward, kernel, query.device, query.dtype)
+    if case in _mindie_refused or (kernel != _MINDIE_KERNEL and (attn_mask is not None or is_causal)):
         return NotImplemented
-    pinned = {"opt_mode": "manual", "op_type": _MINDIE_MASKED_KERNEL}
-    out = attention_forward(query, key, value, attn_mask=mask, scale=scale, head_first=True, **pinned)
-    return _zero_hidden_rows(out, mask)
+    mask = _full_mask(attn_mask, is_causal, query, key)
+    tensors = (tensor.transpose(1, 2) for tensor in (query, key, value))  # its plain math ignores `head_first`
+    try:
+        out = attention_forward(*tensors, attn_mask=mask, scale=scale, opt_mode="manual", op_type=_MINDIE_KERNEL)
+    except ParametersInvalid as error:  # as on an Ascend 310, which lacks that kernel
+        _mindie_refused.add(case)
+        warnings.warn(f"MindIE refused attention in {query.dtype}, so SDPA runs: {error}", AccelWarning, stacklevel=2)
+        return NotImplemented
+    return out.transpose(1, 2) if mask is None else _zero_hidden_rows(out.transpose(1, 2), mask)
 
 
 def torch_npu(
@@ -78,6 +88,12 @@ def torch_npu(
     heads = query.shape[1]
     out = npu_fusion_attention(query, key, value, head_num=heads, input_layout="BNSD", atten_mask=hidden, scale=scale)
     return out[0] if mask is None else _zero_hidden_rows(out[0], mask)
+
+
+def try_torch_npu() -> None:
+    """Raises on a chip that lacks the kernel."""
+    x = torch.zeros(1, 1, 16, 64, dtype=torch.float16, device="npu")
+    torch_npu(x, x, x, attn_mask=None, is_causal=False, scale=1.0).cpu()
 
 
 def _full_mask(mask: torch.Tensor | None, causal: bool, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor | None:

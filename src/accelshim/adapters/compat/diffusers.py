@@ -16,6 +16,12 @@ def attention_dispatch() -> Any:
     return importlib.import_module("diffusers.models.attention_dispatch")
 
 
+def has_attention_backend(model: torch.nn.Module) -> bool:
+    """Whether `set_attention_backend` has been called on the model, or on a part of it."""
+    processors = (getattr(module, "processor", None) for module in model.modules())
+    return any(getattr(processor, "_attention_backend", None) is not None for processor in processors)
+
+
 def brownian_tree() -> type | None:
     """The class that draws the SDE schedulers' noise; None if no such scheduler has been imported."""
     module = sys.modules.get("diffusers.schedulers.scheduling_dpmsolver_sde")

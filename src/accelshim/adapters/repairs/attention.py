@@ -9,13 +9,16 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from accelshim.adapters.base import Subject
-from accelshim.adapters.compat.diffusers import SDPA_BACKENDS, attention_dispatch
+from accelshim.adapters.compat.diffusers import SDPA_BACKENDS, attention_dispatch, has_attention_backend
+from accelshim.adapters.components import components
 from accelshim.adapters.repairs.calls import Call, Repair
 from accelshim.base.errors import UnavailableError, unknown_choice
 from accelshim.devices import Device, attention
 from accelshim.devices.selection import DeviceLike
 
 _BRIDGE = "diffusers:"
+_CHOSEN = "you chose its kernel, with sdpa_kernel or set_attention_backend"
+_UNSUPPORTED = "it has dropout, is not 4-d, or runs on another device"
 
 
 def select_kernel(name: str, device: DeviceLike) -> attention.Kernel:
@@ -60,6 +63,8 @@ def _skip(subject: Subject, device: Device) -> str | None:
 
 def _begin(call: Call) -> None:
     call.mode.replacements[sdpa] = functools.partial(_attend, call)
+    if any(map(has_attention_backend, components(call.target).values())):
+        call.exits.enter_context(attention.MODEL_HAS_BACKEND.set_to(True))
 
 
 def _attend(
@@ -75,8 +80,9 @@ def _attend(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     place = query.device.type
-    if dropout_p or not query.dim() == key.dim() == value.dim() == 4 or place != call.place.type:
-        call.mode.note("attention", "left to SDPA: it has dropout, is not 4-d, or runs on another device")
+    chosen = attention.user_chose_sdpa(call.subject.options.attention)
+    if chosen or dropout_p or not query.dim() == key.dim() == value.dim() == 4 or place != call.place.type:
+        call.mode.note("attention", f"left to SDPA: {_CHOSEN if chosen else _UNSUPPORTED}")
         return sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if torch.amp.is_autocast_available(place) and torch.is_autocast_enabled(place):
         query, key, value = (tensor.to(torch.get_autocast_dtype(place)) for tensor in (query, key, value))

@@ -27,8 +27,11 @@ class Build:
 
 @dataclasses.dataclass
 class Log:
+    """Set `ascend_310` to act as that chip, which lacks the fused attention kernel."""
+
     builds: list[Build] = dataclasses.field(default_factory=list)
     attention_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    ascend_310: bool = False
 
     def build(self, backend: str, graph: torch.fx.GraphModule, **settings: Any) -> Any:
         """Record a build, and return the function that runs it."""

@@ -1,4 +1,4 @@
-"""The stand-in for `mindiesd`."""
+"""The stand-in for `mindiesd` 3.1.0."""
 
 from __future__ import annotations
 
@@ -12,8 +12,17 @@ import torch
 
 from accelshim.testing.stand_ins.log import Log, add_module, plain_attention
 
-_PATTERNS = ("enable_rms_norm", "enable_rope", "enable_adalayernorm", "enable_fast_gelu", "enable_mul_add")
-_LONG = 4000  # from this many tokens on it may pick a kernel that ignores the mask
+_PATTERNS = [
+    f"enable_{name}"
+    for name in (
+        *("rms_norm", "rope", "adalayernorm", "fast_gelu", "mul_add", "norm_out_adaln", "qwen_rope"),
+        *("wan_adalayernorm", "wan_residual_gate", "wan_rope", "wan_rmsnorm"),
+        *("minimax_h3_adaln", "minimax_h3_swiglu", "minimax_h3_gate", "minimax_h3_rmsnorm", "minimax_h3_rope"),
+    )
+]
+REFUSED_TORCH = (2, 14)
+_FUSED, _LASER, _PROMPT = "fused_attn_score", "ascend_laser_attention", "prompt_flash_attn"
+_LONG = 4000  # from this many tokens on it may pick laser attention
 _GELUS = (torch.ops.aten.gelu.default, torch.nn.functional.gelu)
 
 
@@ -40,10 +49,21 @@ def install(log: Log) -> None:
                 _use_fast_gelu(graph)
             return _frozen(run) if CompilationConfig.enable_freezing else run
 
-    add_module("mindiesd", attention_forward=torch.compiler.disable(functools.partial(_attention_forward, log)))
-    add_module("mindiesd.compilation", CompilationConfig=CompilationConfig, MindieSDBackend=MindieSDBackend)
+    _add_names("mindiesd", attention_forward=torch.compiler.disable(functools.partial(_attention_forward, log)))
+    _add_names("mindiesd.compilation", CompilationConfig=CompilationConfig, MindieSDBackend=MindieSDBackend)
     add_module("mindiesd.utils")
     add_module("mindiesd.utils.exception", ParametersInvalid=ParametersInvalid)
+
+
+def _add_names(module: str, **names: Any) -> None:
+    def load(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(name)
+        if torch.__version__ >= REFUSED_TORCH:
+            raise RuntimeError(f"MindIE-SD has no build for torch {torch.__version__}")
+        return names[name]
+
+    add_module(module, __getattr__=load)
 
 
 def _use_fast_gelu(graph: torch.fx.GraphModule) -> None:
@@ -89,9 +109,18 @@ def _attention_forward(
     if len({tensor.shape[1] for tensor in tensors}) > 1:
         raise ParametersInvalid("query, key and value must have the same number of heads")
 
-    own_choice = "ascend_laser_attention" if tensors[0].shape[2] >= _LONG else "fused_attn_score"
-    asked = kwargs.get("op_type", own_choice) if kwargs.get("opt_mode") == "manual" else own_choice
-    kernel = os.environ.get("MINDIE_SD_FA_TYPE") or asked
+    if kwargs.get("opt_mode") == "manual":
+        kernel = os.environ.get("MINDIE_SD_FA_TYPE") or kwargs.get("op_type", _FUSED)
+        if kernel not in ((_PROMPT,) if log.ascend_310 else (_FUSED, _LASER, _PROMPT)):
+            raise ParametersInvalid(f"this chip has no kernel {kernel}")
+    elif log.ascend_310:
+        kernel = "math" if query.dtype is torch.float32 else _PROMPT
+    else:
+        kernel = _LASER if tensors[0].shape[2] >= _LONG else _FUSED
     log.attention_calls.append({"masked": attn_mask is not None, "kernel": kernel})
-    attends = attn_mask.bool() if attn_mask is not None and kernel == "fused_attn_score" else None
-    return plain_attention(tensors, attends, scale or query.shape[-1] ** -0.5).transpose(1, heads)
+    attends = attn_mask.bool() if attn_mask is not None and kernel != _LASER else None
+    if kernel == _LASER:
+        tensors = [tensor.half() for tensor in tensors]
+    elif kernel == "math":  # it ignores `head_first`
+        heads, tensors = 2, [tensor.transpose(1, 2) for tensor in (query, key, value)]
+    return plain_attention(tensors, attends, scale or query.shape[-1] ** -0.5).transpose(1, heads).to(query.dtype)

@@ -27,6 +27,8 @@ def install(log: Log) -> None:
             raise RuntimeError(f"{tuple(query.shape)} is not {input_layout} with {head_num} heads")
         if query.device.type != "npu" or (atten_mask is not None and atten_mask.dtype is not torch.bool):
             raise RuntimeError("npu_fusion_attention takes npu tensors and a bool mask")
+        if log.ascend_310:
+            raise RuntimeError("npu_fusion_attention is not supported on this chip")
         log.attention_calls.append({"masked": atten_mask is not None})
         heads = input_layout.index("N")
         tensors = [tensor.transpose(1, heads) for tensor in (query, key, value)]

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from accelshim.compiler.targets.base import Context
 from accelshim.compiler.targets.vendors.base import VendorTarget
 
-_GENERATORS = ("default", "mlir", "dvm")
+_GENERATORS = ("default", "mlir", "dvm", "ascendc", "triton_experimental")
 
 
 class TorchairTarget(VendorTarget):

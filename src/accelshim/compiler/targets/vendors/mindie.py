@@ -11,7 +11,8 @@ from accelshim.base.errors import AccelWarning
 from accelshim.compiler.targets.base import Context
 from accelshim.compiler.targets.vendors.base import VendorTarget
 
-# The name under which `disable=` turns one of our fusions off, and MindIE's switch for the same one.
+# The patterns that we leave on, by their name in `disable=`. Any other may be lossy: fast GELU is up to 0.02 from GELU,
+# and some of the model-specific ones cast a float32 operand down.
 _FUSIONS = {
     "rms_norm": "enable_rms_norm",
     "rope": "enable_rope",
@@ -36,9 +37,11 @@ class MindieTarget(VendorTarget):
                 AccelWarning,
                 stacklevel=2,
             )
-        for name in first:
-            setattr(CompilationConfig.fusion_patterns, _FUSIONS[name], False)
-        CompilationConfig.fusion_patterns.enable_fast_gelu = False  # it is another function, up to 0.02 away
+        patterns = CompilationConfig.fusion_patterns
+        kept = {switch for name, switch in _FUSIONS.items() if name not in first}
+        for switch in dir(patterns):
+            if switch.startswith("enable_") and switch not in kept:
+                setattr(patterns, switch, False)
         CompilationConfig.enable_freezing = False  # frozen weights would go stale
         return {"backend": MindieSDBackend()}  # an instance, and it takes no `mode` or `options`
 
