@@ -23,7 +23,7 @@ from typing import Any
 import platformdirs
 
 from accelshim.cli.contest import interleave
-from accelshim.cli.pipeline import positive
+from accelshim.cli.pipeline import expanded, positive
 from benchmarks import against, measurements, publish, record, workloads
 from benchmarks.contenders import CONTENDERS
 
@@ -82,12 +82,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=positive, default=11, help="default: %(default)s")
     add("--starts-only", dest="rounds", action="store_const", const=0, help="time no steps")
     add("--fill-caches", action="store_true", help="compile the peers into --cache and stop")
-    add("--against", type=Path, metavar="CHECKOUT", help="time accelshim beside that one's; no peers, nothing stored")
+    add(
+        "--against",
+        type=expanded,
+        metavar="CHECKOUT",
+        help="time accelshim beside that one's; no peers, nothing stored",
+    )
     add("--publish-only", action="store_true", help="write the tables and the charts from the saved results")
-    add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
+    add("--cache", type=expanded, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
     add(
         "--out",
-        type=Path,
+        type=expanded,
         default=record.RESULTS,
         help="another folder gets a page of its own (default: benchmarks/results/)",
     )

@@ -19,7 +19,7 @@ from benchmarks import workloads
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="a new folder; it takes 2.8 GB")
-    folder = parser.parse_args().folder
+    folder = parser.parse_args().folder.expanduser()
     if folder.exists():
         parser.error(f"{folder} exists; name a new folder")
     torch.manual_seed(0)

@@ -1,6 +1,7 @@
 """The command line that sdxl.py, pixart.py and flux2.py share."""
 
 import argparse
+import os
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ def parse_arguments(model: str, tiny: str, steps: int) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="of the noise")
     parser.add_argument("--out", type=Path, default=Path("out", f"{tiny}.png"), help="where the picture goes")
     args = parser.parse_args()
+    args.model, args.out = os.path.expanduser(args.model), args.out.expanduser()
     if not Path(args.model).is_dir() and (args.model.count("/") != 1 or args.model[0] in "./"):
         parser.error(f"the model folder {args.model!r} does not exist: give a folder, a hub id, or --tiny")
 

@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("out", "demo.png"))
+    parser.add_argument("--out", type=lambda text: Path(text).expanduser(), default=Path("out", "demo.png"))
     args = parser.parse_args()
     if min(args.steps, args.batch) < 1:
         parser.error("--steps and --batch must be at least 1")

@@ -1,6 +1,7 @@
 """Streams an answer from SmolLM2, compiled. `python examples/generate.py "Why is the sky blue?"`"""
 
 import argparse
+import os
 import time
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
@@ -9,7 +10,12 @@ from accelshim import accel_report, enable_accel, warmup
 
 parser = argparse.ArgumentParser(formatter_class=argparse.ArgumentDefaultsHelpFormatter)
 parser.add_argument("question", nargs="?", default="What does a lighthouse keeper do?", help="what to ask")
-parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a chat model's hub id or folder")
+parser.add_argument(
+    "--model",
+    type=os.path.expanduser,
+    default="HuggingFaceTB/SmolLM2-135M-Instruct",
+    help="a chat model's hub id or folder",
+)
 parser.add_argument("--device", default="auto", help="such as cpu, cuda or npu")
 parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="bfloat16", help="of the weights")
 parser.add_argument("--tokens", type=int, default=128, help="the longest answer")

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from accelshim.base.errors import AccelError
 
 COMMANDS = {
-    "run": "make a picture or a video with an accelerated pipeline",
-    "bench": "time a pipeline's denoiser: eager, Inductor and accelshim",
+    "run": "make a picture or a video, or stream a language model's answer",
+    "bench": "time a pipeline's denoiser, or a language model: eager, Inductor and accelshim",
     "check": "show what would break or stall on a device, with or without the hardware",
     "export": "write a package that runs compiled where there is no C compiler",
     "doctor": "show the devices, the toolchain, the cache and what is missing",
@@ -26,7 +26,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="accelshim", description="Run diffusers pipelines right and fast.")
+    parser = argparse.ArgumentParser(prog="accelshim", description="Run pipelines and language models right and fast.")
     parser.add_argument("--version", action="version", version=f"accelshim {importlib.metadata.version('accelshim')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():

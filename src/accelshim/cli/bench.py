@@ -1,4 +1,4 @@
-"""`accelshim bench`: one denoiser step of a user's pipeline, eager, under Inductor and under accelshim."""
+"""`accelshim bench`: a pipeline's denoiser step or a `generate` call, eager, under Inductor and under accelshim."""
 
 from __future__ import annotations
 
@@ -6,10 +6,24 @@ import argparse
 import contextlib
 import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import pipeline
+from accelshim.cli import language, pipeline
+
+_NEW_TOKENS = 64
+
+
+class _Work(NamedTuple):
+    """What is timed. `call` runs it on `model` or a twin, and `columns` compare a result and its time with eager's."""
+
+    title: str
+    model: Any
+    call: Callable[[Any], Any]
+    with_inductor: Callable[[Any], None]
+    columns: Callable[[Any, Any, float], dict[str, str]]
+    unit: str
 
 
 class _Reached(Exception):
@@ -19,6 +33,7 @@ class _Reached(Exception):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pipeline.add_pipeline_arguments(parser)
     pipeline.add_accel_arguments(parser)
+    language.add_arguments(parser, _NEW_TOKENS)
     parser.add_argument("--rounds", type=pipeline.positive, default=7, metavar="N", help="default: %(default)s")
     parser.add_argument("--no-inductor", action="store_true", help="leave out Inductor, whose compile takes long")
 
@@ -33,22 +48,22 @@ def run(args: argparse.Namespace) -> int:
     from accelshim.store.cache import Cache
 
     options, place = pipeline.accel_options(args), resolve_device(args.device)
-    denoiser, positional, keywords = _first_denoiser_call(args, place)
+    work = (_generate_call if language.is_language_model(args) else _denoiser_step)(args, place)
 
     @torch.no_grad()
     def step(model: torch.nn.Module) -> torch.Tensor:
-        output = model(*positional, **keywords)
+        output = work.call(model)
         synchronize(place)
         return output if isinstance(output, torch.Tensor) else output[0]
 
-    steps = {"eager": functools.partial(step, denoiser)}
+    steps = {"eager": functools.partial(step, work.model)}
     first = {"eager": contest.timed(steps["eager"])}
-    ours = contest.twin(denoiser)
+    ours = contest.twin(work.model)
     steps["accelshim"] = functools.partial(step, ours)
     first["accelshim"] = contest.timed(lambda: step(enable_accel(ours, **options)))
     if not args.no_inductor:
         print("Compiling with Inductor, which can take minutes (--no-inductor leaves it out).", file=sys.stderr)
-        contest.compile_with_inductor(theirs := contest.twin(denoiser))
+        work.with_inductor(theirs := contest.twin(work.model))
         try:
             first["Inductor"] = contest.timed(lambda: step(theirs))
             steps["Inductor"] = functools.partial(step, theirs)
@@ -56,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"Inductor is left out: {type(error).__name__}: {str(error).strip()[:200]}", file=sys.stderr)
 
     timings = contest.interleave(steps, args.rounds)
+    extra = {name: work.columns(first[name][0], first["eager"][0], timing.median) for name, timing in timings.items()}
     rows = [
         (
             name,
@@ -63,15 +79,15 @@ def run(args: argparse.Namespace) -> int:
             f"{timing.median * 1e3:.1f} ms",
             f"{min(timing.rounds) * 1e3:.1f} to {max(timing.rounds) * 1e3:.1f} ms",
             f"{timing.speed_up(timings['eager']):.2f}x",
-            f"{contest.relative_error(first[name][0], first['eager'][0]):.1e}",
+            *extra[name].values(),
         )
         for name, timing in timings.items()
     ]
     report = accel_report(ours)
     shape = "x".join(map(str, first["eager"][0].shape))
     case = f"target {report.to_dict()['target']} on {place}, with {args.model} ({shape}, {args.dtype})"
-    title = f"One step of {type(denoiser).__name__}: {case}, {torch.get_num_threads()} threads, {args.rounds} rounds"
-    print_table(rows, header=("", "first call", "step", "spread", "speed-up", "error"), title=title)
+    title = f"{work.title}: {case}, {torch.get_num_threads()} threads, {args.rounds} rounds"
+    print_table(rows, header=("", "first call", work.unit, "spread", "speed-up", *extra["eager"]), title=title)
     print(report)
     if not report.to_dict()["compiled_calls"]:
         print("Nothing was compiled, so the accelshim row times eager code; the report says why.")
@@ -81,6 +97,50 @@ def run(args: argparse.Namespace) -> int:
     if speed_up < 1:
         print(slow_targets.warning(case, speed_up))
     return 0
+
+
+def _generate_call(args: argparse.Namespace, place: Any) -> _Work:
+    """Greedy, and always of the full length, so that each contender does the same work."""
+    import torch
+
+    from accelshim import disable_accel, enable_accel
+
+    model = language.load_model(args)
+    disable_accel(enable_accel(model, device=place, compile=False))
+    tokenizer, inputs = language.load_prompt(args, args.prompt or "What does a lighthouse keeper do?")
+    given = language.generate_arguments(model, tokenizer, args, _NEW_TOKENS)
+    keywords = {"do_sample": False, "min_new_tokens": given["max_new_tokens"], **given}
+
+    def call(model: Any) -> Any:
+        torch.manual_seed(args.seed)
+        with language.refusals_explained(model):
+            return language.new_tokens(model, inputs, keywords)
+
+    def with_inductor(model: Any) -> None:
+        model.generation_config.update(cache_implementation="static")
+        if place.type == "cpu":  # elsewhere a static cache makes transformers compile by itself
+            model.forward = torch.compile(model.forward)
+
+    def columns(ours: Any, eager: Any, seconds: float) -> dict[str, str]:
+        pairs = zip(ours[0].tolist(), eager[0].tolist(), strict=False)
+        same = next((index for index, (a, b) in enumerate(pairs) if a != b), min(ours.shape[1], eager.shape[1]))
+        return {"tokens/s": f"{ours.numel() / seconds:.1f}", "same tokens": f"{same} of {eager.shape[1]}"}
+
+    return _Work(f"One generate call of {type(model).__name__}", model, call, with_inductor, columns, "call")
+
+
+def _denoiser_step(args: argparse.Namespace, place: Any) -> _Work:
+    from accelshim.cli import contest
+
+    denoiser, positional, keywords = _first_denoiser_call(args, place)
+    return _Work(
+        f"One step of {type(denoiser).__name__}",
+        denoiser,
+        lambda model: model(*positional, **keywords),
+        contest.compile_with_inductor,
+        lambda ours, eager, _: {"error": f"{contest.relative_error(ours, eager):.1e}"},
+        "step",
+    )
 
 
 def _first_denoiser_call(args: argparse.Namespace, place: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import pipeline
+from accelshim.cli import language, pipeline, settings
 
 _NEW_TOKENS = 64
 
@@ -16,10 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pipeline.add_pipeline_arguments(parser)
     pipeline.add_accel_arguments(parser)
     add, positive = parser.add_argument, pipeline.positive
-    add("--out", type=Path, required=True, metavar="FILE", help="the package to write")
+    add("--out", type=pipeline.expanded, required=True, metavar="FILE", help="the package to write")
     add("--sizes", type=pipeline.size, nargs="+", metavar="WxH", help="several sizes, in place of --size")
     add("--prompt-lengths", type=positive, nargs="+", metavar="N", help="in tokens; MODEL is then a language model")
-    add("--max-new-tokens", type=positive, metavar="N", help=f"of a language model (default: {_NEW_TOKENS})")
+    language.add_arguments(parser, _NEW_TOKENS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,14 +53,6 @@ def _pipeline(args: argparse.Namespace) -> tuple[Any, list[dict[str, Any]]]:
 
 
 def _language_model(args: argparse.Namespace) -> tuple[Any, list[dict[str, Any]]]:
-    import transformers
-
-    source = str(Path(args.model).expanduser()) if args.model.startswith("~") else args.model
-    try:
-        translates = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
-        loader = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
-        model = loader.from_pretrained(source, dtype=args.dtype)
-    except Exception as error:  # the hub's client, the config readers and safetensors each have their own classes
-        raise OptionError(f"{args.model!r} cannot be loaded as a language model: {error}") from error
-    common = {"max_new_tokens": args.max_new_tokens or _NEW_TOKENS, **dict(args.set)}
-    return model, [{"prompt_length": length, **common} for length in args.prompt_lengths]
+    common = {"max_new_tokens": args.max_new_tokens or _NEW_TOKENS}
+    common |= {name: settings.value_of(name, text) for name, text in args.set}
+    return language.load_model(args), [{"prompt_length": length, **common} for length in args.prompt_lengths]

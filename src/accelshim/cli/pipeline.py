@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import ast
 import contextlib
 import inspect
+import os
 import re
 import traceback
 from collections.abc import Iterator
@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from accelshim.base.errors import OptionError, unknown_choice
+from accelshim.cli import settings
 
 _TINY = "tiny:"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _KEYWORDS = {
     "prompt": "prompt",
     "negative_prompt": "negative_prompt",
@@ -30,10 +31,10 @@ _KEYWORDS = {
 def add_pipeline_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub id, a folder, or tiny:NAME for random weights (such as tiny:flux)")
-    add("--prompt", type=_text, help="leave it out for an unconditional pipeline")
+    add("--prompt", type=_text, help="what to draw or to ask; leave it out for an unconditional pipeline")
     add("--negative-prompt", type=_text)
-    add("--image", type=Path, metavar="FILE", help="the starting picture, for a pipeline that takes one")
-    add("--mask", type=Path, metavar="FILE", help="white where an inpainting pipeline is to paint")
+    add("--image", type=expanded, metavar="FILE", help="the starting picture, for a pipeline that takes one")
+    add("--mask", type=expanded, metavar="FILE", help="white where an inpainting pipeline is to paint")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="default: %(default)s")
     add("--steps", type=positive, metavar="N", help="denoising steps (default: the pipeline's)")
     add("--size", type=size, metavar="WxH", help="in pixels, such as 768x512, or 512 for a square")
@@ -42,11 +43,11 @@ def add_pipeline_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_seed, default=0, metavar="N", help="default: %(default)s")
     add(
         "--set",
-        type=_setting,
+        type=settings.split,
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="any other keyword of the pipeline's call, such as guidance_scale=3.5; may be repeated",
+        help="any other keyword of the call, such as guidance_scale=3.5; may be repeated",
     )
 
 
@@ -102,6 +103,8 @@ def load_pipeline(args: argparse.Namespace) -> Any:
 
 def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str | None = None) -> dict[str, Any]:
     """Keywords for `pipe(...)`, without a generator. What the user left out keeps the pipeline's default."""
+    from accelshim.cli.pictures import read_picture
+
     parameters = inspect.signature(pipe.__call__).parameters
     accepted = [name for name in parameters if name not in ("generator", "kwargs")]
     keywords: dict[str, Any] = {}
@@ -120,13 +123,11 @@ def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str |
         if _KEYWORDS[option] not in accepted:
             flag = "--size" if args.size and option in ("height", "width") else f"--{option.replace('_', '-')}"
             raise OptionError(f"{type(pipe).__name__} takes no {option.replace('_', ' ')}: leave out {flag}.")
-        keywords[_KEYWORDS[option]] = _open_picture(value, option) if isinstance(value, Path) else value
-    for name, value in args.set:
+        keywords[_KEYWORDS[option]] = read_picture(value, option) if isinstance(value, Path) else value
+    for name, text in args.set:
         if name not in accepted:
             raise unknown_choice(f"{type(pipe).__name__} keyword", name, accepted)
-        if isinstance(default := parameters[name].default, int | float) and isinstance(value, str):
-            raise OptionError(f"--set {name}={value} is not valid: {name} takes a value such as {default}.")
-        keywords[name] = value
+        keywords[name] = settings.value_of(name, text, parameters[name].default, parameters[name].annotation)
     if "prompt" in accepted and "prompt" not in keywords:
         if default_prompt is None:
             raise OptionError(f"{type(pipe).__name__} needs a prompt: add --prompt TEXT.")
@@ -159,6 +160,11 @@ def refusals_explained(pipe: Any) -> Iterator[None]:
         raise
 
 
+def expanded(text: str) -> Path:
+    """A shell leaves `~` alone inside quotes, and after `--out=`."""
+    return Path(os.path.expanduser(text))
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
@@ -185,38 +191,16 @@ def size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _setting(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    if value.lower() in ("true", "false"):  # as a string, "false" would switch the keyword on
-        return name, value.lower() == "true"
-    try:
-        return name, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value
-
-
 def _folder_or_hub_id(model: str) -> str:
-    path = Path(model).expanduser()
+    path = expanded(model)
     if model and path.is_dir():
         if not (path / "model_index.json").is_file():
             raise OptionError(f"{path} has no model_index.json. Name the folder that `pipe.save_pretrained` wrote.")
         return str(path)
-    if path.is_file() or not _HUB_ID.fullmatch(model):
+    if path.is_file() or not HUB_ID.fullmatch(model):
         problem = "is a file" if path.is_file() else "does not exist"
         raise OptionError(
             f"The model folder {model!r} {problem}. Valid choices: a folder that `pipe.save_pretrained` wrote, "
             "a hub id such as google/ddpm-cifar10-32, or tiny:NAME."
         )
     return model
-
-
-def _open_picture(path: Path, option: str) -> Any:
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(path) as picture:
-            return ImageOps.exif_transpose(picture).convert("RGB")
-    except OSError as error:
-        raise OptionError(f"--{option} {path} cannot be read as a picture: {error}") from error

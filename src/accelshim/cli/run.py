@@ -1,4 +1,4 @@
-"""`accelshim run`: one prompt, or a file of them shared among processes."""
+"""`accelshim run`: pictures for one prompt or a file of them, or a language model's answer."""
 
 from __future__ import annotations
 
@@ -9,23 +9,79 @@ import time
 from pathlib import Path
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import outputs, pipeline
+from accelshim.cli import language, outputs, pipeline
 from accelshim.cli.prompts import read_prompts
+
+_NEW_TOKENS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pipeline.add_pipeline_arguments(parser)
     pipeline.add_accel_arguments(parser)
+    language.add_arguments(parser, _NEW_TOKENS)
     add = parser.add_argument
-    add("--prompts", type=Path, metavar="FILE", help="one prompt a line; `accelerate launch` shares them out")
-    add("--out", type=Path, help="the file (default: out.png or out.gif); with --prompts, the folder (default: out)")
+    add(
+        "--prompts",
+        type=pipeline.expanded,
+        metavar="FILE",
+        help="one prompt a line; `accelerate launch` shares them out",
+    )
+    add(
+        "--out",
+        type=pipeline.expanded,
+        help="the file (default: out.png or out.gif); with --prompts, the folder (default: out)",
+    )
     add("--fps", type=pipeline.positive, default=16, metavar="N", help="of a video (default: %(default)s)")
-    add("--package", type=Path, metavar="FILE", help="run what `accelshim export` wrote; it needs no C compiler")
+    add(
+        "--package",
+        type=pipeline.expanded,
+        metavar="FILE",
+        help="run what `accelshim export` wrote; it needs no C compiler",
+    )
     add("--no-compile", action="store_true", help="apply the device adapters alone")
-    add("--quiet", action="store_true", help="print the saved files only")
+    add("--quiet", action="store_true", help="print only the saved files, or the answer")
 
 
 def run(args: argparse.Namespace) -> int:
+    return _answer(args) if language.is_language_model(args) else _draw(args)
+
+
+def _answer(args: argparse.Namespace) -> int:
+    if args.prompt is None:
+        raise OptionError(f"{args.model} is a language model, and needs a prompt: add --prompt TEXT.")
+
+    import torch
+    import transformers
+
+    from accelshim import accel_report, enable_accel
+
+    options = pipeline.accel_options(args)
+    if args.quiet:
+        transformers.logging.disable_progress_bar()
+    model = language.load_model(args)
+    tokenizer, inputs = language.load_prompt(args, args.prompt)
+    keywords = language.generate_arguments(model, tokenizer, args, _NEW_TOKENS)
+    enable_accel(model, device=args.device, compile=not args.no_compile, package=args.package, **options)
+
+    # Beams, and several answers at once, are known only at the end.
+    widths = (
+        keywords.get(name, getattr(model.generation_config, name)) for name in ("num_beams", "num_return_sequences")
+    )
+    streams = all(width in (None, 1) for width in widths)
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if streams else None
+    torch.manual_seed(args.seed)
+    start = time.perf_counter()
+    with language.refusals_explained(model):
+        answers = language.new_tokens(model, inputs, keywords | {"streamer": streamer})
+    if not streams:
+        print(*tokenizer.batch_decode(answers, skip_special_tokens=True), sep="\n")
+    if not args.quiet:
+        print(f"\n{answers.shape[1]} tokens in {time.perf_counter() - start:.1f} s, with any compiling")
+        print(accel_report(model))
+    return 0
+
+
+def _draw(args: argparse.Namespace) -> int:
     prompts = _check_files(args)
 
     import torch

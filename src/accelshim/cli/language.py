@@ -1,0 +1,113 @@
+"""From the command line to a loaded language model and the keywords of its `generate`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from accelshim.base.errors import OptionError, unknown_choice
+from accelshim.cli import pipeline, settings
+
+_FOR_PIPELINES = ("negative_prompt", "image", "mask", "steps", "size", "height", "width", "prompts", "out")
+
+
+def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
+    wording = f"of a language model (default: {tokens})"
+    parser.add_argument("--max-new-tokens", type=pipeline.positive, metavar="N", help=wording)
+
+
+def is_language_model(args: argparse.Namespace) -> bool:
+    """Whether MODEL has a config.json and no model_index.json. If it has neither, loading a pipeline explains why."""
+    model = pipeline.expanded(args.model)
+    if model.is_dir():
+        found = (model / "config.json").is_file() and not (model / "model_index.json").is_file()
+    else:
+        found = bool(pipeline.HUB_ID.fullmatch(args.model)) and not model.exists() and _on_hub(args.model)
+    if not found and args.max_new_tokens:
+        raise OptionError(f"--max-new-tokens is for a language model, and {args.model} is not one.")
+    for name in _FOR_PIPELINES if found else ():
+        if getattr(args, name, None) is not None:
+            raise OptionError(f"{args.model} is a language model: leave out --{name.replace('_', '-')}.")
+    return found
+
+
+def _on_hub(repo: str) -> bool:
+    from huggingface_hub import errors, hf_hub_download
+
+    with contextlib.suppress(Exception):  # no such repository, no access or no network
+        try:
+            hf_hub_download(repo, "model_index.json")
+        except errors.EntryNotFoundError:
+            return Path(hf_hub_download(repo, "config.json")).is_file()
+    return False
+
+
+@contextlib.contextmanager
+def _loading(args: argparse.Namespace) -> Iterator[str]:
+    try:
+        yield str(pipeline.expanded(args.model)) if args.model.startswith("~") else args.model
+    except Exception as error:  # the hub's client, the config readers and safetensors each have their own classes
+        raise OptionError(f"{args.model!r} cannot be loaded as a language model: {error}") from error
+
+
+def load_model(args: argparse.Namespace) -> Any:
+    """The stock model, on the CPU."""
+    import transformers
+
+    with _loading(args) as source:
+        seq2seq = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
+        loader = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+        return loader.from_pretrained(source, dtype=args.dtype)
+
+
+def load_prompt(args: argparse.Namespace, prompt: str) -> tuple[Any, Any]:
+    """The tokenizer, and the prompt's tensors: as a user's message, if there is a chat template."""
+    import transformers
+
+    with _loading(args) as source:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    if not inputs["input_ids"].numel():
+        raise OptionError(f"The prompt comes to no tokens. Check --prompt, and that {args.model} has its tokenizer.")
+    return tokenizer, inputs
+
+
+def generate_arguments(model: Any, tokenizer: Any, args: argparse.Namespace, tokens: int) -> dict[str, Any]:
+    """What `--set` and `--max-new-tokens` give, checked as transformers checks them."""
+    config = copy.deepcopy(model.generation_config)
+    known = [name for name in vars(config) if not name.startswith("_")]
+    keywords = {"max_new_tokens": args.max_new_tokens or tokens}
+    for name, text in args.set:
+        if name not in known:
+            raise unknown_choice("generation setting", name, known)
+        documented = re.search(rf" {name} \(([^*)]*)", type(config).__doc__ or "")  # the class has no annotations
+        keywords[name] = settings.value_of(name, text, annotation=documented and documented[1])
+    try:
+        config.update(**keywords)
+    except (ValueError, TypeError) as error:
+        raise OptionError(f"transformers refused the settings: {error}") from error
+    return keywords | ({"tokenizer": tokenizer} if config.stop_strings else {})
+
+
+def new_tokens(model: Any, inputs: Any, keywords: dict[str, Any]) -> Any:
+    """A plain `generate` call, without the prompt or the decoder's start token."""
+    output = model.generate(**inputs.to(model.device), **keywords | {"return_dict_in_generate": False})
+    return output[:, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :].cpu()
+
+
+@contextlib.contextmanager
+def refusals_explained(model: Any) -> Iterator[None]:
+    """transformers raises ValueError for settings that it cannot follow. Any other error keeps its traceback."""
+    try:
+        yield
+    except ValueError as error:
+        raise OptionError(f"{type(model).__name__} refused the call: {error}") from error
