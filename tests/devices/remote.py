@@ -48,7 +48,7 @@ def _call(module, function, keywords):
     from accelshim.testing import emulate
     from accelshim.testing.stand_ins import mindie
 
-    mindie.REFUSED_TORCH = (99, 0)  # so that its contract is tested on every torch that we support
+    mindie.REFUSED_TORCH = "99.0"  # so that its contract is tested on every torch that we support
     try:
         if "device" in keywords:
             keywords["device"] = emulate(keywords["device"])

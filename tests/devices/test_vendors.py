@@ -95,7 +95,7 @@ def test_mindie_compiles_a_pipeline(device):
 
 @on("npu", alone=True)
 def test_mindie_on_a_torch_that_it_refuses(device):
-    mindie.REFUSED_TORCH = (2, 0)
+    mindie.REFUSED_TORCH = "2.0"
     stand_in("mindiesd")
     model = enable_accel(Model(), device="npu", strict=True)
     assert_as_eager(model)

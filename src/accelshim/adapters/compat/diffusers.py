@@ -25,7 +25,7 @@ def has_attention_backend(model: torch.nn.Module) -> bool:
 def brownian_tree() -> type | None:
     """The class that draws the SDE schedulers' noise; None if no such scheduler has been imported."""
     module = sys.modules.get("diffusers.schedulers.scheduling_dpmsolver_sde")
-    return module and module.BatchedBrownianTree
+    return None if module is None else module.BatchedBrownianTree
 
 
 def repeated_blocks(model: torch.nn.Module) -> list[str]:

@@ -20,7 +20,7 @@ _PATTERNS = [
         *("minimax_h3_adaln", "minimax_h3_swiglu", "minimax_h3_gate", "minimax_h3_rmsnorm", "minimax_h3_rope"),
     )
 ]
-REFUSED_TORCH = (2, 14)
+REFUSED_TORCH = "2.14"
 _FUSED, _LASER, _PROMPT = "fused_attn_score", "ascend_laser_attention", "prompt_flash_attn"
 _LONG = 4000  # from this many tokens on it may pick laser attention
 _GELUS = (torch.ops.aten.gelu.default, torch.nn.functional.gelu)
