@@ -1,6 +1,5 @@
 /* Stores, and loads that are strided or shorter than a vector. What is stored is AS_F32, AS_BF16 or AS_F16. */
-#ifndef AS_ACCESS_H
-#define AS_ACCESS_H
+#pragma once
 
 #include "weight_formats.h"
 
@@ -61,5 +60,3 @@ AS_INLINE void as_write_part(void *p, int64_t i, int64_t count, int64_t dtype, a
     if (__builtin_expect(count >= AS_LANES, 1)) as_write(p, i, dtype, x);
     else as_scatter(p, i, 1, count, dtype, x);
 }
-
-#endif

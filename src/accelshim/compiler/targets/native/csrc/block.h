@@ -1,6 +1,5 @@
 /* Moves rectangles between tensors of any type and strides and the kernels' own float buffers. */
-#ifndef AS_BLOCK_H
-#define AS_BLOCK_H
+#pragma once
 
 #include "access.h"
 
@@ -66,5 +65,3 @@ void as_run_epilogue(const as_epilogue *epilogue, float *tile, int64_t row_step,
                int64_t cols);
 
 #pragma GCC visibility pop
-
-#endif

@@ -4,8 +4,7 @@
    8-byte word. A dtype is an as_dtype of weight_formats.h. Strides count elements. Pointers need only their element's
    alignment, and a kernel touches nothing outside the tensors it is given. Any size may be 0.
    All arithmetic is float32, and a result does not depend on which thread computed it. */
-#ifndef AS_KERNELS_H
-#define AS_KERNELS_H
+#pragma once
 
 #include <stdint.h>
 
@@ -165,5 +164,3 @@ void as_release(void);
 
 /* For timing: drops this memory from every cache of the CPU. Only on x86-64 and on 64-bit Arm under Linux. */
 void as_evict(const char *data, int64_t bytes);
-
-#endif

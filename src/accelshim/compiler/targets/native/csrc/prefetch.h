@@ -1,6 +1,5 @@
 /* Software prefetch: a queue of memory that is needed next, which compute loops drain a few lines at a time. */
-#ifndef AS_PREFETCH_H
-#define AS_PREFETCH_H
+#pragma once
 
 #include "block.h"
 
@@ -47,5 +46,3 @@ AS_INLINE void as_prefetch_some(as_lookahead *ahead) {
 }
 
 #pragma GCC visibility pop
-
-#endif

@@ -2,8 +2,7 @@
 
    It includes no intrinsics header, which alone takes longer to compile than most generated files. The few instructions
    that compilers do not find by themselves are one line of assembly each, beside the portable form. */
-#ifndef AS_VEC_H
-#define AS_VEC_H
+#pragma once
 
 #include "kernels.h"
 
@@ -231,5 +230,3 @@ AS_INLINE void as_transpose(as_vec v[AS_LANES]) {
         AS_UNROLL for (int i = 0; i < AS_LANES; i++) v[i] = w[i];
     }
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Transcendental functions of vectors, within a few units in the last place and right on infinities and NaN.
    The polynomials are weighted minimax fits over the ranges that their callers reduce to. */
-#ifndef AS_VEC_MATH_H
-#define AS_VEC_MATH_H
+#pragma once
 
 #include "vec.h"
 
@@ -66,5 +65,3 @@ AS_INLINE as_vec as_gelu(as_vec x) {
 AS_INLINE as_vec as_gelu_tanh(as_vec x) {
     return x / (1.0f + as_exp_quick(x * (x * x * -0.0713548163f - 1.59576912f)));
 }
-
-#endif

@@ -2,8 +2,7 @@
 
    To add a format, add a row and its two functions. The dtype codes, the dispatch below and the planner (through
    declarations.py) all follow the table. */
-#ifndef AS_WEIGHT_FORMATS_H
-#define AS_WEIGHT_FORMATS_H
+#pragma once
 
 #include "vec.h"
 
@@ -47,5 +46,3 @@ AS_INLINE as_vec as_read(const void *p, int64_t i, int64_t dtype) {
 
 /* Calls function(..., dtype) with the format as a constant, so that it is compiled once for each. */
 #define AS_WITH_DTYPE(dtype, ...) (AS_WEIGHT_FORMATS(AS_IF_CALL, (dtype), __VA_ARGS__)(void)0)
-
-#endif

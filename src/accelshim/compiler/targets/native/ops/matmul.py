@@ -25,6 +25,11 @@ from accelshim.compiler.targets.native.ops.epilogue import WithEpilogue
 _GEMV_ROWS = 12  # up to here a matmul is bound by reading its weight, whatever the arithmetic
 
 
+def _as_matrix(view: View, rows: int, group_stride: int, row_stride: int, col_stride: int) -> Struct:
+    strides = {"group_stride": group_stride, "row_stride": row_stride, "col_stride": col_stride}
+    return pack("as_matrix", data=address(view), dtype=dtype_code(view), group_rows=rows, **strides)
+
+
 def _matrix(view: View) -> Struct | None:
     """The `as_matrix` whose columns are the last dimension and whose rows are all the others, if there is one."""
     flat = view.reshape((math.prod(view.shape[:-1]), view.shape[-1]))
@@ -36,8 +41,7 @@ def _matrix(view: View) -> Struct | None:
     column_stride = columns[0][1] if columns else 1
     group_rows, row_stride = rows[-1] if rows else (1, view.shape[-1] * column_stride)
     group_stride = rows[0][1] if len(rows) == 2 else group_rows * row_stride
-    strides = {"group_stride": group_stride, "row_stride": row_stride, "col_stride": column_stride}
-    return pack("as_matrix", data=address(view), dtype=dtype_code(view), group_rows=group_rows, **strides)
+    return _as_matrix(view, group_rows, group_stride, row_stride, column_stride)
 
 
 def grouped_matrix(view: View, groups: int) -> Struct | None:
@@ -50,8 +54,7 @@ def grouped_matrix(view: View, groups: int) -> Struct | None:
     column_stride = column_stride if columns > 1 else 1
     row_stride = row_stride if rows > 1 else columns * column_stride
     group_stride = group_stride if groups > 1 else rows * row_stride
-    strides = {"group_stride": group_stride, "row_stride": row_stride, "col_stride": column_stride}
-    return pack("as_matrix", data=address(view), dtype=dtype_code(view), group_rows=rows, **strides)
+    return _as_matrix(view, rows, group_stride, row_stride, column_stride)
 
 
 @dataclasses.dataclass(frozen=True)

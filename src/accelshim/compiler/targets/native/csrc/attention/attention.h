@@ -1,6 +1,5 @@
 /* What flash attention and decode attention share. */
-#ifndef AS_ATTENTION_H
-#define AS_ATTENTION_H
+#pragma once
 
 #include "block.h"
 
@@ -31,5 +30,3 @@ AS_INLINE as_vec as_softmax_base(as_vec peak) { return as_select(peak == -AS_INF
 AS_INLINE as_vec as_softmax_scale(as_vec total) { return as_select(total == 0.0f, (as_vec){0}, 1.0f / total); }
 
 #pragma GCC visibility pop
-
-#endif

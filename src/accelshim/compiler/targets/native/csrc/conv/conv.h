@@ -1,6 +1,5 @@
 /* What the two forms of convolution share. */
-#ifndef AS_CONV_H
-#define AS_CONV_H
+#pragma once
 
 #include "block.h"
 
@@ -30,5 +29,3 @@ int64_t as_winograd_bytes(const as_conv_args *args, int64_t threads);
 void as_winograd(const as_team *team, const as_conv_args *args);
 
 #pragma GCC visibility pop
-
-#endif

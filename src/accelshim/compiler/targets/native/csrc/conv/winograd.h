@@ -4,8 +4,7 @@
    6 x 6 points, the pairs from 0, 1, -1, 2, -2 and infinity. Each point is then a matmul of tiles by channels by
    filters. A block of tiles is evaluated once, into A panels. Weights are evaluated a slice at a time, just before they
    are used. */
-#ifndef AS_WINOGRAD_H
-#define AS_WINOGRAD_H
+#pragma once
 
 #include "conv/conv.h"
 #include "matmul/microkernel.h"
@@ -41,5 +40,3 @@ void as_sum_points(const as_winograd_plan *plan, float *sums, float *scratch, co
                    int64_t first, int64_t next);
 
 #pragma GCC visibility pop
-
-#endif

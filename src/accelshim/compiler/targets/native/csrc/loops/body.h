@@ -1,6 +1,5 @@
 /* The one header of generated loops: wide vectors, and torch's meaning of the operations that C lacks. */
-#ifndef AS_LOOP_BODY_H
-#define AS_LOOP_BODY_H
+#pragma once
 
 #include "loops/loop.h"
 #include "vec_math.h"
@@ -92,5 +91,3 @@ AS_INLINE int64_t as_integer_pow(int64_t base, int64_t exponent) {
         if (exponent & 1) power *= base;
     return power;
 }
-
-#endif

@@ -3,8 +3,7 @@
    A generated function knows an expression and nothing else: no sizes, strides or storage types. The driver walks the
    tensors in tiles and stages through the first-level cache whatever is not already rows of whole vectors. That keeps
    generated code small, and the same for every layer and shape. */
-#ifndef AS_LOOP_H
-#define AS_LOOP_H
+#pragma once
 
 #include "access.h"
 
@@ -63,5 +62,3 @@ typedef struct {
 void as_fold_row(as_fold *fold, int64_t finish, int64_t kind, void *row, int64_t first, int64_t count);
 
 extern const as_row_ops as_all_row_ops;
-
-#endif

@@ -1,6 +1,5 @@
 /* The AS_MR x AS_NR tile of sums that both microkernels keep in registers. */
-#ifndef AS_ACCUMULATORS_H
-#define AS_ACCUMULATORS_H
+#pragma once
 
 #include "matmul/microkernel.h"
 
@@ -37,5 +36,3 @@ AS_INLINE void as_store_tile(float *sums, int64_t row_step, int add, as_accumula
         AS_UNROLL for (int j = 0; j < shape.vectors; j++) ((as_vec *)sums)[j] = tile[i][j];
     }
 }
-
-#endif

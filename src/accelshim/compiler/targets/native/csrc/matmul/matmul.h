@@ -1,6 +1,5 @@
 /* What GEMM, GEMV and convolution share. */
-#ifndef AS_MATMUL_H
-#define AS_MATMUL_H
+#pragma once
 
 #include "matmul/microkernel.h"
 #include "team/stages.h"
@@ -77,5 +76,3 @@ AS_INLINE void as_prefetch_weights(const as_blocking *plan, as_lookahead *ahead,
 }
 
 #pragma GCC visibility pop
-
-#endif

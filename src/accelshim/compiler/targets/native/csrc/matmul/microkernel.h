@@ -3,8 +3,7 @@
    It multiplies an A panel of AS_MR rows by a packed B panel, which is [depth][AS_NR] floats. A's elements are
    broadcast one at a time, so its rows need no transposing and may be read unpacked. A packed A panel is quicker to
    read: it is [vector][row][lane], with the depth rounded up to whole vectors. */
-#ifndef AS_MICROKERNEL_H
-#define AS_MICROKERNEL_H
+#pragma once
 
 #include "prefetch.h"
 
@@ -75,5 +74,3 @@ AS_INLINE int as_holds_pairs(const as_view *view) {
 AS_INLINE as_view as_pairs_of(as_view view) { return (as_view){view.data, AS_F32, view.row_stride / 2, 1}; }
 
 #pragma GCC visibility pop
-
-#endif

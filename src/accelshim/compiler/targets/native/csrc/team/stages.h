@@ -2,8 +2,7 @@
 
    With many blocks a thread takes whole ones and nobody waits. With few, the team packs some together, meets at a
    barrier, and shares out their tasks. Either way the buffers are bounded, however many blocks there are. */
-#ifndef AS_STAGES_H
-#define AS_STAGES_H
+#pragma once
 
 #include "team/team.h"
 #include "vec.h"
@@ -29,5 +28,3 @@ int64_t as_stages_bytes(const as_stages *stages, int64_t threads);
 void as_run_stages(const as_team *team, const as_stages *stages);
 
 #pragma GCC visibility pop
-
-#endif

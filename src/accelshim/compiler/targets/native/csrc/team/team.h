@@ -1,6 +1,5 @@
 /* How the threads of one step work together. */
-#ifndef AS_TEAM_H
-#define AS_TEAM_H
+#pragma once
 
 #include "kernels.h"
 
@@ -19,5 +18,3 @@ int64_t as_next_task(const as_team *team);
 static inline int64_t as_claim_early(const as_team *team, int64_t task, int64_t total) {
     return task + 3 * (team->size - 1) < total ? as_next_task(team) : -1;
 }
-
-#endif
