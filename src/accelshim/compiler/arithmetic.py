@@ -23,7 +23,8 @@ _MATMULS = {
 }
 _CONVOLUTIONS = {"conv", "conv1d", "conv2d", "conv3d", "convolution"}
 _TRANSPOSED = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
-_ATTENTION = {"scaled_dot_product_attention", "attention", "attention_kernel"}
+_ATTENTION = {"scaled_dot_product_attention", "attention", "attention_kernel", "chosen_sdpa", "flex_attention"}
+COUNTED = {*_MATMULS, *_CONVOLUTIONS, *_TRANSPOSED, *_ATTENTION}
 _TRANSPOSED_ARGUMENT = 6  # of aten.convolution
 
 
@@ -46,9 +47,10 @@ def of_graph(graph: GraphModule) -> int:
     """For an ATen graph, at the sizes with which it was traced."""
     total: Any = 0
     for node in graph.graph.nodes:
-        if node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor):
+        if (name := getattr(node.target, "__name__", "").partition(".")[0]) in COUNTED:
             args: Any = map_arg(node.args, lambda arg: arg.meta.get("val"))
-            total += of_call(getattr(node.target, "__name__", "").partition(".")[0], args, node.meta["val"])
+            result = node.meta["val"]
+            total += of_call(name, args, result[0] if isinstance(result, tuple) else result)
     return total.node.hint if isinstance(total, torch.SymInt) else total
 
 

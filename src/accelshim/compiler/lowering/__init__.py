@@ -32,7 +32,8 @@ from accelshim.compiler.lowering import (  # noqa: F401
 )
 from accelshim.compiler.lowering.calls import call
 from accelshim.compiler.lowering.complex_numbers import Complex, join, lower_complex, real_view, split
-from accelshim.compiler.lowering.registry import RULES, Context, Decline
+from accelshim.compiler.lowering.registry import RULES, Context, Decline, rounded
+from accelshim.compiler.passes.decisions import HALVES, decided_on
 from accelshim.compiler.program import Output, Program, Sym, Value
 from accelshim.compiler.program.expression import from_sympy
 from accelshim.compiler.program.sizes import SYMBOLIC, dense_like, same
@@ -40,6 +41,8 @@ from accelshim.compiler.program.verify import verify
 from accelshim.devices.record import Device
 
 aten = torch.ops.aten
+# The CPU's half-precision kernels for these round a scalar operand first, and a decision must see what eager's does.
+_ROUND_SCALARS = (aten.add, aten.sub, aten.rsub, aten.pow, aten.remainder, aten.fmod)
 
 
 def lower(graph: GraphModule, device: Device, options: Options) -> Program:
@@ -55,6 +58,7 @@ class _Lowering:
         self._graph = graph
         self._b = Context(device)
         self._left = all_overloads(options.leave_on_aten, "leave_on_aten")
+        self._decided = decided_on(graph.graph)
         self._values: dict[Node, Any] = {}
         self._inputs: dict[Node, Value] = {}
         self._updates: dict[Node, tuple[Value, Value]] = {}
@@ -70,6 +74,8 @@ class _Lowering:
                     self._values[node] = self._placeholder(node) if node.op == "placeholder" else self._node(node)
                 except GuardOnDataDependentSymNode as error:
                     raise CompileError(f"{node.target}{b.origin.at} depends on the data.") from error
+                if node in self._decided and isinstance(value := self._values[node], Value):
+                    self._values[node] = b.round_off(value)
         outputs = [self._output(node) for node in end.args[0]]
         names = [f"s{number}" for number in range(len(self._sizes))]
         program = b.finish(outputs, self._updates.values(), names, _Naming(self._sizes, names))
@@ -119,6 +125,9 @@ class _Lowering:
             return args[0] if waits else call(b, op, args, kwargs, "library", "it talks to other processes")
         if op in self._left:
             return call(b, op, args, kwargs, "library", "it is listed in leave_on_aten")
+        packet = op.overloadpacket
+        if packet in _ROUND_SCALARS and (node in self._decided or packet in (aten.remainder, aten.fmod)):
+            args = [rounded(x, fake.dtype) if _is_cpu_half(fake) and isinstance(x, int | float) else x for x in args]
         try:
             return self._by_rule(op, bind(op, args, kwargs), fake)
         except Decline as reason:
@@ -143,6 +152,10 @@ class _Lowering:
             x if isinstance(x, Complex) else b.cast(x, like.dtype) for x, like in zip(results, fakes, strict=True)
         ]
         return results if isinstance(fake, tuple | list) else results[0]
+
+
+def _is_cpu_half(fake: Any) -> bool:
+    return fake.device.type == "cpu" and fake.dtype in HALVES
 
 
 class _Naming:

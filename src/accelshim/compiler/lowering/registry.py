@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from accelshim.compiler.program import Value
 from accelshim.compiler.program.builder import Builder
+from accelshim.compiler.program.ops import VIEWS
 from accelshim.compiler.program.sizes import SYMBOLIC
 from accelshim.devices.record import Device
 
@@ -22,6 +23,10 @@ RULES: dict[Any, Callable[..., Any]] = {}
 _ARITHMETIC = {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum", "Pow": "pow", "FloatPow": "pow"}
 _ARITHMETIC |= {"FloatTrueDiv": "div", "IntTrueDiv": "div", "FloorDiv": "floor_divide", "PythonMod": "remainder"}
 _FUNCTIONS = {"Abs": "abs"} | {f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")}
+# Each element of the result is an operand's or a given number, up to its sign. That excludes reductions by _SUMS.
+_SELECTIONS = VIEWS | {"constant", "cat", "pad", "update_slice", "index", "index_put", "upsample_nearest", "reduce"}
+_SELECTIONS |= {"where", "neg", "abs", "relu", "maximum", "minimum"}
+_SUMS = ("sum", "prod")
 
 
 class Decline(Exception):
@@ -55,6 +60,7 @@ class Context(Builder):
         super().__init__()
         self.device = device
         self.items: dict[Any, Value] = {}  # the 0-d value behind each symbol that `.item()` gave
+        self._rounded: dict[int, bool] = {}
 
     def operand(self, item: Any, dtype: torch.dtype) -> Value:
         """A value or a number as a value of `dtype`. A number read from a tensor stays a run-time value."""
@@ -69,6 +75,22 @@ class Context(Builder):
     def stored(self, item: Any, dtype: torch.dtype) -> Value:
         """As `operand`, but a number is first rounded to `dtype`, as it is when it is stored or compared."""
         return self.operand(item if isinstance(item, (Value, *SYMBOLIC)) else rounded(item, dtype), dtype)
+
+    def round_off(self, x: Value) -> Value:
+        """`x` with no more precision than its dtype holds, even on a target that keeps it in float32."""
+        return x if self._is_rounded(x) else self.emit("cast", (x,), x.dtype, x.shape)
+
+    def _is_rounded(self, x: Value) -> bool:
+        op = self._producers.get(x.id)
+        if op is None or op.kind in ("cast", "call") or not x.dtype.is_floating_point or x.dtype.itemsize != 2:
+            return True
+        if op.kind == "literal":
+            return all(map(functools.partial(_holds, x.dtype), op.attrs["values"]))
+        if x.id not in self._rounded:
+            selects = op.kind in _SELECTIONS and not op.attrs.get("accumulate") and op.attrs.get("how") not in _SUMS
+            exact = selects and _holds(x.dtype, op.attrs.get("value", 0))
+            self._rounded[x.id] = exact and all(map(self._is_rounded, op.operands))
+        return self._rounded[x.id]
 
     def varies(self, item: Any) -> bool:
         return isinstance(item, SYMBOLIC) and not self.items.keys().isdisjoint(item.node.expr.free_symbols)
@@ -112,6 +134,10 @@ class Context(Builder):
             if isinstance(number, SYMBOLIC) and number.node.expr == expr:
                 return number
         raise Decline(str(expr))
+
+
+def _holds(dtype: torch.dtype, number: Any) -> bool:
+    return isinstance(number, int | float) and rounded(number, dtype) == number
 
 
 def rounded(number: Any, dtype: torch.dtype) -> Any:

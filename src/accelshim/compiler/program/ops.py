@@ -4,7 +4,8 @@ Nothing is implicit. Dimensions are never negative, and an op neither promotes t
 operand of an elementwise op may be 0-d. A result's shape and dtype are those of its `Value`.
 
 float16 and bfloat16 say how a tensor is stored. A target computes on them in float32 and need not round between ops,
-nor round a `constant`; `cast` always rounds.
+nor round a `constant`; `cast` always rounds, even to its operand's dtype. Lowering adds such a cast wherever a
+comparison, a sort or the like depends on the value.
 """
 
 from __future__ import annotations

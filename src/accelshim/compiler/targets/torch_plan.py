@@ -185,7 +185,8 @@ class Plan:
         for number, step in enumerate(steps):
             sources = {owner for read in step.reads for owner in views.get(read, {read})}
             last.update(dict.fromkeys(sources, number))
-            if step.op.kind in VIEWS or step.op.kind == "call":  # a call may return a view too
+            same_dtype = step.op.kind == "cast" and step.op.operands[0].dtype == step.op.results[0].dtype
+            if step.op.kind in VIEWS or same_dtype or step.op.kind == "call":  # a call may return a view too
                 own = len(step.op.results) - len(step.op.attrs.get("mutates", ()))
                 aliased = step.op.kind != "call" or step.op.attrs["op"].startswith("aten.")
                 views.update((result.id, sources | {result.id}) for result in step.op.results[: own * aliased])
