@@ -6,12 +6,16 @@ a fused graph can still be run. Half-precision operands are computed on in float
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from accelshim._torch_private import aten as private
 
 _LIBRARY = torch.library.Library("accelshim", "FRAGMENT")
 
@@ -49,6 +53,29 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
     """What `scaled_dot_product_attention` means. Keys and values may have fewer heads than the query."""
     grouped = is_grouped(query, key, value)
     return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+
+def sdpa_backends() -> str:
+    """The SDPA kernels that are enabled now, in order of priority."""
+    return " ".join(backend.name for backend in private.sdpa_backends(with_priority=True))
+
+
+def choosing(backends: str) -> contextlib.AbstractContextManager[Any]:
+    """`sdpa_kernel` for a result of `sdpa_backends`. Its switches are global, so it sets no more than it must."""
+    wanted, now = backends.split(), sdpa_backends().split()
+    if wanted == now:
+        return contextlib.nullcontext()
+    reordered = [name for name in wanted if name in now] != [name for name in now if name in wanted]
+    return sdpa_kernel([getattr(SDPBackend, name) for name in wanted], set_priority=reordered)
+
+
+@_op("Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool causal, bool grouped, str backends")
+def chosen_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: Any, causal: bool, grouped: bool, backends: str
+) -> Tensor:
+    """SDPA on the kernel that the user chose with `sdpa_kernel`. No pass or target replaces it."""
+    with choosing(backends):
+        return F.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
 
 
 @_op("Tensor x, Tensor? weight, float eps")

@@ -18,13 +18,15 @@ CPU = Device(
     training=True,
     default_target="native",
     priority=0,
+    grouped_attention=True,
 )
+_GPU = dataclasses.replace(CPU, default_target="inductor", grouped_attention=False)
 
 BUILT_IN = (
     CPU,
-    dataclasses.replace(CPU, name="cuda", process_group="nccl", default_target="inductor", priority=50),
+    dataclasses.replace(_GPU, name="cuda", process_group="nccl", priority=50),
     # Intel's consumer GPUs have no float64, and a record cannot tell them from the data-centre ones.
-    dataclasses.replace(CPU, name="xpu", float64=False, process_group="xccl", default_target="inductor", priority=40),
+    dataclasses.replace(_GPU, name="xpu", float64=False, process_group="xccl", priority=40),
     Device(
         "neuron",
         flash_attention_multiple=2048,
@@ -45,6 +47,13 @@ BUILT_IN = (
         package="torch_npu",
     ),
     Device(
-        "mps", complex=True, int64=True, host_timesteps=False, static_shapes=False, chunk_as_slices=False, priority=20
+        "mps",
+        complex=True,
+        int64=True,
+        host_timesteps=False,
+        static_shapes=False,
+        chunk_as_slices=False,
+        priority=20,
+        grouped_attention=True,
     ),
 )

@@ -31,6 +31,7 @@ class Device:
         package: The module whose import makes the device known to torch, if one is needed.
         probe_with_op: Run a one-element op before calling it usable. Off where that must not start the runtime.
         cache_variable: The environment variable that tells its runtime where to keep binaries.
+        grouped_attention: Its SDPA keeps its fast kernel for fewer key heads than query heads, even with a mask.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Device:
     package: str = ""
     probe_with_op: bool = True
     cache_variable: str = ""
+    grouped_attention: bool = dataclasses.field(default=False, repr=False)  # exported packages are keyed by the repr
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -7,19 +7,20 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.nn.attention import sdpa_kernel
 
 from accelshim._torch_private import aten as private
 from accelshim.base.errors import AccelError, CompileError
 from accelshim.base.options import Options
 from accelshim.compiler.aten.decompositions import decompositions
 from accelshim.compiler.aten.fakes import on_fakes
-from accelshim.compiler.aten.higher_order import spelling
+from accelshim.compiler.aten.higher_order import record_whole, spelling
 from accelshim.compiler.aten.operators import live_nodes
 from accelshim.compiler.aten.recorder import Recorder
 from accelshim.compiler.aten.subscripts import without_scalar_tensors
@@ -27,11 +28,15 @@ from accelshim.compiler.aten.tape import Tape
 from accelshim.compiler.program import Origin
 from accelshim.compiler.program.sizes import SYMBOLIC
 
+TakesWhole = Callable[[str, Sequence[Any]], bool]  # a target's method of that name
+
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
-def to_aten(graph: GraphModule, fake_inputs: Sequence[Any], options: Options) -> GraphModule:
+def to_aten(
+    graph: GraphModule, fake_inputs: Sequence[Any], options: Options, takes_whole: TakesWhole | None = None
+) -> GraphModule:
     """The ATen graph, with the same placeholders and a flat tuple of outputs.
 
     Every node has `meta["val"]` and `meta["origin"]`. An input that is written to ends with one `aten.copy_`, after all
@@ -46,6 +51,8 @@ def to_aten(graph: GraphModule, fake_inputs: Sequence[Any], options: Options) ->
     with contextlib.ExitStack() as stack:
         for context in (torch.no_grad(), private.BelowAutograd(), mode, on_fakes(fake_inputs)):
             stack.enter_context(context)
+        if any(getattr(node.target, "__module__", None) == sdpa_kernel.__module__ for node in graph.graph.nodes):
+            stack.enter_context(sdpa_kernel(private.sdpa_backends()))  # a failed trace must not leave its choice set
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         stack.callback(lambda: [private.exit_autocast(entered) for entered in reversed(autocasts)])
@@ -56,7 +63,7 @@ def to_aten(graph: GraphModule, fake_inputs: Sequence[Any], options: Options) ->
                 tape.finish(_flat(map_arg(node.args, values.__getitem__)))
             elif node.op != "placeholder":
                 tape.origin = origin_of(node)
-                values[node] = _run(graph, node, values, recorder)
+                values[node] = _run(graph, node, values, recorder, takes_whole)
                 if node.target is private.enter_autocast:
                     autocasts.append(values[node])
                 elif node.target is private.exit_autocast:
@@ -95,7 +102,9 @@ def _flat(item: Any) -> list[Any]:
     return [leaf for part in item for leaf in _flat(part)] if isinstance(item, tuple | list) else [item]
 
 
-def _run(graph: GraphModule, node: Node, values: dict[Node, Any], recorder: Recorder) -> Any:
+def _run(
+    graph: GraphModule, node: Node, values: dict[Node, Any], recorder: Recorder, takes_whole: TakesWhole | None
+) -> Any:
     args: Any
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     target: Any = node.target
@@ -107,6 +116,8 @@ def _run(graph: GraphModule, node: Node, values: dict[Node, Any], recorder: Reco
             target = functools.reduce(getattr, target.split("."), graph)
         if node.op == "get_attr":
             return recorder.tape.constant(target) if isinstance(target, torch.Tensor) else target
+        if isinstance(target, private.HigherOrderOperator) and takes_whole and takes_whole(target.name(), args):
+            return record_whole(recorder, target, args)
         with recorder:
             if node.op == "call_method":
                 return getattr(args[0], target)(*args[1:], **kwargs)

@@ -51,6 +51,8 @@ COPIED_VIEWS = (aten.diagonal, aten.narrow, aten.expand, aten.permute, aten.unfo
 def decompositions(options: Options) -> dict[Any, Callable[..., Any] | None]:
     """The table for `Recorder`. What the user leaves on ATen, or drops the decomposition of, stays whole."""
     table = dict(_defaults())
+    named = options.attention not in ("auto", "sdpa")  # a kernel of the registry replaces SDPA, in eager code too
+    table[aten.scaled_dot_product_attention.default] = functools.partial(_attention, named, fused_ops.sdpa_backends())
     for op, function in options.decompositions.items():
         if function is not None and not callable(function):
             raise OptionError(f"decompositions maps {op} to {function!r}: pass a function, or None to drop ours.")
@@ -67,7 +69,6 @@ def _defaults() -> dict[Any, Callable[..., Any] | None]:
     return {
         **dict.fromkeys(KEPT_WHOLE),
         **{op: theirs[op] for op in borrowed if op in theirs and not written(op)},
-        aten.scaled_dot_product_attention.default: _attention,
         aten.batch_norm.default: _batch_norm,
         aten.native_batch_norm.default: _refuse_hidden_update,
         **{getattr(aten, f"{view.__name__}_copy").default: functools.partial(_copied, view) for view in COPIED_VIEWS},
@@ -87,6 +88,8 @@ def _defaults() -> dict[Any, Callable[..., Any] | None]:
 
 
 def _attention(
+    named: bool,
+    around: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -97,11 +100,13 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    """`around` holds the kernels that are enabled around the traced call. Torch's SDPA obeys those by itself."""
     if dropout_p:
         return NotImplemented
-    if query.element_size() == 2 and without_flash(query.device.type):
-        mask = attn_mask.float() if attn_mask is not None and attn_mask.is_floating_point() else attn_mask
-        return fused_ops.attention(query.float(), key.float(), value.float(), mask, scale, is_causal).to(query.dtype)
+    backends = fused_ops.sdpa_backends()
+    # On the CPU the only choice is whether flash attention is off, and the native target would not see that.
+    if not named and (without_flash("cpu") if query.is_cpu else backends != around):
+        return fused_ops.chosen_sdpa(query, key, value, attn_mask, scale, is_causal, enable_gqa, backends)
     return fused_ops.attention(query, key, value, attn_mask, scale, is_causal)
 
 

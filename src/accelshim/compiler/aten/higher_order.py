@@ -1,4 +1,4 @@
-"""Operators that take graphs as arguments, written as plain calls so that they can be traced like any others."""
+"""Operators that take graphs as arguments, which are inlined unless the target takes them whole."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from accelshim._torch_private import aten as private
 from accelshim.base.errors import CompileError
 from accelshim.compiler import fused_ops
+from accelshim.compiler.aten.recorder import Recorder
 
 
 def spelling(target: Any) -> Any:
@@ -22,6 +23,22 @@ def spelling(target: Any) -> Any:
     if target.name() not in _SPELLINGS:
         raise CompileError("it is a higher-order operator with no lowering")
     return _SPELLINGS[target.name()]
+
+
+def record_whole(recorder: Recorder, target: Any, args: Sequence[Any]) -> Any:
+    """Record `flex_attention` as one node, with its subgraphs as attributes of the graph."""
+    with recorder:
+        args = (*_autocast(*args[:3]), *args[3:])
+    with torch.autocast(args[0].device.type, enabled=False):
+        result = target(*args)
+    recorder.tape.record(target, args, {}, result)
+    return result
+
+
+def _autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    kind = tensors[0].device.type
+    casts = torch.is_autocast_enabled(kind) and tensors[0].dtype != torch.float64
+    return [x.to(torch.get_autocast_dtype(kind)) for x in tensors] if casts else tensors
 
 
 def _flex_attention(
@@ -39,9 +56,8 @@ def _flex_attention(
 
     As in eager, the mask function alone decides what is seen: the table of blocks only says what a kernel may skip.
     """
-    if torch.is_autocast_enabled(kind := query.device.type) and query.dtype != torch.float64:
-        query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
-    with torch.autocast(kind, enabled=False):
+    query, key, value = _autocast(query, key, value)
+    with torch.autocast(query.device.type, enabled=False):
         wide = torch.promote_types(query.dtype, torch.float32)
         keys, values = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         scores = query.to(wide) @ keys.to(wide).transpose(-2, -1) * scale

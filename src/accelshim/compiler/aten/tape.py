@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from accelshim._torch_private import aten as private
@@ -47,7 +47,7 @@ class _Slot:
 class Tape:
     def __init__(self) -> None:
         self.graph = Graph()
-        self.constants: dict[str, torch.Tensor] = {}
+        self.constants: dict[str, torch.Tensor | GraphModule] = {}
         self.origin = Origin()
         self._slots: dict[int, tuple[torch.Tensor, _Slot]] = {}  # by id; the reference keeps the id from being reused
         self._inputs: list[tuple[Node, _Slot]] = []
@@ -122,6 +122,9 @@ class Tape:
     def _node(self, item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return self._read(self._slot(item))
+        if isinstance(item, GraphModule):
+            self.constants[name := f"subgraph{len(self.constants)}"] = item
+            return self._described(self.graph.create_node("get_attr", name), None)
         return self._number(item) if isinstance(item, SYMBOLIC) else item
 
     def _number(self, number: Any) -> Any:

@@ -59,6 +59,11 @@ def attention_kernel(b: Context, *args: Any) -> Any:
     return call(b, b.node.target, args, {}, "library", "it is the kernel that attention= selects")
 
 
+@rule("accelshim.chosen_sdpa.default")
+def chosen_sdpa(b: Context, *args: Any) -> Any:
+    return call(b, b.node.target, args, {}, "library", "it is the kernel that sdpa_kernel selects")
+
+
 @rule(fused_ops.rms_norm)
 def rms_norm(b: Context, x: Value, weight: Value | None, eps: float) -> Value:
     normed = b.emit("rms_norm", (x,), x.dtype, x.shape, eps=eps)

@@ -23,10 +23,12 @@ _MATMULS = (aten.matmul.default, aten.bmm.default, aten.mm.default)
 
 def attention(graph: GraphModule, device: Device) -> int:
     """Counts each attention that it changes. A plain call of SDPA is one op already."""
+    if not torch.backends.cuda.math_sdp_enabled():  # the switch serves every device
+        return 0  # the kernels that `sdpa_kernel` has left may refuse a call that the model does not make itself
     before = set(m.nodes(graph, fused_ops.attention))
     for softmax in m.nodes(graph, private.SOFTMAX):
         _fuse_written(softmax)
-    for node in [*m.nodes(graph, fused_ops.attention)]:
+    for node in [*m.nodes(graph, fused_ops.attention)] if device.grouped_attention else []:
         _share_heads(node)
     return len(set(m.nodes(graph, fused_ops.attention)) - before)
 
@@ -184,7 +186,7 @@ def _unrepeated(node: Any) -> Any:
 
 
 def _share_heads(node: Any) -> None:
-    """Let grouped queries read their keys and values in place: repeating them copies the whole cache for each token."""
+    """Undo `repeat_kv`, which copies the whole cache for each token, and leave the grouping to SDPA."""
     query, key, value, *rest = node.args
     keys, values = _unrepeated(key), _unrepeated(value)
     if keys is None or values is None or not m.same(shape(keys)[1], shape(values)[1]):

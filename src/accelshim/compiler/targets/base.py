@@ -58,6 +58,10 @@ class TargetBase(abc.ABC):
         """Why this target cannot be used, and what to install; None if it can."""
         return None
 
+    def takes_whole(self, op: str, args: Sequence[Any]) -> bool:
+        """Whether this call of a higher-order operator, on fake tensors, stays one node. Only a delegate can say so."""
+        return False
+
     def prepare(self, context: Context) -> None:  # noqa: B027
         """Start, in the background, work that any build will need. Called before the first trace."""
 

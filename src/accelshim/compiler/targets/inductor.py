@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from accelshim._torch_private import inductor as private
 from accelshim.base.errors import CompileError
 from accelshim.compiler.dump import graph_text
 from accelshim.compiler.passes import expand_fused
+from accelshim.compiler.passes.decisions import decided_on
 from accelshim.compiler.targets.base import Context, Delegate
 
 # In force for this one compilation, whatever the user has set for their own. Frozen weights would go stale, a CUDA
@@ -31,7 +33,17 @@ class InductorTarget(Delegate):
             return f"Inductor needs Triton on {context.place.type}. Install the triton that matches your torch"
         return None
 
+    def takes_whole(self, op: str, args: Sequence[Any]) -> bool:
+        if op != "flex_attention":
+            return False
+        query, kernel_options = args[0], args[6]
+        # On a CPU, Inductor has a kernel only for some dtypes and instruction sets, and it gives no log-sum-exp.
+        has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX") and sys.platform != "darwin"
+        return not query.is_cpu or (has_avx and query.itemsize <= 4 and not kernel_options["OUTPUT_LOGSUMEXP"])
+
     def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any], context: Context) -> Callable[..., Any]:
+        # Inductor too keeps half precision in float32 within a kernel. Its switch for that covers the whole graph.
+        rounding = {"emulate_precision_casts": True} if decided_on(graph.graph) else {}
         # Inductor cannot fuse across a custom op, so ours are decomposed again.
         expand_fused(graph)
         if context.options.dump_dir is not None:
@@ -40,6 +52,6 @@ class InductorTarget(Delegate):
         fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
         try:
             with torch.no_grad():
-                return private.compile_fx(graph, fakes, config_patches=dict(_SETTINGS))
+                return private.compile_fx(graph, fakes, config_patches=_SETTINGS | rounding)
         except Exception as error:
             raise CompileError(f"Inductor failed: {type(error).__name__}: {error}") from error
