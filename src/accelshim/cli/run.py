@@ -140,7 +140,7 @@ def _check_files(args: argparse.Namespace) -> list[str | None]:
 
 
 def _paths(args: argparse.Namespace, count: int, *, video: bool) -> list[Path]:
-    """Files are numbered. A prompt is anybody's text, and never becomes part of a path."""
+    """Files are numbered. A prompt is untrusted text, and never becomes part of a path."""
     suffix = ".gif" if video else ".png"
     if args.prompts:
         return [Path(args.out or "out", f"{number:04}{suffix}") for number in range(1, count + 1)]

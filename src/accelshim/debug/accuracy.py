@@ -41,7 +41,7 @@ def check_accuracy(
     """
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise OptionError(f"tolerance={tolerance!r} is not valid: pass a number that is not negative.")
-    parent, errors, local = Path(folder), dict[str, float](), threading.local()
+    parent, errors, local = Path(folder).expanduser(), dict[str, float](), threading.local()
 
     def check(call: RegionCall) -> Any:
         if getattr(local, "busy", False):  # a region inside the eager run of another

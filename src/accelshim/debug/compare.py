@@ -33,7 +33,7 @@ class Difference(NamedTuple):
 
 
 def tensors_in(item: Any, path: str, seen: frozenset[int] = frozenset()) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every tensor in containers and plain objects, such as a key-value cache, with the way to it."""
+    """Every tensor in containers and plain objects, such as a key-value cache, with its path."""
     if isinstance(item, torch.Tensor):
         yield path, item
     elif id(item) not in seen and not isinstance(item, torch.nn.Module | type | types.ModuleType):

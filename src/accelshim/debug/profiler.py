@@ -35,7 +35,7 @@ class Profile:
         self._end: float | None = None
 
     def _time(self, call: RegionCall) -> Any:
-        # An accelerator runs behind the host, so its work is waited for on both sides of the call.
+        # An accelerator is asynchronous, so synchronize before and after the call.
         arguments = (*call.args, *call.kwargs.values())
         places = {item.device for item in arguments if isinstance(item, torch.Tensor) and not item.is_cpu}
         for place in places:
@@ -77,7 +77,7 @@ class Profile:
             | {"dur": seconds * 1e6}
             for where, thread, start, seconds in self._spans[:]
         ]
-        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+        Path(path).expanduser().write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
 
 @contextlib.contextmanager

@@ -74,14 +74,14 @@ def write(
         memo: dict[int, Any] = {id(weight): weight for weight in call.module.parameters()}
         memo |= {id(buffer): buffers.get(name, buffer) for name, buffer in call.module.named_buffers()}
         options = {field.name: getattr(call.options, field.name) for field in dataclasses.fields(call.options)}
-        place = next((weight.device.type for weight in call.module.parameters()), "cpu")
-        autocast = torch.amp.is_autocast_available(place) and torch.is_autocast_enabled(place)
+        kind = next((weight.device.type for weight in call.module.parameters()), "cpu")
+        autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         case = {
             "where": call.where,
             "module": copy.deepcopy(call.module, memo),
             "inputs": inputs,
             "options": options | {"cache_dir": None, "dump_dir": None, "package": None},
-            "autocast": {"device_type": place, "dtype": torch.get_autocast_dtype(place)}
+            "autocast": {"device_type": kind, "dtype": torch.get_autocast_dtype(kind)}
             if autocast
             else {"device_type": "cpu", "enabled": False},
             "tolerance": tolerance,
@@ -91,7 +91,7 @@ def write(
         torch.save(case, folder / "case.pt", pickle_module=pickler)
         script = folder / "reproduce.py"
         script.write_text(_SCRIPT, encoding="utf-8")
-    except Exception as error:  # the difference is what the caller needs to hear of
+    except Exception as error:  # a failure here must not hide the AccuracyError
         if folder is not None:
             shutil.rmtree(folder, ignore_errors=True)
         return None, f"No script could be written to {parent} ({type(error).__name__}: {error})."

@@ -135,7 +135,7 @@ def attend(
         mask, causal = kernels.with_causal(mask, query, key), False
     given = mask
     if kernel.bool_masks_only and mask is not None and mask.dtype is not torch.bool:
-        # Telling padding from a real bias takes a sync, which only a kernel asked for by name is worth.
+        # Telling padding from a real bias takes a sync, so do it only for a kernel that the user named.
         given = _as_bool(mask) if name != "auto" else None
     if kernel.function is not sdpa and (mask is None or given is not None):
         if grouped:

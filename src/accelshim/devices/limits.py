@@ -1,4 +1,4 @@
-"""Which ATen operators the limits of a device record are about."""
+"""Classes of ATen operators that a device record restricts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ _ARITHMETIC = frozenset(
     {"arange", "cumsum", "cumprod", "cummax", "cummin", "mm", "bmm", "addmm", "dot", "floor_divide", "isin", "equal"}
     | {"sort", "topk", "max", "min", "argmax", "argmin", "aminmax", "searchsorted", "bucketize", "rsub"}
 )
+TAKE_HOST_INDICES = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index"})
 _ONLY_MOVES = frozenset({"clone", "where", "masked_fill", "fill"})
 
 

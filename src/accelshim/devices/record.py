@@ -9,6 +9,8 @@ import torch
 
 from accelshim.base.errors import OptionError
 
+NARROWER_FLOATS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
 
 @dataclasses.dataclass(frozen=True)
 class Device:
@@ -70,6 +72,4 @@ class Device:
         """The dtype in which this device computes what was asked for in `dtype`."""
         if dtype is torch.int64 and not self.int64:
             return torch.int32
-        if not self.float64:
-            return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(dtype, dtype)
-        return dtype
+        return dtype if self.float64 else NARROWER_FLOATS.get(dtype, dtype)

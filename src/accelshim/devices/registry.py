@@ -13,6 +13,8 @@ from accelshim.devices.record import Device
 ENTRY_POINT_GROUP = "accelshim.devices"
 
 _registered: dict[str, Device] = {}
+_plugins: dict[str, Device] = {}
+_unknown = functools.cache(Device)
 
 
 def register_device(device: Device, *, replace: bool = False) -> Device:
@@ -34,14 +36,6 @@ def records() -> dict[str, Device]:
 def record_for(device_type: str) -> Device:
     """The record of a torch device type; for one that nobody registered, every restriction."""
     return _registered.get(device_type) or _installed().get(device_type) or _unknown(device_type)
-
-
-@functools.cache
-def _unknown(device_type: str) -> Device:
-    return Device(device_type)
-
-
-_plugins: dict[str, Device] = {}
 
 
 def _installed() -> dict[str, Device]:

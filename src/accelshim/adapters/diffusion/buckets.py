@@ -51,7 +51,7 @@ class _NotPaddedError(Exception):
 
 
 class Bucketing:
-    """Stands in for the calls of one model; see `intercept`."""
+    """Wraps the calls of one model, through `intercept`."""
 
     def __init__(self, where: str, options: Options, ledger: Ledger) -> None:
         self.where = where
@@ -136,7 +136,7 @@ def _in_batches(
 
 
 def _laid_out_as_if_padded(value: Any) -> Any:
-    """Strides are part of a shape, and a pipeline's timestep is often one number expanded."""
+    """Guards check strides too, and a pipeline's timestep is often an expanded scalar."""
     if isinstance(value, torch.Tensor) and (0 in value.stride() or not value.is_contiguous()):
         return value.clone(memory_format=torch.contiguous_format)
     return value

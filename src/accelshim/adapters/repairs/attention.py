@@ -79,13 +79,13 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    place = query.device.type
+    kind = query.device.type
     chosen = attention.user_chose_sdpa(call.subject.options.attention)
-    if chosen or dropout_p or not query.dim() == key.dim() == value.dim() == 4 or place != call.place.type:
+    if chosen or dropout_p or not query.dim() == key.dim() == value.dim() == 4 or kind != call.place.type:
         call.mode.note("attention", f"left to SDPA: {_CHOSEN if chosen else _UNSUPPORTED}")
         return sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    if torch.amp.is_autocast_available(place) and torch.is_autocast_enabled(place):
-        query, key, value = (tensor.to(torch.get_autocast_dtype(place)) for tensor in (query, key, value))
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        query, key, value = (tensor.to(torch.get_autocast_dtype(kind)) for tensor in (query, key, value))
     return attention.attend(query, key, value, attn_mask, scale, is_causal, call.subject.options.attention)
 
 

@@ -45,7 +45,7 @@ def _from_index_zero(original: Any, scheduler: Any, /, *args: Any, **kwargs: Any
 
 
 def _is_first_timestep(value: Any, timesteps: Any) -> bool:
-    """The very element, by its address. An equal number could be a later one, and comparing would be a sync."""
+    """Compared by address: a later timestep may have the same value, and reading values would be a sync."""
     if not isinstance(value, torch.Tensor) or not isinstance(timesteps, torch.Tensor):
         return False
     return value.dim() == 0 and value.device == timesteps.device and value.data_ptr() == timesteps.data_ptr()

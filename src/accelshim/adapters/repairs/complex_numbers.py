@@ -1,6 +1,6 @@
 """On a device without complex kernels, compute on real and imaginary parts.
 
-A complex tensor there is only ever a view of a real one with a last dimension of 2, which no kernel has to know about.
+A complex tensor there is a `view_as_complex` of a real one, and kernels only see the real tensor.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The mode in which eager torch calls are repaired, outside compiled regions.
 
-A torch-function mode looks at each call, which is cheap, and lets nearly all of them go. The few that may need repair
-run under a dispatch mode, where the many Python spellings of a thing have become one operator.
+A cheap torch-function mode filters the calls. The few that may need repair run under a dispatch mode, which sees
+ATen operators in place of their many Python spellings.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _TAKE_HOST_SCALARS = frozenset({"add", "sub", "mul", "div", "rsub", "rdiv", "pow
 
 
 class EagerRepairs(RepairMode):
-    """The repairs of one call fill in what to look out for, and what to do about it.
+    """One for each call of an enabled object. Its repairs add their filters and rules to it.
 
     Attributes:
         replacements: Torch functions, and what runs in their place.
@@ -39,7 +39,7 @@ class EagerRepairs(RepairMode):
         dtypes: or if it names one of these dtypes, or has an operand of one,
         mixed: or, with this, if it has operands on both the host and the device,
         uploads: or, with this, if it names a device.
-        names_device: Whether the call that is running does, as opposed to just having an operand there.
+        names_device: Whether the running call names a device, as `to` does.
     """
 
     def __init__(self, place: torch.device, ledger: Ledger) -> None:
@@ -137,7 +137,7 @@ def convert(proceed: Proceed, tensor: torch.Tensor, **to: Any) -> torch.Tensor:
     return proceed(private.TO_COPY, (tensor,), to)
 
 
-def run_on_stand_ins(
+def run_converted(
     proceed: Proceed,
     op: Any,
     args: Args,
@@ -148,7 +148,7 @@ def run_on_stand_ins(
     """Run `op` on `before(operand)` and return `after(result)`. An operand that `op` writes gets its new value back."""
     originals: dict[int, torch.Tensor] = {}
 
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    def converted(tensor: torch.Tensor) -> torch.Tensor:
         made = before(tensor)
         originals[id(made)] = tensor
         return made
@@ -162,14 +162,14 @@ def run_on_stand_ins(
             proceed(torch.ops.aten.copy_.default, (original, result), {})
         return original
 
-    args, kwargs = map_tensors(stand_in, (args, kwargs))
+    args, kwargs = map_tensors(converted, (args, kwargs))
     return map_tensors(finish, proceed(op, args, kwargs))
 
 
 def run_on_host(proceed: Proceed, op: Any, args: Args, kwargs: Kwargs) -> Any:
     """Run `op` on the CPU and put its results where they belong. With operands on the device, this is a sync."""
     place = kwargs.get("device") or place_of(args, kwargs)
-    return run_on_stand_ins(
+    return run_converted(
         proceed,
         op,
         args,

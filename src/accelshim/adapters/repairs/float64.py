@@ -1,4 +1,4 @@
-"""On a device without float64, what asks for it gets float32. The host keeps its float64."""
+"""On a device without float64, float64 ops run in float32. The host keeps its float64."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from accelshim.adapters.components import components
 from accelshim.adapters.repairs.calls import Call, Repair
 from accelshim.adapters.repairs.eager_mode import Args, Kwargs, Proceed, convert, map_tensors, place_of
 from accelshim.devices import Device, get_device
-
-_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+from accelshim.devices.record import NARROWER_FLOATS as _NARROWER
 
 # The float64 buffers that a move had to narrow, by module and name, until the module is back where they fit.
 _originals: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
@@ -55,7 +54,7 @@ def _narrow(proceed: Proceed, op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _keep_buffers(call: Call, module: torch.nn.Module) -> None:
-    """A trip to the device and back must not cost a table of constants its precision."""
+    """Keep the float64 buffers, to restore their precision when the module moves back."""
     if call.move is not None and call.move.dtype is not None:  # the caller has chosen a precision
         _originals.pop(module, None)
         return

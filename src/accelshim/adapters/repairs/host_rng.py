@@ -1,6 +1,6 @@
 """Draw random numbers on the CPU, so that one seed gives the CPU's picture on any device.
 
-It is the operators that are redirected, so it does not matter how a pipeline or a scheduler asks for its noise.
+ATen's random operators are redirected, so this covers every way in which a pipeline or a scheduler draws noise.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Keep a scheduler's timesteps and tables on the host, so that no step waits for the device.
 
-While a scheduler's method runs, numbers and vectors that it would send to the device stay where they are. They go up
-at the last moment: into a denoiser as its timestep, or into any operator that also has an operand on the device.
+While a scheduler's method runs, numbers and vectors that it would send to the device stay where they are. They are
+copied later, as a denoiser's timestep or for an operator that has another operand on the device.
 """
 
 from __future__ import annotations
@@ -29,13 +29,12 @@ from accelshim.adapters.repairs.eager_mode import (
     tensors_of,
 )
 from accelshim.devices import Device
-from accelshim.devices.limits import is_random, op_name
+from accelshim.devices.limits import TAKE_HOST_INDICES, is_random, op_name
 
 _SCHEDULER_METHODS = (
     *("set_timesteps", "set_sigmas", "scale_model_input", "precondition_inputs", "add_noise", "scale_noise"),
     *("step", "step_pred", "step_correct", "undo_step", "get_velocity"),
 )
-_TAKE_HOST_INDICES = frozenset({"index", "index_put", "_index_put_impl"})
 
 
 def _skip(subject: Subject, device: Device) -> str | None:
@@ -96,10 +95,10 @@ def _place_operands(mode: EagerRepairs, proceed: Proceed, op: Any, args: Args, k
     if op_name(op) in ("copy", "_has_compatible_shallow_copy_type") or op.namespace != "aten":
         return proceed(op, args, kwargs)
 
-    # A tensor that is written to cannot move, so the others come to it.
+    # An in-place op runs on the device of the tensor that it writes.
     if schema(op).is_mutable and isinstance(args[0], torch.Tensor) and args[0].is_cpu and "out" not in kwargs:
         place = CPU
-    indices = args[1] if op_name(op) in _TAKE_HOST_INDICES and not args[0].is_cpu else ()
+    indices = args[1] if op_name(op) in TAKE_HOST_INDICES and not args[0].is_cpu else ()
 
     def placed(tensor: torch.Tensor) -> torch.Tensor:
         stays = tensor.is_cpu == (place is CPU) or any(tensor is index for index in indices)

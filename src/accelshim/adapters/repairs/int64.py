@@ -15,8 +15,8 @@ from accelshim.adapters.repairs.eager_mode import (
     Kwargs,
     Proceed,
     place_of,
+    run_converted,
     run_on_host,
-    run_on_stand_ins,
     tensors_of,
 )
 from accelshim.devices import Device
@@ -50,7 +50,7 @@ def _narrow(mode: EagerRepairs, proceed: Proceed, op: Any, args: Args, kwargs: K
     # A 0-d operand does not widen a result.
     shaped = {tensor.dtype for tensor in operands if tensor.dim()}
     widen = dtype is torch.int64 or (dtype is None and (torch.int64 in shaped or torch.int32 not in shaped))
-    return run_on_stand_ins(
+    return run_converted(
         proceed,
         op,
         args,

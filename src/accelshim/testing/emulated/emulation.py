@@ -14,7 +14,7 @@ import accelshim
 from accelshim.base.errors import AccelError
 from accelshim.devices import Device, get_device
 
-# An event is laid at the door of the first caller that is neither torch nor us.
+# An event is attributed to the innermost frame outside torch and accelshim.
 MACHINERY = (*(package.__path__[0] + os.sep for package in (torch, accelshim)), "<eval_with_key>")
 
 

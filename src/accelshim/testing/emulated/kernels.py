@@ -10,13 +10,12 @@ import torch
 
 from accelshim._torch_private import devices as private
 from accelshim._torch_private.aten import schema
-from accelshim.devices.limits import is_arithmetic, is_random, op_name
+from accelshim.devices.limits import TAKE_HOST_INDICES, is_arithmetic, is_random, op_name
 from accelshim.testing.emulated.emulation import Emulation
 from accelshim.testing.emulated.memory import CPU, as_device, as_host, on_cpu_kernel, point_at
 
 aten = torch.ops.aten
 
-_TAKE_HOST_INDICES = frozenset({"index", "index_put", "_index_put_impl", "_unsafe_index"})
 # The host needs these results, or their sizes, before it can go on.
 _DATA_DEPENDENT = frozenset(
     {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount"}
@@ -144,7 +143,7 @@ class _Kernel:
 
     @functools.cached_property
     def _strict_tensor_slots(self) -> list[int]:
-        """A number that torch wrapped as a tensor reaches Python unwrapped, and few operators take it back so."""
+        """Tensor arguments that may arrive as Python numbers, and must be wrapped again for the CPU's kernel."""
         if private.takes_numbers_as_tensors(self.op.overloadpacket.__name__):
             return []
         return [index for index, formal in enumerate(self.schema.arguments) if str(formal.type) == "Tensor"]
@@ -155,7 +154,7 @@ class _Kernel:
 
     def _check_placement(self, args: tuple[Any, ...], on_host: list[torch.Tensor]) -> None:
         """As on CUDA: of the host's tensors, only 0-d ones and indices may join in."""
-        indices = args[1] if self.name in _TAKE_HOST_INDICES else ()
+        indices = args[1] if self.name in TAKE_HOST_INDICES else ()
         for tensor in on_host:
             written = self.schema.is_mutable and tensor is args[0]
             if (tensor.dim() or written) and not any(tensor is index for index in indices):
@@ -174,5 +173,5 @@ class _Kernel:
             emulation.refuse("rng", op)
         if self.name in _DATA_DEPENDENT or (op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
             emulation.sync("value read" if self.name in ("_local_scalar_dense", "equal") else "size read", op)
-        elif self.name in _TAKE_HOST_INDICES and any(map(_is_device_mask, args[1])):
+        elif self.name in TAKE_HOST_INDICES and any(map(_is_device_mask, args[1])):
             emulation.sync("size read", op)

@@ -1,4 +1,4 @@
-"""Tensors that are labelled with the emulated device and point at CPU memory, and the way between the two."""
+"""Tensors that are labelled with the emulated device and point at CPU memory, and conversions to and from CPU tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def on_cpu_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run the CPU's kernel on tensors as they are labelled. Only for operators that touch no element."""
+    """Run the CPU's kernel on device tensors. Only for operators that touch metadata alone."""
     return op.redispatch(_cpu_keys(), *args, **kwargs)
 
 
@@ -39,8 +39,8 @@ def as_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def point_at(tensor: torch.Tensor, host: torch.Tensor, device: torch.device) -> torch.Tensor:
     storage = _labelled(host.untyped_storage(), device)
-    place = (host.storage_offset(), host.shape, host.stride())
-    return on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset, tensor, storage, *place)
+    layout = (host.storage_offset(), host.shape, host.stride())
+    return on_cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset, tensor, storage, *layout)
 
 
 def _labelled(memory: torch.UntypedStorage, device: torch.device) -> torch.UntypedStorage:
