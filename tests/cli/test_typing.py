@@ -2,13 +2,14 @@
 
 import argparse
 import importlib
+import io
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import COMMANDS, settings
+from accelshim.cli import COMMANDS, main, settings
 
 
 def test_a_quoted_tilde_is_the_home_folder(accelshim, tmp_path, monkeypatch):
@@ -71,3 +72,9 @@ def test_a_number_that_is_not_one_is_refused(text, default, annotation):
 def test_a_decimal_comma_gets_a_message(accelshim):
     result = accelshim("run", "tiny:flux", "--set", "guidance_scale=3,5")
     assert result.status == 2 and "no comma, such as 3.5" in result.err
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["cache", "verify", "--cache-dir", str(tmp_path / "café")]) == 0
+    assert rb"caf\xe9" in terminal.buffer.getvalue()
