@@ -1,4 +1,4 @@
-"""Tensors that are labelled with the emulated device and point at CPU memory, and conversions to and from CPU tensors."""
+"""Device tensors that point at CPU memory, and conversions to and from CPU tensors."""
 
 from __future__ import annotations
 
