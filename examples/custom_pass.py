@@ -22,7 +22,7 @@ pipe = enable_accel(
     passes_before=[drop_division_by_one],
     decompositions={aten.silu.default: lambda x: x * torch.sigmoid(x)},
     leave_on_aten=[aten.gelu.default],
-    disable=["mul_add"],
+    disable=["native_siblings"],
 )
 pipe(**tiny_inputs("pixart-sigma"))
 print(accel_report(pipe))
