@@ -5,10 +5,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 
-from accelshim import AccelError, AccelWarning, enable_accel, export
+from accelshim import AccelError, AccelWarning, StrictError, enable_accel, export
 from accelshim.cli import main
 from accelshim.compiler.program import serialize, verify
 from accelshim.store.package import Package
@@ -149,3 +150,17 @@ def test_format_1_still_opens_whole(cache_with_kernels):
     reasons = [note["reason"] for note in report(twins.ours)["notes"] if "traced again" in note["reason"]]
     assert all("version" in reason for reason in reasons)
     assert reasons or report(twins.ours)["traces"] == 0, torch.__version__
+
+
+@pytest.mark.parametrize("changes", [{"attention_head_dim": 4}, {"activation_fn": "geglu"}], ids=str)
+def test_a_package_of_another_model(package, changes):
+    with pytest.raises(StrictError, match="exported from another model"):
+        enable_accel(pixart(**changes), package=package, strict=True)
+    with pytest.warns(AccelWarning, match="exported from another model"):
+        model = enable_accel(pixart(**changes), package=package)
+    assert report(model)["notes"][0]["where"] == "package"
+
+
+def test_another_depth_or_a_lora_is_no_other_model(package):
+    model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["to_q"]), pixart(num_layers=3))
+    assert report(enable_accel(model, package=package, strict=True))["notes"] == []

@@ -56,6 +56,15 @@ def hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def structure(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
+    """The live tables of the module's children and hooks."""
+    return module._modules, module._forward_pre_hooks, module._forward_hooks
+
+
+def own_weights(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
 def hook_kinds(module: torch.nn.Module) -> tuple[Any, ...]:
     """How each hook is called. The tables' keys would say so too, but they differ at each registration."""
     tables = module._forward_hooks_with_kwargs, module._forward_hooks_always_called
@@ -65,6 +74,13 @@ def hook_kinds(module: torch.nn.Module) -> tuple[Any, ...]:
 
 def has_global_hooks() -> bool:
     return bool(_module._global_forward_hooks or _module._global_forward_pre_hooks)
+
+
+def observers() -> int:
+    """The number of this thread's modes and function transforms, and of the global module hooks."""
+    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    transforms = torch._C._are_functorch_transforms_active() + torch._C._is_tracing()
+    return modes + transforms + len(_module._global_forward_hooks) + len(_module._global_forward_pre_hooks)
 
 
 def call_with_hooks(

@@ -55,7 +55,10 @@ def subjects() -> tuple[Subject, ...]:
 
 
 def subject_of(obj: Any) -> Subject | None:
-    return next((subject for subject in _subjects if subject.obj is obj), None)
+    for subject in _subjects:
+        if subject.ref() is obj:
+            return subject
+    return None
 
 
 def apply_all(adapters: Iterable[Adapter], subject: Subject) -> None:

@@ -18,14 +18,14 @@ import torch
 
 from accelshim.adapters import interception
 from accelshim.adapters.base import Adapter, Subject, Undo, subject_of
-from accelshim.adapters.components import Kind, components, find_kind, kind_of
+from accelshim.adapters.components import Kind, components, find_kind, inner_models, kind_of
 from accelshim.adapters.diffusion.buckets import Bucketing
 from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
 from accelshim.compiler.backend import Compiler
 from accelshim.dispatch.intercept import compiled_by_user, intercept
+from accelshim.dispatch.model import compile_regions
 from accelshim.dispatch.model_state import ModelState
-from accelshim.dispatch.partition import compile_regions
 
 # Starts compiling a model. Its undo must hold neither the model nor `ModelState` strongly: either could keep the other.
 Installer = Callable[[torch.nn.Module, str, ModelState], Undo]
@@ -96,8 +96,16 @@ def ledgers(obj: Any) -> list[Ledger]:
 
 def not_compiled(obj: Any) -> list[str]:
     """The names of a pipeline's components of which nothing is compiled."""
-    compiled = {where.partition(".")[0] for where, _ in _models(obj).values()}
-    return [name for name in components(obj) if name and name not in compiled]
+    compiled = set(_models(obj))
+    return [
+        name for name, part in components(obj).items() if name and not any(map(compiled.__contains__, part.modules()))
+    ]
+
+
+def main_models(obj: Any) -> list[torch.nn.Module]:
+    """The models that would be compiled, without the image decoders if there are others."""
+    found = _models(obj)
+    return [model for model, (where, _) in found.items() if not where.endswith(".decoder")] or list(found)
 
 
 def models(obj: Any) -> list[ModelState]:
@@ -114,8 +122,11 @@ def _models(
 ) -> dict[torch.nn.Module, tuple[str, Installer]]:
     """Denoisers, conditioning models and image decoders; and a transformers model, unless it only serves a pipeline."""
     found: dict[torch.nn.Module, tuple[str, Installer]] = {}
-    for name, module in components(obj).items():
+    parts = (inner_models(module, name) or {name: module} for name, module in components(obj).items())
+    for name, module in (pair for part in parts for pair in part.items()):
         where, kind = name or type(module).__name__, find_kind(module)
+        if kind is not None and kind_of(obj) is Kind.HOLDER:
+            where = f"{type(obj).__name__}.{name}"
         if compiled_by_user(module):
             note(where, "left alone: it has been through torch.compile")
         elif kind is Kind.TRANSFORMERS_MODEL and kind_of(obj) is not Kind.DIFFUSERS_PIPELINE:

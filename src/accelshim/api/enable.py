@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
 from typing import Any, TypeVar
 
 import torch
 
-from accelshim.adapters import compiled
+from accelshim.adapters import compiled, package_fit
 from accelshim.adapters.base import Subject, apply_all, subject_of
 from accelshim.adapters.components import execution_device, kind_of, move
 from accelshim.adapters.repairs import DEVICE_ADAPTERS
 from accelshim.adapters.repairs.attention import select_kernel
-from accelshim.base.errors import AccelError, OptionError
+from accelshim.base.errors import AccelError, AccelWarning, OptionError, StrictError
 from accelshim.base.ledger import LOG, Ledger
 from accelshim.base.options import Options
 from accelshim.base.report import Report
@@ -41,6 +42,8 @@ def enable_accel(
 ) -> T:
     """Make a diffusers or transformers pipeline or model run right and fast on its device, and return it.
 
+    It may also be a module that holds such models, as a `PeftModel` does.
+
     Nothing is compiled until it is called. Enabling it again replaces the options. If this raises, the object is as it
     was. docs/reference.md lists the other options.
 
@@ -61,7 +64,14 @@ def enable_accel(
     place = origin if device is None else resolve_device(device)
     select_kernel(settings.attention, place)
     ledger = Ledger()
-    chosen = Compiler(settings, ledger).check(place)
+    compiler = Compiler(settings, ledger)
+    chosen = compiler.check(place)
+    if chosen and compiler.package and not package_fit.fits(compiler.package, compiled.main_models(obj)):
+        misfit = f"{settings.package} was exported from another model than this {type(obj).__name__}"
+        if settings.strict:
+            raise StrictError(f"The package {misfit}. Export one from this model, or leave package= out.")
+        ledger.note("package", f"it does not serve this model: {misfit}")
+        warnings.warn(f"The package {misfit}, so the model is compiled anew.", AccelWarning, stacklevel=2)
     with _lock:
         before = subject_of(obj)
         try:

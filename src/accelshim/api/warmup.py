@@ -66,7 +66,7 @@ def _call(obj: Any, given: dict[str, Any]) -> tuple[Callable[..., Any], dict[str
     if kind_of(obj) is Kind.DIFFUSERS_PIPELINE:
         return obj, {**_pipeline_defaults(obj, given), **given}
     model = obj.model if kind_of(obj) is Kind.TRANSFORMERS_PIPELINE else obj
-    if not hasattr(model, "generate") or not model.can_generate():
+    if not hasattr(model, "can_generate") or not model.can_generate():
         return model, given
     if "prompt_length" in given:
         ids = torch.ones(given.pop("batch_size", 1), given.pop("prompt_length"), dtype=torch.long, device=model.device)

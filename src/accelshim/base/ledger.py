@@ -61,14 +61,24 @@ class Ledger:
 
     def eager(self, where: str, reason: str, fallback: bool = False) -> None:
         """Count a call that ran eager, as a fallback or on purpose."""
-        if self._is_new(self.ran_eager, (where, reason), "eager_calls"):
-            (self.fallback if fallback else self.note)(where, reason)
-
-    def _is_new(self, reasons: Reasons, key: tuple[str, str], total: str | None = None) -> bool:
         with self._lock:
-            if total:
-                self.totals[total] += 1
-            count = reasons[key] = reasons.get(key, 0) + 1
+            self.totals["eager_calls"] += 1
+            if (where, reason) in self.ran_eager:
+                self.ran_eager[where, reason] += 1
+                return
+        self._is_new(self.ran_eager, (where, reason))
+        (self.fallback if fallback else self.note)(where, reason)
+
+    def eager_model_call(self, regions: int, flops: int) -> None:
+        """Count a model call in which everything ran eager, for reasons that are on record."""
+        with self._lock:
+            self.totals["model_calls"] += 1
+            self.totals["eager_calls"] += regions
+            self.flops["eager"] += flops
+
+    def _is_new(self, reasons: Reasons, key: tuple[str, str]) -> bool:
+        with self._lock:
+            count = reasons[key] = reasons[key] + 1
             if len(reasons) > _MOST_REASONS:
                 del reasons[next(iter(reasons))]
         return count == 1

@@ -1,4 +1,4 @@
-"""Standing between a module and its callers without changing the module.
+"""Intercepting a module's calls without changing the module.
 
 `nn.Module.__call__` prefers the instance's `_compiled_call_impl`, and leaves that attribute out of copies and pickles.
 So the class, `forward`, the hooks and the state dict all stay as they were, and a copy is a plain module.
@@ -14,10 +14,13 @@ from typing import Any, TypeVar
 import torch
 
 from accelshim._torch_private import modules as private
+from accelshim.base.thread_state import PerThread
 
 T = TypeVar("T")
-# Called as handler(proceed, module, args, kwargs); proceed(*args, **kwargs) makes the call that it stands before.
+# Called as handler(proceed, module, args, kwargs); proceed(*args, **kwargs) makes the call that was intercepted.
 Handler = Callable[[Callable[..., Any], torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+BYPASS = PerThread(False)  # no handler runs
 
 
 class _Interceptor:
@@ -30,10 +33,11 @@ class _Interceptor:
         module = self.module()
         assert module is not None
         proceed = self.previous or private.plain_call(module)
-        if not torch.compiler.is_dynamo_compiling():
-            for handler in self.handlers:
-                proceed = functools.partial(_handle, handler, proceed, module)
-        return proceed(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or BYPASS.value or not (handlers := self.handlers):
+            return proceed(*args, **kwargs)
+        for handler in handlers[:-1]:
+            proceed = functools.partial(_handle, handler, proceed, module)
+        return handlers[-1](proceed, module, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for the classes that copy their `__dict__` themselves, as parametrized modules do

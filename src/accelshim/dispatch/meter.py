@@ -33,7 +33,7 @@ class Meter(TorchFunctionMode):
 
 
 class _Reading(NamedTuple):
-    eager_regions: int
+    route: object
     compiled: int
     eager: int
 
@@ -43,7 +43,7 @@ class Readings:
 
     def __init__(self) -> None:
         self._by_size: dict[int, _Reading] = {}
-        self._valid: set[int] = set()  # the sizes whose latest call ran the same regions eager as their reading
+        self._valid: set[int] = set()  # the sizes whose latest call took the route of their reading
         self._credit = _FIRST_READINGS * _CALLS_PER_READING
 
     def meter_for(self, size: int) -> Meter | None:
@@ -55,19 +55,19 @@ class Readings:
         self._credit -= _CALLS_PER_READING
         return Meter()
 
-    def eager_flops(self, size: int, meter: Meter | None, eager_regions: int, compiled: int) -> int:
-        """For a call that has ended, having run `eager_regions` regions eager and `compiled` operations compiled."""
+    def eager_flops(self, size: int, meter: Meter | None, route: object, compiled: int) -> int:
+        """For a call that has ended, with `compiled` operations compiled. `route` changes with what runs eager."""
         if meter is not None:
             if len(self._by_size) >= _MOST_READINGS:
                 self._by_size, self._valid = {}, set()
-            self._by_size = {**self._by_size, size: _Reading(eager_regions, compiled, meter.eager)}
+            self._by_size = {**self._by_size, size: _Reading(route, compiled, meter.eager)}
             self._valid.add(size)
             return meter.eager
         if not (readings := self._by_size):
             return 0
         nearest = size if size in readings else min(readings, key=lambda known: abs(known - size))
         reading, scale = readings[nearest], (size or 1) / (nearest or 1)
-        if reading.eager_regions == eager_regions:
+        if reading.route == route:
             return int(reading.eager * scale)
         self._valid.discard(size)
         return max(0, int((reading.compiled + reading.eager) * scale) - compiled)  # the sum is the same either way

@@ -11,14 +11,16 @@ from accelshim.base.progress import Progress
 from accelshim.base.thread_state import PerThread
 from accelshim.compiler.backend import strict_error
 from accelshim.compiler.build_queue import WARMING_UP, BuildQueue
+from accelshim.dispatch.meter import Readings
 from accelshim.dispatch.model_state import ModelState
 
 
 class ModelCall:
     """`args` and `kwargs` are the model's own, in whose terms a new trace is explained."""
 
-    compiled_flops = 0
-    eager_regions = 0
+    compiled_regions = eager_regions = compiled_flops = eager_flops = 0
+    unusual = False  # it called another enabled model, or a region ran eager for a reason that may not last
+    thorough = False  # its regions search for a trace even if they have just failed
     refused: tuple[tuple[str, str], ...] = ()  # the fallbacks, in strict mode
 
     def __init__(self, state: ModelState, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -31,18 +33,26 @@ ALL_EAGER = PerThread(False)  # every region runs its own code, and records noth
 
 
 def as_model_call(
-    state: ModelState, run: Callable[[], Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] = {}
+    state: ModelState,
+    run: Callable[[], Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] = {},
+    readings: Readings | None = None,
 ) -> Any:
     """Count `run` as one call of the model, show the progress of its compiles, and raise once for all its fallbacks.
 
     `args` and `kwargs` are what the model is given. Inside another call of the same model, this only calls `run`.
+    An inner model that is called by itself brings its own `readings`.
     """
-    if (outer := MODEL_CALL.value) is not None and outer.state is state:
-        return run()
+    if (outer := MODEL_CALL.value) is not None:
+        if outer.state is state:
+            return run()
+        outer.unusual = True
     ledger, call, size = state.compiler.ledger, ModelCall(state, args, kwargs), _size(args, kwargs)
     if ALL_EAGER.value:
         call.eager_regions = -1  # unlike any call whose regions decide for themselves
-    meter = state.readings.meter_for(size)
+    readings = readings or state.readings
+    meter = readings.meter_for(size)
     with Progress():
         MODEL_CALL.value = call
         try:
@@ -59,7 +69,9 @@ def as_model_call(
                 call.compiled_flops += sum(flops.values())
     if call.refused:
         raise strict_error(call.refused)
-    eager = state.readings.eager_flops(size, meter, call.eager_regions, call.compiled_flops)
+    eager = call.eager_flops = readings.eager_flops(
+        size, meter, (call.eager_regions, state.dropped), call.compiled_flops
+    )
     ledger.add("model_calls", 1, {"eager": eager} if eager else None)
     return result
 

@@ -17,3 +17,4 @@ class ModelState:
         self.traces = Traces(compiler)
         self.failures = Failures()
         self.readings = Readings()
+        self.dropped = 0  # regions that were found not to be worth intercepting

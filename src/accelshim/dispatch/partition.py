@@ -17,11 +17,11 @@ from torch import nn
 
 from accelshim._torch_private import modules as private
 from accelshim.dispatch.intercept import compiled_by_user, handler_of, intercept
-from accelshim.dispatch.model_call import ALL_EAGER, as_model_call
 from accelshim.dispatch.model_state import ModelState
-from accelshim.dispatch.region import Region
+from accelshim.dispatch.region import TRIAL_CALLS, Region
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+_FEW_WEIGHTS = 2**18
 _lock = threading.RLock()  # for changing the regions of any tree
 
 
@@ -31,15 +31,23 @@ class Partition:
     def __init__(self, where: str, state: ModelState) -> None:
         self.where = where
         self.state = state
+        self._pruned_at: int | None = None  # `Failures.changes`, when regions were last dropped
+        self._has_parts = False
         self._glue: list[tuple[weakref.ref[nn.Module], list[Any]]] = []
         self._regions: weakref.WeakKeyDictionary[nn.Module, tuple[Callable[[], None], Partition]] = (
             weakref.WeakKeyDictionary()
         )
 
     def update(self, root: nn.Module) -> bool:
-        """Make the regions those of `root` as it is now. Returns whether there are any."""
-        if self._glue and all((glue := ref()) is not None and _children(glue) == known for ref, known in self._glue):
-            return bool(self._regions)
+        """Make the regions those of `root` as it is now. Returns whether anything had changed."""
+        if self._pruned_at is not None and self._pruned_at != self.state.failures.changes:
+            self._glue, self._pruned_at = [], None
+        for ref, known in self._glue:
+            if (glue := ref()) is None or _children(glue) != known:
+                break
+        else:
+            if self._glue:
+                return False
         with _lock:
             found: list[tuple[weakref.ref[nn.Module], list[Any]]] = []
             wanted = dict(self._walk(root, self.where, found))
@@ -48,16 +56,50 @@ class Partition:
             for module, where in wanted.items():
                 if module not in self._regions:
                     parts = Partition(where, self.state)
-                    undo = intercept(module, Region(where, self.state, parts.update), innermost=True)
+                    undo = intercept(module, Region(where, self.state, parts.split), innermost=True)
                     self._regions[module] = undo, parts
-            self._glue = found
-        return bool(self._regions)
+            self._glue, self._has_parts = found, bool(wanted)
+        return True
+
+    def split(self, root: nn.Module) -> bool:
+        """For a region that has failed: make regions of its parts, and return whether it has any."""
+        if not self.update(root):
+            self.prune(of_failed_region=True)
+        return self._has_parts
+
+    def prune(self, of_failed_region: bool) -> None:
+        """Stop intercepting the regions that gain nothing, until a region of the model fails anew or recovers.
+
+        Small regions pay for themselves only beside compiled blocks. A failed part need not be watched, since the
+        region around it notices any change in it.
+        """
+        if self.state.compiler.options.strict:
+            return
+        with _lock:
+            for module, (_, parts) in list(self._regions.items()):
+                if (region := handler_of(module, Region)) is None:
+                    continue
+                if region.failure is not None and of_failed_region:
+                    parts.prune(of_failed_region)
+                    useless = not parts._regions
+                else:
+                    in_stack = not of_failed_region and region.where[-1].isdecimal()
+                    tried = region.small_calls >= (TRIAL_CALLS if private.children(module) else 1)
+                    if useless := tried and not in_stack and not region.failure and _has_few_weights(module):
+                        region.ledger.note(region.where, "left eager: beside eager code, it is too small to gain")
+                if useless:
+                    self._drop(module)
+                    self._pruned_at = self.state.failures.changes
+                    self.state.dropped += 1
+
+    def has_failed_region(self) -> bool:
+        return any(getattr(handler_of(module, Region), "failure", None) for module in list(self._regions))
 
     def remove(self) -> None:
         with _lock:
             for module in list(self._regions):
                 self._drop(module)
-            self._glue = []
+            self._glue, self._pruned_at = [], None
 
     def _drop(self, module: nn.Module) -> None:
         undo, parts = self._regions.pop(module)
@@ -76,33 +118,6 @@ class Partition:
                 yield child, path
 
 
-class Model:
-    """Intercepts the calls of a whole model: keeps its partition current, and makes each call a `ModelCall`."""
-
-    def __init__(self, where: str, state: ModelState) -> None:
-        self.state = state
-        self.partition = Partition(where, state)
-
-    def __call__(self, proceed: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not ALL_EAGER.value:
-            self.partition.update(module)
-        return as_model_call(self.state, lambda: proceed(*args, **kwargs), args, kwargs)
-
-
-def compile_regions(root: nn.Module, where: str, state: ModelState) -> Callable[[], None]:
-    """Compile the regions of `root` as they are called. Only `root` keeps what this makes alive; the undo does not."""
-    model = Model(where, state)
-    model.partition.update(root)
-    release, partition = intercept(root, model, innermost=True), weakref.ref(model.partition)
-
-    def undo() -> None:
-        if (alive := partition()) is not None:
-            alive.remove()
-        release()
-
-    return undo
-
-
 def split_block(block: nn.Module) -> bool:
     """Make the parts of one of a model's regions into regions. Returns whether it has any.
 
@@ -119,6 +134,14 @@ def _children(module: nn.Module) -> list[Any]:
 
 def _has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
+
+
+def is_inner_model(module: nn.Module) -> bool:
+    return not isinstance(module, _LISTS) and not compiled_by_user(module) and any(map(_is_stack, module.modules()))
+
+
+def _has_few_weights(module: nn.Module) -> bool:
+    return sum(weight.numel() for weight in module.parameters()) < _FEW_WEIGHTS
 
 
 def _is_block(module: nn.Module) -> bool:

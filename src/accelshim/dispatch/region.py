@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,10 +17,20 @@ from accelshim.compiler.capture import dynamo
 from accelshim.compiler.executor import Loaded
 from accelshim.dispatch import observe, torch_state
 from accelshim.dispatch.dispatcher import Call, Dispatcher, Match, refuse_overlap
+from accelshim.dispatch.failures import KnownFailureError, Streak
 from accelshim.dispatch.model_call import ALL_EAGER, MODEL_CALL, run_eager
 from accelshim.dispatch.model_state import ModelState
 
 _WRAPPED = "a forward in it is wrapped, as by offloading or a step cache, so its parts compile instead"
+TRIAL_CALLS = 8  # that a small region of several layers runs compiled, before it may be dropped
+_SMALL_CALL = 2**24  # operations; below this, checking the guards can cost more than our kernels gain
+
+
+class _Failure(NamedTuple):
+    reason: str
+    has_parts: bool
+    is_fallback: bool  # or else it is eager on purpose
+    streak: Streak
 
 
 class Region:
@@ -38,19 +49,39 @@ class Region:
         self.where = where
         self.state = state
         self.ledger = state.compiler.ledger
-        self._dispatcher = Dispatcher(where, state, varying)
         self.split = split
+        self.failure: _Failure | None = None  # of the latest call
+        self.small_calls = 0  # in a row, that ran compiled
+        self._dispatcher = Dispatcher(where, state, varying)
+        self._trained: Callable[[], torch.Tensor | None] = lambda: None  # a weight that has needed gradients
 
     def __call__(self, proceed: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        """Stands in for a call of the module; see `intercept`."""
+        """The handler for the module's calls; see `intercept`."""
         if ALL_EAGER.value:
             return proceed(*args, **kwargs)
+        if (failure := self.failure) is not None and self._fails_again(failure, module, args, kwargs):
+            return proceed(*args, **kwargs)
+        if torch.is_grad_enabled() and self._needs_gradients(module, args, kwargs):
+            return run_eager(self.state, self.where, torch_state.NEEDS_GRADIENTS, lambda: proceed(*args, **kwargs))
         if reason := torch_state.why_eager(module, args, kwargs):
             return run_eager(self.state, self.where, reason, lambda: proceed(*args, **kwargs))
-        return private.call_with_hooks(module, self.forward, args, kwargs)
+        return private.call_with_hooks(module, self._search_and_run, args, kwargs)
 
     def forward(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`module.forward(*args, **kwargs)`, compiled. The caller has asked `torch_state.why_eager`."""
+        if (failure := self.failure) is not None and self._fails_again(failure, module, args, kwargs):
+            return _with_parts(failure.has_parts, module, args, kwargs)
+        return self._search_and_run(module, args, kwargs)
+
+    def _needs_gradients(self, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
+        """Whether it plainly does. This spares `why_eager` going through the weights, which is slow."""
+        if torch_state.need_gradients((self._trained(), *args, *kwargs.values())):
+            return True
+        if (weight := next((weight for weight in module.parameters() if weight.requires_grad), None)) is not None:
+            self._trained = weakref.ref(weight)
+        return weight is not None
+
+    def _search_and_run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, match, outer = Call(module, args, kwargs), None, MODEL_CALL.value
         try:
             with torch_state.outside_our_modes():
@@ -59,12 +90,16 @@ class Region:
                 loaded = match.compiled.loaded(match.inputs, self.where, outer.queue if outer else None)
         except CompileError as error:
             reason, lasting = str(error), match is None and not isinstance(error, ForbiddenError)
+            known = isinstance(error, KnownFailureError)
         else:
+            if self.failure is not None:
+                self.failure = None
+                self.state.failures.changes += 1
             if torch.is_grad_enabled() and torch_state.need_gradients(match.inputs):
                 reason = torch_state.NEEDS_GRADIENTS
                 return run_eager(self.state, self.where, reason, lambda: module.forward(*args, **kwargs))
             return self._compiled(call, match, loaded)
-        return self._fall_back(call, reason, lasting)
+        return self._fall_back(call, reason, lasting, known)
 
     def _compiled(self, call: Call, match: Match, loaded: Loaded) -> Any:
         if loaded.fallbacks:
@@ -82,29 +117,49 @@ class Region:
         else:
             result = run()
         self.ledger.add("compiled_calls", 1, loaded.flops)
+        flops = sum(loaded.flops.values())
+        self.small_calls = self.small_calls + 1 if flops < _SMALL_CALL else 0
         if (outer := MODEL_CALL.value) is not None:
-            outer.compiled_flops += sum(loaded.flops.values())
+            outer.compiled_regions += 1
+            outer.compiled_flops += flops
         return result
 
-    def _fall_back(self, call: Call, reason: str, lasting: bool) -> Any:
+    def _fall_back(self, call: Call, reason: str, lasting: bool, known: bool) -> Any:
+        """`lasting` is false where the next call may well compile, as when only this one's inputs overlap."""
         has_parts = lasting and self.split is not None and self.split(call.module)
         # If the input is at fault, this raises the user's own error, and nothing is held against the module.
-        with ALL_EAGER.set_to(ALL_EAGER.value and not has_parts):
-            result = call.module.forward(*call.args, **call.kwargs)
-        if lasting:
+        result = _with_parts(has_parts, *call)
+        wrapped = has_parts and any("forward" in vars(part) for part in call.module.modules())
+        said = _WRAPPED if wrapped else reason + "; its parts compile instead, where they can" * has_parts
+        failure = _Failure(said, has_parts, not wrapped, self.failure.streak if self.failure and known else Streak())
+        strict, first = self.state.compiler.options.strict, not self.ledger.fallbacks
+        self.failure = failure if lasting and (wrapped or not strict) else None
+        if lasting and not known:
             self.state.failures.remember(*call, reason)
+        if lasting:
+            failure.streak.failed(*call)
+        elif (outer := MODEL_CALL.value) is not None:
+            outer.unusual = True
+        self._count(failure)
+        if failure.is_fallback:
+            self._record([(self.where, said)])
+            if first and not strict:
+                message = f"accelshim did not compile {self.where}: {reason}. accel_report lists any others."
+                warnings.warn(message, AccelWarning, stacklevel=2)
+        return result
+
+    def _fails_again(self, failure: _Failure, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
+        outer = MODEL_CALL.value
+        if skips := (outer is None or not outer.thorough) and failure.streak.skips(args, kwargs):
+            self._count(failure)
+            if failure.streak.calls == TRIAL_CALLS and self.split is not None:
+                self.split(module)  # which now drops the parts that have proved too small
+        return skips
+
+    def _count(self, failure: _Failure) -> None:
+        self.ledger.eager(self.where, failure.reason, failure.is_fallback)
         if (outer := MODEL_CALL.value) is not None:
             outer.eager_regions += 1
-        if has_parts and any("forward" in vars(part) for part in call.module.modules()):
-            self.ledger.eager(self.where, _WRAPPED)
-            return result
-        first, said = not self.ledger.fallbacks, reason + "; its parts compile instead" * has_parts
-        self.ledger.eager(self.where, said, fallback=True)
-        self._record([(self.where, said)])
-        if first and not self.state.compiler.options.strict:
-            message = f"accelshim did not compile {self.where}: {reason}. accel_report lists any others."
-            warnings.warn(message, AccelWarning, stacklevel=2)
-        return result
 
     def _record(self, fallbacks: Sequence[tuple[str, str]]) -> None:
         for where, reason in fallbacks:
@@ -113,6 +168,12 @@ class Region:
             if (outer := MODEL_CALL.value) is None:
                 raise strict_error(fallbacks)
             outer.refused += tuple(fallbacks)  # the model's call raises, with those of all its regions
+
+
+def _with_parts(has_parts: bool, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    """The module's own code. The regions among its parts compile, even if the caller has switched the others off."""
+    with ALL_EAGER.set_to(ALL_EAGER.value and not has_parts):
+        return module.forward(*args, **kwargs)
 
 
 def _eager(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,9 +25,9 @@ from accelshim.adapters.generate.generator import Generator
 from accelshim.base.thread_state import PerThread
 from accelshim.dispatch.dispatcher import modules_unchanged
 from accelshim.dispatch.intercept import handler_of, intercept
+from accelshim.dispatch.model import compile_regions
 from accelshim.dispatch.model_call import as_model_call
 from accelshim.dispatch.model_state import ModelState
-from accelshim.dispatch.partition import compile_regions
 from accelshim.dispatch.region import ALL_EAGER
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)

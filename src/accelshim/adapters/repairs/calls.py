@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accelshim.adapters.base import Adapter, Subject, Undo, subjects
-from accelshim.adapters.components import Kind, components, execution_device, find_kind
+from accelshim.adapters.base import Adapter, Subject, Undo, subject_of, subjects
+from accelshim.adapters.components import Kind, components, execution_device, find_kind, offload_device, placement
 from accelshim.adapters.interception import Around, intercept
 from accelshim.adapters.repairs.eager_mode import EagerRepairs
 from accelshim.base.errors import AccelError
 from accelshim.base.thread_state import PerThread
-from accelshim.devices import Device, get_device
+from accelshim.devices import Device, attention, get_device
+from accelshim.devices.registry import record_for
 from accelshim.devices.repair_mode import RepairMode, outside_modes
 
 _RUNS = ("__call__", "encode_prompt", "encode", "decode", "generate")
@@ -95,12 +96,17 @@ class _Repairs:
         self.repairs: tuple[Repair, ...] = ()
         self.members: weakref.WeakSet[Any] = weakref.WeakSet()
         self.undos: list[Undo] = []
+        self.idle_on: tuple[Any, ...] = ()  # what a bare model last needed no repair with; see `_run`
 
     def watch(self) -> None:
         """Take in the object and the components that it has now."""
         obj = self.subject.obj
         for member in (obj, *components(obj).values()):
-            if member not in self.members and (kind := find_kind(member)) is not None:
+            if member in self.members:
+                continue
+            # A holder's class is wrapped too, unless it is one of torch's, of which every model has instances.
+            kind, is_holder = find_kind(member), member is obj and not type(obj).__module__.startswith("torch.")
+            if kind is not None or is_holder:
                 self.members.add(member)
                 expected = ("__call__",) if kind is Kind.TRANSFORMERS_PIPELINE else ("__call__", "to")
                 for name in (*_RUNS, *_MOVES):
@@ -124,7 +130,7 @@ _lock = threading.RLock()
 def _add(subject: Subject, repair: Repair) -> Undo:
     with _lock:
         held = subject.kept(_Repairs)
-        held.repairs = (*held.repairs, repair)
+        held.repairs, held.idle_on = (*held.repairs, repair), ()
         held.watch()
     subject.ledger.adapter(repair.name, repair.skip(subject, get_device(execution_device(subject.obj))))
 
@@ -143,23 +149,30 @@ def _repairs_of(target: Any) -> _Repairs | None:
     """The repairs that a call of `target` starts; None if `target` is not ours, or the current call covers it."""
     if (call := _call.value) is not None and _holds(call.target, target):
         return None
-    owners = [subject.kept(_Repairs) for subject in reversed(subjects()) if _holds(subject.obj, target)]
-    return min(owners, key=lambda held: held.subject.obj is not target, default=None)
+    owner = subject_of(target) or next((each for each in reversed(subjects()) if _holds(each.obj, target)), None)
+    return owner and owner.kept(_Repairs)
 
 
 def _holds(obj: Any, target: Any) -> bool:
-    return obj is target or (obj is not None and any(part is target for part in components(obj).values()))
+    return obj is target or (obj is not None and id(target) in map(id, components(obj).values()))
 
 
 def _run(original: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (held := _repairs_of(target)) is None:
         return original(target, *args, **kwargs)
-    whole = held.subject.obj is target
+    whole, situation = held.subject.ref() is target, None
+    if whole and _call.value is None and isinstance(target, torch.nn.Module) and (where := placement(target)):
+        # A bare model has no parts to replace, so only a move, a new device record or a new kernel can matter.
+        situation = where, record_for(where[0].type), attention.registered()
+        if situation == held.idle_on:
+            return original(target, *args, **kwargs)
+    place = execution_device(target)
     with _lock:
         if whole and held.repairs:
             held.watch()
-    place = execution_device(target)
-    with _in_force(Call(held.subject, target, place, None), held.needed(place, record=whole)):
+    repairs = held.needed(place, record=whole)
+    held.idle_on = () if repairs or not situation or offload_device(target) else situation
+    with _in_force(Call(held.subject, target, place, None), repairs):
         return original(target, *args, **kwargs)
 
 
