@@ -34,7 +34,7 @@ warmup(model, prompt_length=length, max_new_tokens=2, max_cache_len=length + arg
 
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 start = time.perf_counter()
-output = model.generate(**inputs, cache_implementation="static", max_new_tokens=args.tokens, streamer=streamer)
+output = model.generate(**inputs, max_new_tokens=args.tokens, streamer=streamer)
 seconds, count = time.perf_counter() - start, output.shape[1] - length
 
 print(f"\n{count} tokens in {seconds:.2f} s: {count / seconds:.1f} tokens a second\n")

@@ -1,5 +1,6 @@
 """Tiny language models with random weights, and comparing an accelerated one with its eager twin."""
 
+import contextlib
 import copy
 
 import tokenizers
@@ -79,6 +80,28 @@ def assert_same(ours, theirs):
     assert ours.sequences.tolist() == theirs.sequences.tolist()
     for mine, reference in zip(ours.logits, theirs.logits, strict=True):
         assert (mine.cpu() - reference).norm() / reference.norm() < 1e-4
+
+
+def assert_same_cache(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(ours, transformers.EncoderDecoderCache):
+        assert ours.is_updated == theirs.is_updated
+        assert_same_cache(ours.cross_attention_cache, theirs.cross_attention_cache)
+        ours, theirs = ours.self_attention_cache, theirs.self_attention_cache
+    for mine, reference in zip(ours.layers, theirs.layers, strict=True):
+        assert type(mine) is type(reference) and vars(mine).keys() == vars(reference).keys()
+        assert int(mine.get_seq_length()) == int(reference.get_seq_length())
+        torch.testing.assert_close((mine.keys, mine.values), (reference.keys, reference.values), atol=1e-4, rtol=0)
+
+
+@contextlib.contextmanager
+def compiled(model):
+    """Asserts that the calls in this block ran compiled, and that no part of them ran eager."""
+    before = report(model)
+    yield
+    after = report(model)
+    assert after["eager_calls"] == before["eager_calls"] and not after["fallbacks"], after["notes"] + after["fallbacks"]
+    assert after["compiled_calls"] > before["compiled_calls"]
 
 
 def agree(model, twin, inputs, **settings):

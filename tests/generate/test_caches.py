@@ -4,15 +4,7 @@ import pytest
 import torch
 from transformers import StaticCache
 
-from tests.generate.models import agree, assert_same, generate, pair, prompt, report
-
-
-def assert_same_cache(ours, theirs):
-    assert type(ours) is type(theirs)
-    for mine, reference in zip(ours.layers, theirs.layers, strict=True):
-        assert type(mine) is type(reference) and vars(mine).keys() == vars(reference).keys()
-        assert int(mine.get_seq_length()) == int(reference.get_seq_length())
-        torch.testing.assert_close((mine.keys, mine.values), (reference.keys, reference.values), atol=1e-4, rtol=0)
+from tests.generate.models import agree, assert_same, assert_same_cache, generate, pair, prompt, report
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])

@@ -1,6 +1,7 @@
 """generate on the emulated devices, and on the stand-ins for the vendors' compilers. None of this is hardware."""
 
 import os
+from unittest import mock
 
 import torch
 from transformers import CompileConfig
@@ -59,10 +60,12 @@ def test_the_neuron_stand_in(device, tmp_path):
     agree(model, twin, prompt(9), compile_config=CompileConfig())
     assert report(model)["target"] == "neuron" and len(log.builds) == 2
 
-    generate(model, prompt(5), cache_implementation="static", output_hidden_states=True)
     off, _ = pair("llama", {"device": "neuron", "compile": False})
     assert_same(generate(off, prompt(5), cache_implementation="static"), generate(twin, prompt(5)))
-    assert len(log.builds) == 2  # transformers' own gate would have said yes to both
+    assert len(log.builds) == 2  # transformers' own gate would have said yes
+    with mock.patch.object(type(model), "get_compiled_call", return_value=model.__call__) as stock_compile:
+        generate(model, prompt(5), cache_implementation="static", output_hidden_states=True)
+    assert stock_compile.called  # where our gate declines, that gate decides
 
 
 @on("npu", alone=True)

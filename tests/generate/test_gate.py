@@ -20,16 +20,14 @@ STATIC = {"cache_implementation": "static"}
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({}, "the cache is dynamic"),
+        ({"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}}, "the cache is quantized"),
         ({"use_cache": False}, "use_cache is off"),
-        ({**STATIC, "num_beams": 3}, "beam search"),
         ({**STATIC, "disable_compile": True}, "disable_compile"),
         ({**STATIC, "output_hidden_states": True}, "output_hidden_states"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted generation"),
     ],
 )
 def test_what_stays_eager(settings, reason):
-    model, twin = pair("mistral")
+    model, twin = pair("llama")
     ours, theirs = (generate(m, prompt(9), **settings) for m in (model, twin))
     assert torch.equal(ours.sequences, theirs.sequences)
     assert torch.equal(torch.stack(ours.logits), torch.stack(theirs.logits))
@@ -48,15 +46,14 @@ def test_the_hooks_that_transformers_leaves_behind_change_nothing():
 @pytest.mark.parametrize(
     ("kind", "settings", "reason"),
     [
-        ("mamba", {"state_size": 4}, "linear_attention layers"),
-        ("bloom", {}, "masks of its own"),
-        ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}, "does not declare"),
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 8}, "another result"),
+        ("rwkv", {}, "its own kind of cache"),
     ],
 )
 def test_models_that_stay_eager(kind, settings, reason):
     model, twin = pair(kind, **settings)
     assert_same(*(generate(m, prompt(5), **STATIC) for m in (model, twin)))
-    assert reason in report(model)["notes"][0]["reason"]
+    assert any(reason in note["reason"] for note in report(model)["notes"])
 
 
 def test_the_environment_turns_it_off(monkeypatch):

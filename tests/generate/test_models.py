@@ -1,13 +1,15 @@
 """Each kind of model gives the tokens and the logits of an eager twin with a dynamic cache."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 from accelshim import enable_accel
-from tests.generate.models import agree, assert_same, generate, pair, prompt, report, tiny
+from tests.generate import architectures
+from tests.generate.models import agree, assert_same, compiled, generate, pair, prompt, report, tiny
 
 NAMED = ["llama", "qwen3", "phi3", "gpt2", "mistral", "gemma2"]
 OTHERS = ["falcon", "mixtral", "t5", "bart"]
@@ -56,14 +58,29 @@ def test_a_model_that_drops_its_cache_midway():
     assert_same(generate(model, prompt(11), cache_implementation="static"), generate(twin, prompt(11)))
 
 
-def test_a_plain_call_is_compiled_unless_it_fills_a_cache():
+def test_a_plain_call_is_compiled_with_a_cache_and_without():
     model, twin = pair("llama")
-    with torch.no_grad():
-        assert torch.equal(model(**prompt(9)).logits, twin(**prompt(9)).logits)
-        assert report(model)["compiled_calls"] == 0
-        assert "use_cache=False" in report(model)["notes"][0]["reason"]
-        torch.testing.assert_close(model(**prompt(9), use_cache=False).logits, twin(**prompt(9)).logits)
-    assert report(model)["compiled_calls"] > 0
+    for use_cache in (True, False):
+        with torch.no_grad(), compiled(model):
+            torch.testing.assert_close(model(**prompt(9), use_cache=use_cache).logits, twin(**prompt(9)).logits)
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "mamba2", "bloom", "gemma4_text", "gemma3", "moonshine"])
+def test_a_sample_of_the_architectures(kind):
+    assert architectures.verdict(kind, strict=True) == ("compiles", "")
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_a_package_of_the_first_release_needs_no_trace(kind, tmp_path):
+    """They were exported by 0d4de43 for the torch target, with prompt_length=9. Never make them again."""
+    package = Path(__file__).with_name(f"format-1-{kind}.accelshim")
+    model, twin = pair(kind, {"package": package, "cache_dir": tmp_path}, seed=2)
+    agree(model, twin, prompt(9))
+    assert report(model)["traces"] == 0, report(model)["notes"]
+    if kind == "llama":
+        for each in (model, twin):
+            each.model.layers[1].self_attn.scaling = 2.0
+        agree(model, twin, prompt(9))
 
 
 def test_speech_to_text():
@@ -78,7 +95,7 @@ def test_speech_to_text():
     agree(enable_accel(copy.deepcopy(twin), strict=True), twin, {"input_features": sound})
 
 
-def test_the_steps_after_an_image_are_compiled():
+def test_an_image_its_prompt_and_the_steps_after_it_are_compiled():
     vision = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4, "num_hidden_layers": 2}
     vision |= {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlavaConfig(vision_config=vision, text_config=tiny("llama").config, image_token_index=96)
@@ -87,4 +104,4 @@ def test_the_steps_after_an_image_are_compiled():
     model = enable_accel(copy.deepcopy(twin), strict=True)
     inputs = {"input_ids": torch.tensor([[5, 96, 96, 96, 96, 7]]), "pixel_values": torch.randn(1, 3, 8, 8)}
     assert_same(generate(model, inputs, cache_implementation="static"), generate(twin, inputs))
-    assert (report(model)["eager_calls"], report(model)["compiled_calls"]) == (1, 5)
+    assert (report(model)["eager_calls"], report(model)["compiled_calls"]) == (0, 2 + 2 + 5)

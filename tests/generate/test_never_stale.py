@@ -97,14 +97,16 @@ def test_a_hook_that_records_sees_what_the_twins_sees():
     torch.testing.assert_close(seen[model], seen[twin], atol=1e-4, rtol=0)
 
 
-def test_a_hook_that_records_inside_a_block_costs_that_block_alone():
+def test_a_hook_that_records_inside_a_block_costs_that_part_alone():
     model, twin = pair("llama", {"strict": False})
     seen = []
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: seen.append(output.shape[1]))
     with pytest.warns(AccelWarning, match="changes Python state"):
         assert_same(generate(model, prompt(9), cache_implementation="static"), generate(twin, prompt(9)))
     assert seen == [9, 1, 1, 1, 1, 1]
-    assert report(model)["compiled_calls"] == 6
+    seen = report(model)
+    assert seen["compiled_calls"] > 6  # the other block, and the parts of this one that have no hook
+    assert any("its parts compile instead" in entry["reason"] for entry in seen["fallbacks"])
 
 
 def test_threads_share_a_model_from_a_cold_start():

@@ -71,6 +71,10 @@ def test_the_encoder_takes_any_length():
         ours = agree(model, twin, prompt(length))
         assert ours.cache.cross_attention_cache.layers[0].keys.shape[2] == length
     assert report(model)["traces"] <= 6
+    before = report(model)["traces"]
+    for length in (206, 389):
+        agree(model, twin, prompt(length))
+    assert report(model)["traces"] == before
     agree(model, twin, {**prompt(9), "decoder_input_ids": torch.tensor([[1, 5, 6]])})
 
 

@@ -13,19 +13,23 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, EncoderDecoderCache
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils.output_capturing import _active_collector
 
 from accelshim._torch_private.modules import call_with_hooks, children, hooks
-from accelshim.adapters.generate.cache_layers import BlockCache, Layer, Pair, PassCache, WriteSlots, made_by
+from accelshim.adapters.compat.transformers import KVSharingDict, active_collector
+from accelshim.adapters.generate.cache import traced_layers as traced
+from accelshim.adapters.generate.cache.traced_layers import Pair, State
 from accelshim.adapters.stock import is_stock
 from accelshim.base.thread_state import PerThread
 from accelshim.dispatch.intercept import intercept
+from accelshim.dispatch.model_call import ALL_EAGER
 from accelshim.dispatch.model_state import ModelState
-from accelshim.dispatch.region import ALL_EAGER, Region
+from accelshim.dispatch.partition import split_block
+from accelshim.dispatch.region import Region
 
 _VARYING = (r"L\['(kw)?args'\]",)
+_LAYER_NUMBER = ("layer_idx", "layer_id")
 _STOCK = ("transformers.", "torch.", "peft.", "kernels.")  # transformers wraps some of its layers with the last
 
 
@@ -40,15 +44,15 @@ def by_blocks() -> Iterator[None]:
 
 
 class Survey(NamedTuple):
-    """What the modules of a model are like at the start of one `generate`."""
+    """What the modules of a model are like now."""
 
-    layers: list[int | None]  # the cache layer of each block; None if it has none, or several
+    layers: list[int]  # the cache layers that belong to one block each
     stock: bool  # only the libraries' code runs in it, hooks on the root aside
     hooked_outside: bool  # one of the user's hooks is on a block, or on a module outside the blocks
 
 
 class Blocks:
-    """The blocks of one model, kept in step with it. It holds none of them strongly."""
+    """The blocks of one model and its output head, kept in step with it. It holds none of them strongly."""
 
     def __init__(self, where: str, state: ModelState) -> None:
         self.where, self.state = where, state
@@ -57,36 +61,38 @@ class Blocks:
         )
         self._lock = threading.Lock()
 
-    def survey(self, model: torch.nn.Module) -> Survey:
-        layers, stock, hooked_outside = [], _is_stock(model), False
+    def survey(self, model: Any) -> Survey:
+        layers, stock, hooked_outside, head = [], _is_stock(model), False, model.get_output_embeddings()
         for module, where in _outside_blocks(model, self.where):
             stock = stock and _is_stock(module)
             hooked_outside |= _has_user_hooks(module)
             if isinstance(module, GradientCheckpointingLayer):
                 parts = list(_below(module))
                 stock = stock and all(_is_stock(part) and not _has_user_hooks(part) for part in parts)
-                numbers = {vars(part).get("layer_idx") for part in (module, *parts)} - {None}
-                layers.append(numbers.pop() if len(numbers) == 1 else None)
-                self._handler(module, where).layer = layers[-1]
+                numbers = {vars(part).get(name) for part in (module, *parts) for name in _LAYER_NUMBER} - {None}
+                self._handler(module, where, _Block).layer = number = numbers.pop() if len(numbers) == 1 else None
+                layers += [] if number is None else [number]
+            elif module is head:
+                self._handler(module, where, _Head)
         return Survey(layers, stock and not hooked_outside, hooked_outside)
 
     def remove(self) -> None:
         for _, undo in self._known.values():
             undo()
 
-    def _handler(self, module: torch.nn.Module, where: str) -> _Block:
+    def _handler(self, module: torch.nn.Module, where: str, kind: type[_Block]) -> _Block:
         with self._lock:
             if module not in self._known:
-                block = _Block(Region(where, self.state, varying=_VARYING))
-                self._known[module] = block, intercept(module, block)
+                handler = kind(where, self.state)
+                self._known[module] = handler, intercept(module, handler)
             return self._known[module][0]
 
 
 class _Block:
-    """Stands in for the calls of one block."""
+    """Stands in for the calls of one block. If it cannot be compiled, its parts are."""
 
-    def __init__(self, region: Region) -> None:
-        self.region = region
+    def __init__(self, where: str, state: ModelState) -> None:
+        self.region = Region(where, state, split=_split, varying=_VARYING)
         self.layer: int | None = None
 
     def __call__(self, proceed: Callable[..., Any], block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -96,39 +102,97 @@ class _Block:
         arguments = {**dict(enumerate(args)), **kwargs}
         key = next((key for key, value in arguments.items() if isinstance(value, Cache)), None)
         if key is None:
-            return self.region.forward(_BlockPass(block), (args, kwargs), {})[0]
+            return self.region.forward(BlockPass(block), (args, kwargs), {})[0]
         cache = arguments[key]
-        if type(cache) is not PassCache or self.layer is None or type(layer := cache.layers[self.layer]) is not Layer:
-            self.region.ledger.note(self.region.where, "left eager: it has no cache layer of its own")
+        own = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+        if type(own) is not traced.PassCache or self.layer is None or self.layer >= len(own.layers):
+            self.region.ledger.eager(self.region.where, "left eager: it has no cache layer of its own")
             return block.forward(*args, **kwargs)
-        pair = None if layer.keys is None else (layer.keys, layer.values)
-        step = _BlockPass(block, key, layer.is_sliding)
-        output, made = self.region.forward(
-            step, (*_put(args, kwargs, key, None), pair, *vars(layer.write).values()), {}
-        )
-        if made is not None:
-            (layer.keys, layer.values), layer.made = made, True
-        layer.written = True
+        layer = own.layers[self.layer]
+        extras: dict[str, Any] = {}
+        attends = isinstance(layer, traced.AttentionLayer)
+        if isinstance(layer, traced.RecurrentLayer):
+            extras["state"] = layer.state()
+        if own is not cache:
+            cross = cache.cross_attention_cache.layers[self.layer]
+            extras["cross"] = (traced.pair_of(cross),)
+        args, kwargs = _put(args, kwargs, key, None)
+        shared = next((name for name, value in kwargs.items() if type(value) is KVSharingDict), None)
+        if shared is not None:
+            kwargs, extras["shared"] = {**kwargs, shared: dict(kwargs[shared])}, shared
+        whole = BlockPass(block, key, layer.is_sliding if attends else None)
+        write = vars(layer.write if attends else own.write).values()
+        output, pair, *made = self.region.forward(whole, (args, kwargs, traced.pair_of(layer), *write), extras)
+        if attends:
+            layer.written = True
+            traced.adopt(layer, pair)
+        if extras:
+            state, cross_pair, entries = made
+            if state is not None:
+                layer.set_state(state)
+            if own is not cache:
+                traced.adopt(cross, cross_pair)
+            if shared is not None:
+                arguments[shared].update(entries)
         return output
 
 
-class _BlockPass(torch.nn.Module):
-    """A block, and its layer of the cache as tensors. `key` is where among its arguments the cache goes, if at all."""
+class _Head(_Block):
+    """The output head. For one token, eager is as good as a trace is worth."""
 
-    def __init__(self, block: torch.nn.Module, key: int | str | None = None, is_sliding: bool = False) -> None:
+    def __call__(self, proceed: Callable[..., Any], block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+        if args and args[0].ndim == 3 and args[0].shape[1] > 1:
+            return super().__call__(proceed, block, args, kwargs)
+        return proceed(*args, **kwargs)
+
+
+class BlockPass(torch.nn.Module):
+    """A block, and its layer of the cache as tensors. `key` is where among its arguments the cache goes, if at all.
+
+    Exported packages hold traces of it, so its arguments and its results can only be added to.
+    """
+
+    def __init__(self, block: torch.nn.Module, key: int | str | None = None, is_sliding: bool | None = False) -> None:
         super().__init__()
         self.block, self.key, self.is_sliding = block, key, is_sliding
 
-    def forward(self, args: Any, kwargs: Any, pair: Pair | None = None, *write: Any) -> tuple[Any, Pair | None]:
-        layer = None
+    def forward(
+        self,
+        args: Any,
+        kwargs: Any,
+        pair: Pair | None = None,
+        *write: Any,
+        state: State | None = None,
+        cross: tuple[Pair | None] | None = None,
+        shared: str | None = None,
+    ) -> Any:
+        """Returns the block's output and what it made: buffers, a state, the encoder's keys, and keys to share.
+
+        `shared` names the keyword in which blocks hand their keys and values on to later ones.
+        """
+        layer = cross_layer = None
         if self.key is not None:
-            layer = Layer(pair, WriteSlots(*write), self.is_sliding)
-            args, kwargs = _put(args, kwargs, self.key, BlockCache(layers=[layer]))
-        token = _active_collector.set({})  # tells transformers' idle hooks so, in the one way that can be traced
+            layer = traced.make_layer(pair, traced.WriteSlots(*write), self.is_sliding, state)
+            cross_layer = None if cross is None else traced.CrossLayer(cross[0])
+            cache = traced.BlockCache(layer) if cross_layer is None else traced.BlockCrossCache(layer, cross_layer)
+            args, kwargs = _put(args, kwargs, self.key, cache)
+        entries = None if shared is None else dict(kwargs[shared])
+        output = self._run(args, kwargs if shared is None else {**kwargs, shared: entries})
+        return output, traced.made_pair(layer), traced.made_state(layer, state), traced.made_pair(cross_layer), entries
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            with _by_blocks.set_to(False):  # it could not be compiled, so its parts are
+                return self.block.forward(*args, **kwargs)
+        token = active_collector.set({})  # tells transformers' idle hooks so, in the one way that can be traced
         try:
-            return self.block.forward(*args, **kwargs), made_by(layer)
+            return self.block.forward(*args, **kwargs)
         finally:
-            _active_collector.reset(token)
+            active_collector.reset(token)
+
+
+def _split(whole: Any) -> bool:
+    return split_block(whole.block)
 
 
 def _put(args: tuple[Any, ...], kwargs: dict[str, Any], key: int | str, value: Any) -> tuple[Any, Any]:

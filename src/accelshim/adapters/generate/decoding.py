@@ -1,168 +1,236 @@
-"""The cache that transformers' loop carries in a compiled `generate`, and the model calls that come with it."""
+"""One call of a model with a cache, as passes of a few fixed shapes: padding and splitting it, and undoing both."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers import PreTrainedTokenizerBase
+from transformers.modeling_outputs import BaseModelOutput
 
-from accelshim.adapters.generate import encoder, gate, sizes
-from accelshim.adapters.generate.buffers import Buffers, self_attention
-from accelshim.adapters.generate.forward_pass import ForwardPass, WholeModel
+from accelshim.adapters.compat import transformers as compat
+from accelshim.adapters.generate import encoder, sizes
+from accelshim.adapters.generate.cache.buffers import Buffers
+from accelshim.adapters.generate.forward_pass import ForwardPass, WholeModel, model_output
 from accelshim.adapters.generate.host import host_for
+from accelshim.base.errors import CompileError
 from accelshim.devices import get_device
-from accelshim.dispatch.model_call import as_model_call
 
 # What has an entry for each token, and along which dimension. The tokens themselves come first.
-_PER_TOKEN = {
-    **dict.fromkeys(("input_ids", "decoder_input_ids", "inputs_embeds"), 1),
-    **dict.fromkeys(("position_ids", "decoder_position_ids", "token_type_ids", "mm_token_type_ids"), -1),
-}
-_SETTINGS = ("cache", "use_cache", "return_dict", "logits_to_keep")
-_OF_ENCODER = ("encoder_outputs", "attention_mask")
+_TOKENS = ("input_ids", "inputs_embeds")
+_BESIDE_TOKENS = ("position_ids", "token_type_ids", "mm_token_type_ids")
+_IGNORED_LABEL = -100
+_OURS_TO_SET = (compat.CACHE, "use_cache", "return_dict")
 
 
-class Route(NamedTuple):
-    """How one call runs. None stands for block by block. With `pads`, the prompt is bucketed."""
+@dataclasses.dataclass
+class Route:
+    """How a model, as it is now, runs. None for `prefill` or `decode` stands for block by block."""
 
     prefill: WholeModel | None
     decode: WholeModel | None
+    windows: tuple[int, ...]
+    is_stock: bool  # no code of the user's runs in it
+    pads: bool  # a prompt may be padded and split
+    has_plain_masks: bool
+    is_recurrent: bool
+    is_unproven: bool  # transformers does not say that it works with a padded cache
+
+
+@dataclasses.dataclass
+class Outlook:
+    """What is known of the calls to come on one cache."""
+
+    end: int = 0  # the most tokens that it will hold; 0 if that is not known
+    reserves_all: bool = False  # room for all of those is made at once
+    continues: bool = True  # False for a cache that the caller did not ask for
+    chunk: int | None = None  # the caller's own length for the pieces of a prompt
+    reads_last_logits: bool = False
+
+
+class Plan(NamedTuple):
+    """How one call runs: in passes of these lengths, on buffers of this capacity."""
+
     pads: bool
+    chunks: list[int]
+    capacity: int
 
 
-class Decoding(Cache):
-    """Stands in for transformers' static cache, `stock`, during one loop.
+class Call:
+    """The keywords of one call of the model, sorted by what can be done with each."""
 
-    It has no layers, so transformers takes it for a cache that cannot be compiled, and leaves the masks to the model.
-    """
-
-    is_croppable = False
-
-    def __init__(self, model: Any, state: Any, route: Route, config: Any, stock: Any, end: int) -> None:
-        """The loop will put up to `end` tokens through the model, counting those that `stock` holds."""
-        super().__init__(layers=[])
-        self.model, self.state, self.route, self.config, self.stock, self.end = (
-            model,
-            state,
-            route,
-            config,
-            stock,
-            end,
+    def __init__(self, model: Any, keywords: dict[str, Any]) -> None:
+        has_encoder = model.config.is_encoder_decoder
+        prefix = "decoder_" * has_encoder
+        rest = {name: value for name, value in keywords.items() if _matters(name, value)}
+        dims = {**{prefix + name: 1 for name in _TOKENS}, **{prefix + name: -1 for name in _BESIDE_TOKENS}, "labels": 1}
+        self.per_token = {name: (rest.pop(name), dim) for name, dim in dims.items() if name in rest}
+        self.mask = rest.pop(prefix + "attention_mask", None)
+        self.encoder_outputs = rest.pop("encoder_outputs", None) if has_encoder else None
+        self.encoder_mask = rest.pop("attention_mask", None) if self.encoder_outputs is not None else None
+        self.others = rest
+        # Such as an image: it is not known how to pad or split these, so the call keeps its length.
+        self.unknown = [name for name, value in rest.items() if not isinstance(value, bool | int | float | str)]
+        self.has_tokens = sum(prefix + name in self.per_token for name in _TOKENS) == 1 or (
+            has_encoder and list(self.per_token) == ["labels"]
         )
-        self.place = model.device
-        self.host = host_for(self.place)
-        self.step = ForwardPass(model, gate.windows(model))
-        self.has_encoder = model.config.is_encoder_decoder
-        self.mask_name = "decoder_attention_mask" if self.has_encoder else "attention_mask"
-        self.known = {*_PER_TOKEN, *_SETTINGS, self.mask_name, *(_OF_ENCODER if self.has_encoder else ())}
-        self.room = _room(self_attention(stock), self.step.windows)
-        self.buffers: Buffers | None = None
-        self.of_encoder: dict[str, Tensor] = {}
-        self.no_padding: Tensor | None = None
+        tokens = next(iter(self.per_token.values()))[0] if self.has_tokens else None
+        self.batch, self.count = tokens.shape[:2] if isinstance(tokens, Tensor) and tokens.ndim > 1 else (0, 0)
 
-    def __len__(self) -> int:
-        return len(self.step.windows)
+    def why_not(self, length: int) -> str | None:
+        """`length` is the number of tokens in the cache."""
+        if not self.batch or not self.count:
+            return "it is not given one batch of tokens"
+        if any(
+            not isinstance(value, Tensor) or value.shape[dim] != self.count for value, dim in self.per_token.values()
+        ):
+            return "its inputs do not all have one entry for each token"
+        if self.mask is not None and getattr(self.mask, "shape", None) != (self.batch, length + self.count):
+            return "its attention mask is not one value for each token so far"
+        return None
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return int(self.stock.get_seq_length()) if self.buffers is None else self.buffers.length
 
-    def finish(self) -> Any:
-        """transformers' cache, brought up to date."""
-        buffers, self.buffers = self.buffers, None
-        if buffers is not None and buffers.length:
-            buffers.store(self.stock)
-        return self.stock
+class Decoding:
+    """The calls of one model on one cache. It holds neither the cache nor, between calls, the model."""
 
-    def unknown_input(self, kwargs: dict[str, Any]) -> str | None:
-        """The name of an input, such as an image, of which it is not known how to pad or split it."""
-        unknown = (name for name in kwargs.keys() - self.known if not isinstance(kwargs[name], bool | None))
-        return min(unknown, default=None)
+    def __init__(self, buffers: Buffers, route: Route, outlook: Outlook) -> None:
+        self.buffers, self.route, self.outlook = buffers, route, outlook
+        self.place, self.host = buffers.place, host_for(buffers.place)
+        self.unknown_shapes: Any = None  # of the last single token's unknown inputs
+        self._whole: ForwardPass | None = None
+        self._of_encoder: tuple[Any, dict[str, Tensor]] = (None, {})
+        self._no_padding: Tensor | None = None
+        self._longest = 0
 
-    def forward(self, kwargs: dict[str, Any]) -> Any:
-        """What the model's `forward` gives, with the logits of the last token alone."""
-        inputs = {name: kwargs[name] for name in _PER_TOKEN if kwargs.get(name) is not None}
-        batch, count = next(iter(inputs.values())).shape[:2]
-        start = self.get_seq_length()
-        if self.room is not None and start + count > self.room:
-            raise IndexError(
-                f"The static cache has room for {self.room} tokens, and this call needs {start + count}. "
-                "Make it with a larger max_cache_len."
-            )
-        chunks = [count]
-        if self.route.pads and count > 1:
-            chunks = sizes.chunk_lengths(count, self.place, self.config.prefill_chunk_size)
-        if self.buffers is None:
-            self.buffers = self._begin(kwargs, batch, start, chunks)
-        buffers = self.buffers
-        others = {name: value for name, value in kwargs.items() if name not in self.known and value is not None}
-        others.update(self.of_encoder, **({"logits_to_keep": 1} if "logits_to_keep" in kwargs else {}))
-        mask = self._mask(kwargs.get(self.mask_name), batch, buffers.capacity)
+    def release(self) -> None:
+        """Drop what holds only for as long as no code of the user's runs."""
+        self._whole, self._of_encoder = None, (None, {})
+
+    def plan(self, model: Any, call: Call) -> Plan:
+        buffers, outlook, count, start = self.buffers, self.outlook, call.count, self.buffers.length
+        pads, chunks = count > 1 and self.route.pads and not call.unknown, [count]
+        if pads and "labels" in call.per_token:  # a loss is of the whole text
+            chunks = [sizes.bucket(count)]
+        elif pads:
+            chunks = sizes.chunk_lengths(count, self.place, outlook.chunk, continues=start > 0)
+        needed = start + count
+        if needed <= buffers.capacity:
+            return Plan(pads, chunks, buffers.capacity)
+        text = model.config.get_text_config(decoder=True)
+        wanted = needed + sizes.LOOKAHEAD * outlook.continues
+        if outlook.end >= needed:
+            wanted = outlook.end if outlook.reserves_all else min(outlook.end, wanted)
+        elif get_device(self.place).static_shapes:
+            wanted = buffers.room or wanted  # its length was chosen to serve many calls
+        if outlook.continues and self.route.decode:
+            wanted = max(wanted, sizes.free_tokens(text, call.batch, compat.key_heads(model)))
+        capacity = sizes.cache_length(max(wanted, start + sum(chunks)))
+        return Plan(pads, chunks, sizes.within_positions(capacity, needed, text))
+
+    def forward(self, model: Any, call: Call, plan: Plan, cache: Any) -> Any:
+        """What the model's `forward` gives."""
+        buffers, count, start, (pads, chunks, _) = self.buffers, call.count, self.buffers.length, plan
+        whole = self._whole = self._whole or ForwardPass(model, buffers.windows)
+        others = {**call.others, **self._encoder_inputs(whole, call)}
+        encoded = others.get("encoder_outputs", others.get("encoder_hidden_states"))
+        slots = encoded.shape[1] if isinstance(encoded, Tensor) else 0
+        encoder_length = slots if call.encoder_outputs is None else call.encoder_outputs[0].shape[1]
+        self._reserve(model, call, plan, (encoder_length, slots))
+        keep = others.get("logits_to_keep", 0)
+        only_last = not call.unknown and (keep == 1 or (self.outlook.reads_last_logits and not keep))
+        if pads and keep and not only_last:
+            others["logits_to_keep"] = 0
+        as_given = bool(call.unknown) or (count > 1 and not pads and not self.route.has_plain_masks)
+        mask, pieces = None, []
         for chunk in chunks:
             offset, length = buffers.length - start, min(chunk, buffers.capacity - buffers.length)
             real = min(length, count - offset)
-            tokens = self._cut(inputs, offset, real, length)
-            logits = self._run(buffers, {**tokens, **others}, mask, real, length)
-        return CausalLMOutputWithPast(logits=logits, cache=self)
+            if mask is None or not self.route.has_plain_masks:
+                mask = self._mask(call, buffers.length + real, as_given)
+            arguments = {
+                "inputs": {**self._cut(call, offset, real, length), **others},
+                "mask": mask,
+                "start": torch.tensor(buffers.length, device="cpu").to(self.place),
+                "last": torch.tensor([real - 1], device="cpu").to(self.place) if only_last and length > 1 else None,
+                "ring": buffers.ring(buffers.length + length),
+                "buffers": buffers.pairs(),
+                "cross": [cross.pair for cross in buffers.cross],
+            }
+            if buffers.is_recurrent:
+                arguments["states"] = buffers.states()
+            if mask.shape[1] != buffers.capacity:
+                arguments["capacity"] = buffers.capacity
+            logits, pairs, *later = self._pass(whole, arguments, call, length)
+            states, rest = later or ({}, None)  # the passes of format-1 packages return neither
+            is_cut = (length > real or len(chunks) > 1) and not self.outlook.reads_last_logits
+            if is_cut and rest and (extra := set(next(iter(rest.values()))) - {"loss"}):
+                raise CompileError(f"it is not known how to take the padding out of its output {min(extra)}")
+            buffers.advance(real, pairs, encoder_length)
+            buffers.set_states(states)
+            pieces.append(logits[:, :real] if length > real and not only_last else logits)
+        if pads and not only_last:
+            logits = torch.cat(pieces, 1)[:, -keep:].contiguous()
+        hidden = {} if call.encoder_outputs is None else _encoder_fields(call.encoder_outputs)
+        return model_output(rest, logits=logits, **{compat.CACHE: cache}, **hidden)
 
-    def _begin(self, kwargs: dict[str, Any], batch: int, start: int, chunks: list[int]) -> Buffers:
-        if (held := self_attention(self.stock).batch_size) not in (-1, batch):
-            raise ValueError(f"The static cache was made for a batch of {held}, and this call has {batch} sequences.")
-        model, needed = self.model, max(self.end, self.config.max_cache_len or 0)
-        if getattr(self.stock, "_is_user_defined", False) and get_device(self.place).static_shapes:
-            needed = max(needed, self.room or 0)  # its length was chosen to serve many calls
-        text, heads = model.config.get_text_config(decoder=True), model._get_static_cache_init_shape()
-        capacity = sizes.cache_length(max(needed, start + sum(chunks), sizes.free_tokens(text, batch, heads)))
-        capacity = sizes.within_positions(capacity, self.end, text)
-        longest = max(*chunks, self.config.prefill_chunk_size or 0, sizes.LONGEST_CHUNK)
-        buffers = Buffers(self.step.windows, capacity, longest, self.place, self.host)
-        if start:
-            buffers.load(self.stock)
-        elif heads is not None:
-            buffers.allocate(batch, heads[0], heads[1], model.dtype)
-        if self.has_encoder:
-            buffers.cross = [None] * len(self.stock.cross_attention_cache)
-            self.of_encoder = encoder.step_inputs(model, kwargs["encoder_outputs"][0], kwargs.get("attention_mask"))
-        return buffers
+    def _pass(self, whole: ForwardPass, arguments: dict[str, Any], call: Call, length: int) -> Any:
+        is_first = length > 1 or None in arguments["cross"] or (self.buffers.is_recurrent and not self.buffers.length)
+        program = self.route.prefill if is_first else self.route.decode
+        if program is None or call.unknown or "labels" in call.per_token:
+            return whole.forward(**arguments)
+        return program(whole, arguments, varies=bool(arguments["cross"]) and encoder.reads_text(whole.model))
 
-    def _mask(self, given: Tensor | None, batch: int, capacity: int) -> Tensor:
-        if given is not None:
-            return sizes.padded(given.to(self.host).bool(), 1, capacity).to(self.place)
-        if self.no_padding is None:
-            self.no_padding = torch.ones(batch, capacity, dtype=torch.bool, device=self.host).to(self.place)
-        return self.no_padding
+    def _reserve(self, model: Any, call: Call, plan: Plan, encoder_sizes: tuple[int, int]) -> None:
+        buffers, (_, chunks, capacity) = self.buffers, plan
+        if buffers.is_loaded and call.count == 1 and capacity == buffers.capacity and not call.unknown:
+            return
+        has_ring = self.route.has_plain_masks and not call.unknown
+        self._longest = max(self._longest, *chunks, self.outlook.chunk or 0, sizes.LONGEST_CHUNK)
+        buffers.reserve(capacity, self._longest if has_ring else capacity, encoder_sizes)
+        if not buffers.length and (heads := compat.key_heads(model)) is not None:
+            buffers.allocate(call.batch, *heads, model.dtype)
 
-    def _cut(self, inputs: dict[str, Tensor], offset: int, real: int, length: int) -> dict[str, Tensor]:
+    def _encoder_inputs(self, whole: ForwardPass, call: Call) -> dict[str, Tensor]:
+        if (outputs := call.encoder_outputs) is None:
+            return {}
+        if self._of_encoder[0] is not outputs:
+            named = outputs if isinstance(outputs, dict) else BaseModelOutput(outputs[0])
+            whole.encoder_output = type(named)
+            self._of_encoder = outputs, encoder.pass_inputs(whole.model, named, call.encoder_mask)
+        return self._of_encoder[1]
+
+    def _mask(self, call: Call, end: int, as_given: bool) -> Tensor:
+        """For the tokens up to `end`. A causal mask hides the slots after those; for any other, this one does."""
+        capacity = self.buffers.capacity
+        if call.mask is None and self.route.has_plain_masks and not as_given:
+            if self._no_padding is None or self._no_padding.shape != (call.batch, capacity):
+                self._no_padding = torch.ones(call.batch, capacity, dtype=torch.bool, device=self.host).to(self.place)
+            return self._no_padding
+        mask = torch.ones(call.batch, end, dtype=torch.long, device=self.host) if call.mask is None else call.mask
+        if as_given:
+            return mask.to(self.place)
+        mask = mask.to(self.host).bool()
+        return sizes.padded(mask if self.route.has_plain_masks else mask[:, :end], 1, capacity).to(self.place)
+
+    def _cut(self, call: Call, offset: int, real: int, length: int) -> dict[str, Tensor]:
         """`real` tokens from `offset`, and padding up to `length`."""
-        if length == 1 and all(value.shape[1] == value.stride(0) == 1 for value in inputs.values()):
-            return inputs  # the usual token, as it comes
-        parts = ((name, _PER_TOKEN[name], value.to(self.host)) for name, value in inputs.items())
-        return {
-            name: sizes.padded(value.narrow(dim, offset, real), dim, length).to(self.place)
-            for name, dim, value in parts
-        }
-
-    def _run(self, buffers: Buffers, inputs: dict[str, Any], mask: Tensor, real: int, length: int) -> Tensor:
-        arguments = {
-            "inputs": inputs,
-            "mask": mask,
-            "start": torch.tensor(buffers.length, device="cpu").to(self.place),
-            "last": None if length == 1 else torch.tensor([real - 1], device="cpu").to(self.place),
-            "ring": buffers.ring(buffers.length + length),
-            "buffers": buffers.pairs,
-            "cross": buffers.cross,
-        }
-        run = (self.route.prefill if length > 1 or None in buffers.cross else self.route.decode) or ForwardPass.forward
-        logits, made = as_model_call(self.state, lambda: run(self.step, **arguments))
-        if made:
-            buffers.adopt(made)
-        buffers.length += real
-        return logits
+        pieces = {}
+        for name, (value, dim) in call.per_token.items():
+            if not (length == 1 and value.shape[1] == value.stride(0) == 1):  # the usual token goes as it comes
+                fill = _IGNORED_LABEL if name == "labels" else 0
+                value = sizes.padded(value.to(self.host).narrow(dim, offset, real), dim, length, fill)
+            pieces[name] = value.to(self.place)
+        return pieces
 
 
-def _room(stock: Any, windows: tuple[int | None, ...]) -> int | None:
-    """The most tokens that transformers' cache takes; None if each layer has its whole window, and slides."""
-    layers = ((layer, window) for layer, window in zip(stock.layers, windows, strict=True) if window is not None)
-    return min((layer.max_cache_len for layer, window in layers if not 0 < window <= layer.max_cache_len), default=None)
+def _matters(name: str, value: Any) -> bool:
+    """`generate` hands on the tokenizer that it was given for `stop_strings`, and an empty table of images."""
+    idle = value is None or isinstance(value, PreTrainedTokenizerBase) or (type(value) is dict and not value)
+    return not idle and name not in _OURS_TO_SET
+
+
+def _encoder_fields(outputs: Any) -> dict[str, Any]:
+    named = outputs if isinstance(outputs, dict) else {"last_hidden_state": outputs[0]}
+    return {f"encoder_{name}": value for name, value in named.items()}

@@ -1,54 +1,89 @@
-"""Whether a call of `generate` is compiled by accelshim, and if it is not, why."""
+"""Whether a model, a `generate` or one call with a cache is compiled by accelshim, and if it is not, why."""
 
 from __future__ import annotations
 
-import copy
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from transformers import CompileConfig
-from transformers.cache_utils import (
-    DummyLayer,
-    StaticCache,
-    StaticLayer,
-    StaticSlidingWindowLayer,
-    get_layer_types_and_kwargs,
-)
-from transformers.generation import GenerationMode
 
-from accelshim.adapters.generate.buffers import self_attention
+from accelshim.adapters.compat import transformers as compat
+from accelshim.adapters.generate.cache.buffers import why_not_buffered
+from accelshim.base.options import Options
 from accelshim.dispatch import torch_state
 
+STATIC_CACHES = ("static", "sliding_window", "hybrid_chunked")
 _OWN_CONFIG = "your CompileConfig names a backend, a mode or options, so transformers compiles the step with those"
-_STATIC = ("static", "sliding_window", "hybrid_chunked")
-_LAYER_KINDS = ("full_attention", "sliding_attention", "chunked_attention", "dummy")
-_LAYER_CLASSES = (StaticLayer, StaticSlidingWindowLayer, DummyLayer)
+_ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention", "dummy")
+_RECURRENT_KINDS = ("conv", "linear_attention", "hybrid", "hybrid_sliding")
+_KEPT_TENSORS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def why_not_model(model: Any, options: Options) -> str | None:
+    place, config = model.device, model.config.get_text_config(decoder=True)
+    if place.type in compat.SELF_COMPILING_DEVICES and options.target == "auto":
+        return (
+            f"on {place.type} it is left to transformers, which compiles it if you pass cache_implementation='static'; "
+            "ours has not been measured faster there. To use ours all the same, name a target"
+        )
+    if not compat.uses_stock_cache(model):
+        return "the model brings its own kind of cache"
+    if other := set(_layer_kinds(model)).difference(_ATTENTION_KINDS, _RECURRENT_KINDS):
+        return f"its {min(other)} layers keep a kind of state that is not compiled"
+    if (attention := compat.attention_implementation(config)) not in ("sdpa", "eager"):
+        return f"its attention is {attention}; sdpa and eager are compiled"
+    if not getattr(config, "is_causal", True):
+        return "its attention is not causal, so the prompt cannot be padded or split"
+    if (quantizer := getattr(model, "hf_quantizer", None)) is not None and not quantizer.is_compileable:
+        return "its quantization cannot be compiled"
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1 or place.type == "meta":
+        return "it is offloaded, or spread over several devices"
+    return None
 
 
 @torch.no_grad()  # as generate runs
-def why_not(model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None:
-    """`config` is the call's complete GenerationConfig, and `arguments` are its others, by name.
+def why_not_generate(model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None:
+    """`config` is the call's complete GenerationConfig, and `arguments` are its others, by name."""
+    if config.disable_compile:
+        return "disable_compile is set"
+    if is_own_config(config.compile_config):
+        return _OWN_CONFIG
+    if arguments.get("custom_generate") is not None:
+        return "custom_generate brings its own loop"
+    if config.use_cache is False:
+        return "use_cache is off"
+    if config.cache_implementation not in (None, "dynamic", *STATIC_CACHES):
+        return f"the cache is {config.cache_implementation}; a dynamic or a static one is compiled"
+    ids = [arguments.get(name) for name in ("inputs", "input_ids", "inputs_embeds")]
+    if (given := [part for part in ids if isinstance(part, torch.Tensor)]) and not any(part.numel() for part in given):
+        return "the prompt is empty"
+    cache = None if config.is_assistant else cache_among(arguments)  # an assistant's is still on loan
+    if cache is not None and (reason := why_not_buffered(cache, windows(model))):
+        return reason
+    return why_not_outputs(model, vars(config) | dict(arguments)) or torch_state.why_eager(model, (), {})
 
-    No device is ruled out: its record only decides which target compiles, and where the loop keeps its tensors.
-    """
-    return (
-        _about_the_call(model, config, arguments)
-        or _about_the_cache(model, config, arguments.get("cache", arguments.get("past_key_values")))
-        or (_OWN_CONFIG if _is_own(config.compile_config) else None)
-        or _about_the_model(model)
-        or torch_state.why_eager(model, (), {})
-    )
+
+def why_not_outputs(model: Any, keywords: Mapping[str, Any]) -> str | None:
+    for name in _KEPT_TENSORS:
+        if keywords.get(name) or getattr(model.config, name, False):
+            return f"{name} asks for tensors that a compiled step does not keep"
+    return None
 
 
-def leave_to_transformers(config: Any) -> None:
-    """For a call that got a no: open transformers' own gate for a user's own CompileConfig, and else close it."""
-    if _is_own(config.compile_config):
-        config.compile_config = copy.copy(config.compile_config)
-        config.compile_config._compile_all_devices = True
-    else:
-        config.disable_compile = True
+def cache_among(keywords: Mapping[str, Any]) -> Any:
+    caches = (keywords.get(name) for name in (compat.CACHE, *compat.OLD_CACHE_NAMES))
+    return next((cache for cache in caches if cache is not None), None)
+
+
+def is_recurrent(model: Any) -> bool:
+    return not set(_layer_kinds(model)).isdisjoint(_RECURRENT_KINDS)
+
+
+def has_plain_masks(model: Any) -> bool:
+    """Whether its masks are the library's causal ones, and are declared to work with a cache that is not full."""
+    return compat.declares_static_shapes(model) and not hasattr(model, "create_masks_for_generate")
 
 
 def check_token_ids(model: Any, arguments: Mapping[str, Any]) -> None:
@@ -70,67 +105,17 @@ def moving_rope(model: Any) -> str | None:
     return f"its {min(moving)} RoPE changes its frequencies as the text grows" if moving else None
 
 
-def windows(model: Any) -> tuple[int | None, ...]:
-    """Each layer's sliding window: 0 if it sees every token, and None if it keeps no cache."""
-    kinds, settings = get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))
-    return tuple(
-        None if kind == "dummy" else of_layer.get("sliding_window", 0)
-        for kind, of_layer in zip(kinds, settings, strict=True)
-    )
+def windows(model: Any) -> tuple[int, ...]:
+    """Each layer's sliding window, or 0."""
+    _, settings = compat.layer_types_and_settings(model.config.get_text_config(decoder=True))
+    return tuple(of_layer.get("sliding_window", 0) for of_layer in settings)
 
 
-def _about_the_call(model: Any, config: Any, arguments: Mapping[str, Any]) -> str | None:
-    if config.disable_compile:
-        return "disable_compile is set"
-    if arguments.get("custom_generate") is not None:
-        return "custom_generate brings its own loop"
-    mode = config.get_generation_mode(arguments.get("assistant_model"))
-    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) or config.is_assistant:
-        name = "assisted generation" if config.is_assistant else mode.value.replace("_", " ")
-        return f"{name} is not compiled; greedy search and sampling are"
-    ids = [arguments.get(name) for name in ("inputs", "input_ids", "inputs_embeds")]
-    if (given := [part for part in ids if isinstance(part, torch.Tensor)]) and not any(part.numel() for part in given):
-        return "the prompt is empty"
-    for name in ("output_attentions", "output_hidden_states"):
-        if getattr(config, name) or getattr(model.config, name, False):
-            return f"{name} asks for tensors that a compiled step does not keep"
-    return None
+def _layer_kinds(model: Any) -> list[str]:
+    return compat.layer_types_and_settings(model.config.get_text_config(decoder=True))[0]
 
 
-def _about_the_cache(model: Any, config: Any, cache: Any) -> str | None:
-    if config.use_cache is False:
-        return "use_cache is off"
-    if cache is None:
-        if config.cache_implementation not in _STATIC:
-            return f"the cache is {config.cache_implementation or 'dynamic'}; pass cache_implementation='static'"
-        return None if model._supports_default_dynamic_cache() else "the model brings its own kind of cache"
-    own = self_attention(cache)
-    for part in (own, getattr(cache, "cross_attention_cache", cache)) if model.config.is_encoder_decoder else (cache,):
-        if type(part) is not StaticCache or part.offloading:
-            return f"the cache is a {type(part).__name__}; a StaticCache without offloading is compiled"
-    if any(type(layer) not in _LAYER_CLASSES for layer in own.layers):
-        return "the cache has layers other than static keys and values"
-    return None
-
-
-def _about_the_model(model: Any) -> str | None:
-    config = model.config.get_text_config(decoder=True)
-    if other := set(get_layer_types_and_kwargs(config)[0]).difference(_LAYER_KINDS):
-        return f"its {min(other)} layers keep a state other than keys and values"
-    if not model._can_compile_fullgraph:
-        return f"{type(model).__name__} does not declare that it can be compiled with a static cache"
-    if config._attn_implementation not in ("sdpa", "eager"):
-        return f"its attention is {config._attn_implementation}; sdpa and eager are compiled"
-    if hasattr(model, "create_masks_for_generate") or not getattr(config, "is_causal", True):
-        return "it has masks of its own, under which the prompt cannot safely be padded or split"
-    if (quantizer := getattr(model, "hf_quantizer", None)) is not None and not quantizer.is_compileable:
-        return "its quantization cannot be compiled"
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1 or model.device == torch.device("meta"):
-        return "it is offloaded, or spread over several devices"
-    return None
-
-
-def _is_own(config: CompileConfig | None) -> bool:
+def is_own_config(config: CompileConfig | None) -> bool:
     """A bare CompileConfig only asks for compiling, and its defaults are meant for CUDA."""
     bare = CompileConfig()
     if config is None or config.backend == "accelshim":

@@ -27,7 +27,11 @@ def generate_on_host(generate: Callable[..., Any], model: Any, arguments: Mappin
     names = (*_GROWING, model.main_input_name)
     away = {name: value for name, value in arguments.items() if name in names and _is_away(value, host)}
     helpers = [*(arguments.get("logits_processor") or ()), *(arguments.get("stopping_criteria") or ())]
-    if not away or any(_is_away(value, host) for part in helpers for value in getattr(part, "__dict__", {}).values()):
+    if (
+        host == model.device
+        or not away
+        or any(_is_away(value, host) for part in helpers for value in getattr(part, "__dict__", {}).values())
+    ):
         return generate(model, **arguments)
     origin = next(iter(away.values())).device
     result = generate(model, **{**arguments, **{name: value.to(host) for name, value in away.items()}})

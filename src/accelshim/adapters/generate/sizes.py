@@ -13,6 +13,7 @@ LONGEST_CHUNK = 256
 _CHUNK_UNIT = 16
 _CACHE_UNIT = 128
 _MOST_FREE_TOKENS = 2048
+LOOKAHEAD = 256  # tokens that a dynamic cache gets room for, beyond those that it needs
 _STATIC_CHUNKS = (16, 64, LONGEST_CHUNK)  # where each length is a build by a slow compiler
 
 
@@ -42,12 +43,17 @@ def free_tokens(config: Any, batch: int, heads: tuple[Any, Any] | None) -> int:
     return min(1 << tokens.bit_length() >> 1, _MOST_FREE_TOKENS)
 
 
-def chunk_lengths(tokens: int, place: torch.device, given: int | None) -> list[int]:
-    """The pieces in which a prompt goes through the model. The last is padded. `given` is the caller's own length."""
+def chunk_lengths(tokens: int, place: torch.device, given: int | None, continues: bool = False) -> list[int]:
+    """The pieces in which a prompt goes through the model. The last is padded. `given` is the caller's own length.
+
+    A few tokens that `continue` a text, as the drafts of assisted decoding do, get less padding.
+    """
+    static = get_device(place).static_shapes
+    if continues and not given and not static and tokens < _CHUNK_UNIT:
+        return [bucket(tokens, 2)]
     whole, rest = divmod(tokens, given or LONGEST_CHUNK)
     if given or not rest:
         return [given or LONGEST_CHUNK] * (whole + bool(rest))
-    static = get_device(place).static_shapes
     return [LONGEST_CHUNK] * whole + [next(n for n in _STATIC_CHUNKS if n >= rest) if static else bucket(rest)]
 
 
@@ -61,10 +67,10 @@ def round_up(length: int, multiple: int) -> int:
     return -(-length // multiple) * multiple
 
 
-def padded(tensor: torch.Tensor, dim: int, length: int) -> torch.Tensor:
-    """A dense copy, with zeros after the end of `dim` up to `length`. Its strides depend on its shape alone."""
+def padded(tensor: torch.Tensor, dim: int, length: int, fill: int = 0) -> torch.Tensor:
+    """A dense copy, with `fill` after the end of `dim` up to `length`. Its strides depend on its shape alone."""
     shape = list(tensor.shape)
     shape[dim] = length
-    result = tensor.new_zeros(shape)
+    result = tensor.new_full(shape, fill)
     result.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
     return result

@@ -6,15 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from accelshim.adapters.base import Subject
+from accelshim.adapters.compat.transformers import AUTO_COMPILE_GATE
 from accelshim.adapters.components import components
 from accelshim.adapters.repairs.calls import Call, Repair
 from accelshim.devices import Device
 
-_GATE = "_valid_auto_compile_criteria"
-
 
 def _generators(obj: Any) -> set[type]:
-    return {type(module) for module in components(obj).values() if hasattr(type(module), _GATE)}
+    return {type(module) for module in components(obj).values() if hasattr(type(module), AUTO_COMPILE_GATE)}
 
 
 def _skip(subject: Subject, device: Device) -> str | None:
@@ -27,7 +26,7 @@ def _skip(subject: Subject, device: Device) -> str | None:
 
 def _begin(call: Call) -> None:
     for cls in _generators(call.target):
-        call.intercept(cls, _GATE, _only_on_request)
+        call.intercept(cls, AUTO_COMPILE_GATE, _only_on_request)
 
 
 def _only_on_request(gate: Callable[..., bool], model: Any, model_kwargs: Any, generation_config: Any) -> bool:

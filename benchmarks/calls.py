@@ -1,0 +1,136 @@
+"""The ways in which people call a transformers model, each beside eager's same call. `python -m benchmarks.calls`
+
+It rewrites its table in docs/benchmarks.md. Rows that are not run keep their earlier figures.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import platformdirs
+import torch
+import transformers
+
+from accelshim import accel_report, enable_accel
+from accelshim.cli.contest import interleave, twin
+from accelshim.cli.pipeline import positive
+from benchmarks import record
+from benchmarks.denoisers import in_fresh_process
+from benchmarks.generate import SMOLLM2
+from benchmarks.publish import spread_of
+
+TOKENS = {"max_new_tokens": 48, "min_new_tokens": 48, "do_sample": False}
+_STORY = (
+    "The keeper climbed the stairs of the lighthouse every evening. He trimmed the wick, cleaned the lens and wrote "
+    "the weather in his book. Ships passed in the night, and none of them ever saw his face. "
+)
+_WIDE = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 4}
+_WIDE |= {"head_dim": 64, "intermediate_size": 1536, "vocab_size": 32000, "pad_token_id": 0}
+_DELTA_RULE = {"linear_num_key_heads": 8, "linear_num_value_heads": 8, "linear_key_head_dim": 64}
+_DELTA_RULE |= {"linear_value_head_dim": 64}
+Call = Callable[[Any], torch.Tensor]
+
+
+class Row(NamedTuple):
+    what: str
+    make: Callable[[], tuple[Any, Call]]
+
+
+def _text(name: str, text: str, **settings: Any) -> tuple[Any, Call]:
+    config, words = transformers.AutoConfig.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    inputs = words(text, return_tensors="pt")
+    settings |= {"tokenizer": words} if "stop_strings" in settings else {}
+    return auto.from_pretrained(name, dtype="float32"), lambda model: model.generate(**inputs, **TOKENS, **settings)
+
+
+def _chat() -> tuple[Any, Call]:
+    turn = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(_STORY[:62], return_tensors="pt")["input_ids"]
+
+    def call(model: Any) -> torch.Tensor:
+        cache, ids = transformers.DynamicCache(config=model.config), turn[:, :0]
+        for _ in range(3):
+            ids = torch.cat([ids, turn], 1)
+            settings = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False}
+            ids = model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, **settings)
+        return ids
+
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32"), call
+
+
+def _speech(size: str, **settings: Any) -> tuple[Any, Call]:
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(f"openai/whisper-{size}", dtype="float32")
+    noise = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0)) / 4
+    return model, lambda model: model.generate(noise, language="en", task="transcribe", **TOKENS, **settings)
+
+
+def _from_config(kind: str, **settings: Any) -> tuple[Any, Call]:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **_WIDE, **settings)
+    model, ids = transformers.AutoModelForCausalLM.from_config(config).eval(), torch.randint(1, 32000, (1, 12))
+    return model, lambda model: model.generate(ids, **TOKENS)
+
+
+ROWS = {
+    "plain": Row("SmolLM2, plain `generate`", lambda: _text(SMOLLM2, _STORY[:62])),
+    "static": Row("The same with a static cache", lambda: _text(SMOLLM2, _STORY[:62], cache_implementation="static")),
+    "stop": Row("The same with `stop_strings`", lambda: _text(SMOLLM2, _STORY[:62], stop_strings=["User:"])),
+    "chat": Row("Three turns of 24 tokens on one `DynamicCache`", _chat),
+    "lookup": Row("Prompt lookup", lambda: _text(SMOLLM2, _STORY + _STORY[:40], prompt_lookup_num_tokens=5)),
+    "t5": Row("flan-t5-small, 4 beams", lambda: _text("google/flan-t5-small", f"summarize: {_STORY}", num_beams=4)),
+    "whisper": Row("whisper-base, greedy, on 30 s of noise", lambda: _speech("base")),
+    "whisper-beams": Row("whisper-tiny, 5 beams, on 30 s of noise", lambda: _speech("tiny", num_beams=5)),
+    "hybrid": Row("Qwen3.5, 8 layers of 512, random weights", lambda: _from_config("qwen3_5_text", **_DELTA_RULE)),
+    "experts": Row("Mixtral, 8 layers of 512, random weights", lambda: _from_config("mixtral", num_local_experts=8)),
+}
+
+
+def contest(name: str, cache: Path, rounds: int) -> dict[str, Any]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, call = ROWS[name].make()
+    ours = enable_accel(twin(model), strict=True, cache_dir=cache / "accelshim")
+    same = torch.equal(call(ours), call(model))
+    timings = interleave({"eager": lambda: call(model), "accelshim": lambda: call(ours)}, rounds)
+    report = accel_report(ours).to_dict()
+    seconds = {who: timing.rounds for who, timing in timings.items()}
+    return {"seconds": seconds, "same_tokens": same, "compiled": not (report["eager_calls"] or report["fallbacks"])}
+
+
+def _line(found: dict[str, Any]) -> list[str]:
+    eager, ours = (found["seconds"][who] for who in ("eager", "accelshim"))
+    speed_up = spread_of([a / b for a, b in zip(eager, ours, strict=True)])
+    answers = ["yes" if found[name] else "no" for name in ("same_tokens", "compiled")]
+    return [f"{median(eager):.2f}", f"{median(ours):.2f}", speed_up, *answers]
+
+
+def write_page(folder: Path) -> Path:
+    lines = [[label, ROWS[name].what, *_line(found)] for label, name, found in record.rows_of(folder, "calls", ROWS)]
+    header = ["Machine", "Call", "Eager, s", "accelshim, s", "Times eager", "Eager's tokens", "All compiled"]
+    return record.rewrite_page(folder, {"calls": record.table(header, lines)})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)} (default: all)")
+    add("--rounds", type=positive, default=5, help="default: %(default)s")
+    add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
+    add("--out", type=Path, default=record.RESULTS, help="default: benchmarks/results/")
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"unknown row {min(unknown)!r}; choose from {', '.join(ROWS)}")
+    here = record.Record(args.out, "calls", ["torch", "transformers"])
+    for name in args.rows or ROWS:
+        here.rows[name] = in_fresh_process(contest, name, args.cache, args.rounds)
+        print(name, *_line(here.rows[name]), flush=True)
+        here.save()
+    print(f"Wrote {here.path} and {write_page(args.out)}")
+
+
+if __name__ == "__main__":
+    main()
