@@ -100,10 +100,11 @@ class Server:
         names = _parameters(type(model).forward)
         keywords = {**dict(zip(names, args, strict=False)), **kwargs} if args else kwargs
         loop = LOOP.value if LOOP.value is not None and LOOP.value.model is model else None
-        outcome: Any = torch_state.why_eager(model, args, kwargs) or gate.why_not_outputs(model, keywords)
-        if outcome is None and (compat.CACHE not in names or len(keywords) < len(args) + len(kwargs)):
-            outcome = "its forward does not take transformers' usual arguments"
-        if outcome is None and not isinstance(outcome := self._compiled(model, keywords, loop), str):
+        reason = torch_state.why_eager(model, args, kwargs) or gate.why_not_outputs(model, keywords)
+        if reason is None and (compat.CACHE not in names or len(keywords) < len(args) + len(kwargs)):
+            reason = "its forward does not take transformers' usual arguments"
+        outcome = reason or self._compiled(model, keywords, loop)
+        if not isinstance(outcome, str):
             return outcome if _wants_dict(model, keywords) else outcome.to_tuple()
         if loop is not None and loop.is_on_host:
             kwargs = {
