@@ -308,3 +308,59 @@ def test_a_kernel_that_we_lack_is_counted_apart():
     executable = load(trace(write, sample(1, 2, 3, 3, 3), sample(5, 2, 2, 2, 2), sample(7, 7)))
     assert executable.arithmetic == Arithmetic(ours=2 * 7**3, torch_only=2 * (5 * 8) * (2 * 8))
     assert not executable.fallbacks
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("length", "attrs"), [(5, {}), (23, {"padding": 3}), (12, {"stride": 2, "dilation": 2})])
+def test_a_short_causal_convolution_is_a_loop(length, attrs, dtype):
+    def write(b, x, weight, bias):
+        return b.unary("silu", conv(b, x, weight, bias, groups=19, **attrs))
+
+    x = sample(2, length, 19, dtype=dtype).mT
+    assert "torch" not in kinds(check(write, x, sample(19, 1, 4, dtype=dtype), sample(19, dtype=dtype)))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 40, 21), (1, 1, 300, 16), (1, 2, 10, 1500)])
+def test_a_recurrent_state_is_read_with_no_transposing(shape):
+    def write(b, state, key, value):
+        new = b.add(state, b.mul(key, b.sub(value, b.reduce("sum", b.mul(state, key), [2]))))
+        return [b.reduce("sum", new, [2]), new]
+
+    inputs = sample(*shape), sample(*shape[:3], 1), sample(*shape[:2], 1, shape[3])
+    labels = check(write, *inputs, updates={0: 1}, counts=(1, 3))
+    assert sum("sum_rows" in label for label in labels) == 2
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("order", ["linear", "gpt2"])
+@pytest.mark.parametrize(
+    "ends", [[0, 1, 1, 2], [3, 3, 40, 150], [0, 0, 0, 0], [600, 600, 601, 630], [5, 9, 9, 9999]], ids=str
+)
+def test_grouped_matmul_reads_only_the_chosen_experts(ends, order, dtype):
+    def write(b, x, weights, ends, bias):
+        product = b.emit("grouped_matmul", [x, weights, ends], x.dtype, (x.shape[0], 21))
+        return b.unary("relu", b.add(product, bias))
+
+    rows = max(2, min(ends[-1], 630)) + 3 * (ends[0] > 0)
+    weights = sample(4, 21, 38, dtype=dtype).mT if order == "linear" else sample(4, 38, 21, dtype=dtype)
+    weights[[end == start for start, end in zip([0, *ends], ends, strict=False)]] = math.nan
+    inputs = (
+        sample(rows, 38, dtype=dtype),
+        weights,
+        torch.tensor(ends, dtype=torch.int32),
+        sample(rows, 21, dtype=dtype),
+    )
+    assert check(write, *inputs, counts=(1, 3))[-1].endswith("in 4 groups +add +relu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8], ids=str)
+@pytest.mark.parametrize(("length", "count"), [(1, 1), (3, 2), (8, 2), (60, 1), (128, 8), (512, 16), (333, 333)])
+def test_sorting_and_top_k_pick_what_torch_picks_among_equals(length, count, dtype):
+    def write(b, x):
+        shape = (3, count, 20)
+        return [b.emit("argsort", [x], torch.int64, shape, dim=1, descending=down) for down in (False, True)]
+
+    x = (sample(3, length, 20) * 3).round()  # with many ties, and zeros of both signs
+    if dtype.is_floating_point:
+        x[0, ::5], x[1, ::3], x[2, ::7] = math.nan, math.inf, -math.inf
+    assert kinds(check(write, x.to(dtype) if dtype.is_floating_point else x.long().to(dtype))).count("sort") == 2

@@ -144,3 +144,12 @@ def test_one_trace_serves_every_size(target):
     with torch.compiler.set_stance("fail_on_recompile"):
         for shape in [(4, 2, 11, 13), (5, 2, 9, 9)]:
             agree(fast(x := torch.randn(shape)), sized(x))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_triangular_solve_is_a_library_kernel_and_no_fallback(target):
+    def solve(a, b):
+        return torch.linalg.solve_triangular(a.tanh(), b, upper=False, unitriangular=True) * 2
+
+    a, b = torch.randn(2, 3, 5, 5), torch.randn(2, 3, 5, 4)
+    agree(compiled(solve, target)(a, b), solve(a, b))

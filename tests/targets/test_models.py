@@ -40,7 +40,7 @@ def test_a_text_encoder_at_two_sizes_and_then_any(target):
         agree(fast(**inputs), encoder(**inputs))
 
 
-@pytest.mark.parametrize("target", ["native", "stablehlo"])  # native runs the routing on the torch target's kernels
+@pytest.mark.parametrize("target", ["native", "stablehlo"])
 def test_a_mixture_of_experts(target, tmp_path):
     decoder = model("mixtral", vocab_size=50, num_key_value_heads=1, num_local_experts=4, initializer_range=0.3)
     inputs = {**text(2), "use_cache": False}

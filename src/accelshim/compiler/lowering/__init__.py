@@ -125,6 +125,8 @@ class _Lowering:
             return args[0] if waits else call(b, op, args, kwargs, "library", "it talks to other processes")
         if op in self._left:
             return call(b, op, args, kwargs, "library", "it is listed in leave_on_aten")
+        if op is aten.linalg_solve_triangular.default:  # linear attention solves a small system for each chunk
+            return call(b, op, args, kwargs, "library", "torch has LAPACK's kernel for it")
         packet = op.overloadpacket
         if packet in _ROUND_SCALARS and (node in self._decided or packet in (aten.remainder, aten.fmod)):
             args = [rounded(x, fake.dtype) if _is_cpu_half(fake) and isinstance(x, int | float) else x for x in args]

@@ -61,6 +61,15 @@ typedef struct {
     as_product products[AS_MAX_PRODUCTS];
 } as_matmul_args;
 
+/* The rows of a before ends[g], from the end before it, are multiplied by group g of b. Later rows are multiplied by
+   zeros. a and the epilogue's matrices each have all their rows in one group. */
+typedef struct {
+    int64_t m, k, groups;
+    const int64_t *ends;
+    as_matrix a;
+    as_product product;
+} as_grouped_matmul_args;
+
 typedef struct {
     void *data;
     int64_t dtype, strides[4];
@@ -101,15 +110,16 @@ typedef struct {
 } as_conv_args;
 
 /* Variant 0 lets the kernel choose by shape. as_*_variants gives how many others, from 1, suit these arguments. */
-as_step as_matmul, as_attention, as_group_stats, as_conv;
-as_workspace_bytes as_matmul_workspace, as_attention_workspace, as_group_stats_workspace, as_conv_workspace;
+as_step as_matmul, as_grouped_matmul, as_attention, as_group_stats, as_conv;
+as_workspace_bytes as_matmul_workspace, as_grouped_matmul_workspace, as_attention_workspace;
+as_workspace_bytes as_group_stats_workspace, as_conv_workspace;
 int64_t as_matmul_variants(const void *args), as_conv_variants(const void *args);
 
 /* What a type is computed in. A bool is a float that is 0 or 1. */
 enum as_kind { AS_FLOAT, AS_DOUBLE, AS_INTEGER };
 
 /* What a loop does with its results: it stores them, or reduces or scans them. */
-enum as_finish { AS_STORE, AS_SUM, AS_PROD, AS_MAX, AS_MIN, AS_ARGMAX, AS_ARGMIN, AS_CUMSUM };
+enum as_finish { AS_STORE, AS_SUM, AS_PROD, AS_MAX, AS_MIN, AS_ARGMAX, AS_ARGMIN, AS_CUMSUM, AS_SUM_ROWS };
 
 struct as_tile;
 typedef void as_body(const struct as_tile *tile); /* a generated function: see loops/loop.h */
@@ -120,7 +130,8 @@ typedef struct {
 } as_operand;
 
 /* `words` holds the shape, whose last two dimensions are a tile's, and then `count` as_operands. With no body, the
-   result is operand 1. Any finish but AS_STORE works along the last dimension. No size is 0. */
+   result is operand 1. AS_SUM_ROWS adds up floats along the second last dimension, and needs tiles of whole rows. The
+   other finishes but AS_STORE work along the last. No size is 0. */
 typedef struct {
     as_body *body;
     int64_t finish, kind, scratch_rows, tile_rows, tile_columns, rank, count, words[];
@@ -132,8 +143,16 @@ typedef struct {
     int64_t wrap, rank, count, words[];
 } as_index_args;
 
-as_step as_loop, as_index_read, as_index_write, as_index_add;
-as_workspace_bytes as_loop_workspace;
+/* x is dense [rows, length], of an as_kind. `out` is dense [rows, count], and gets the positions of each row's first
+   `count` elements in order. NaN is the greatest. With count equal to length, the sort is stable. No size is 0. */
+typedef struct {
+    int64_t rows, length, count, kind, descending;
+    const void *x;
+    int64_t *out;
+} as_argsort_args;
+
+as_step as_loop, as_index_read, as_index_write, as_index_add, as_argsort;
+as_workspace_bytes as_loop_workspace, as_argsort_workspace;
 
 /* An exported package brings its own build of this library, so these three structs and as_run must never change. */
 typedef struct {

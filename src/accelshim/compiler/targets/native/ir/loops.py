@@ -40,6 +40,17 @@ def fold(term: Term, out: View, how: str) -> NativeStep | None:
     return _along_rows(term, [out, *dict.fromkeys(leaves(term))], how)
 
 
+def sum_rows(term: Term, out: View) -> NativeStep | None:
+    """The step that sums the second last dimension of `term`, with no transposing. `out` is broadcast along it."""
+    views, rank = [out, *dict.fromkeys(leaves(term))], len(out.dims)
+    outer, inner = common_axes(views, range(rank - 2)), common_axes(views, (rank - 2, rank - 1))
+    if outer is None or inner is None or len(inner) != 2 or not _SHORT <= inner[1].size <= _TILE:
+        return None
+    if any(abs(stride) > 1 for stride in inner[1].strides):
+        return None
+    return _step(term, views, [*merge_axes(outer), *inner], "sum_rows")
+
+
 def _along_rows(term: Term, views: list[View], finish: str) -> NativeStep | None:
     last = len(views[0].dims) - 1
     outer, row = common_axes(views, range(last)), common_axes(views, [last])

@@ -1,4 +1,4 @@
-"""Elementwise ops, ops along rows, reductions and small windows, as expressions for generated loops."""
+"""Elementwise ops, ops along rows, reductions and small windows as expressions for generated loops; and sorting."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 
 from accelshim.compiler.program import Op
 from accelshim.compiler.program.sizes import inverse_permutation
+from accelshim.compiler.targets.native.declarations import pack
 from accelshim.compiler.targets.native.ir import loops
 from accelshim.compiler.targets.native.ir.expressions import (
     FLOATS,
@@ -24,6 +25,7 @@ from accelshim.compiler.targets.native.ir.expressions import (
     storage_of,
 )
 from accelshim.compiler.targets.native.ir.schedule import Item, Schedule, allocate, memory_order
+from accelshim.compiler.targets.native.ir.steps import NativeStep, address
 from accelshim.compiler.targets.native.ir.views import CHANNELS_LAST, View
 from accelshim.compiler.targets.native.ops import epilogue
 from accelshim.compiler.targets.native.ops.assembly import Pad
@@ -33,6 +35,8 @@ _POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
 _IDENTITIES = {"sum": 0, "prod": 1}
 _PAIRWISE = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 _FEW = 9  # a reduction of so few is quicker as elementwise work, as in a pooling window
+_MOST_SUMMED_ROWS = 1024  # their sum is kept in float32, where a sum along a row is kept in float64
+_KEY_TYPES = {Kind.FLOAT: torch.float32, Kind.DOUBLE: torch.float64, Kind.INTEGER: torch.int64}
 
 
 def _terms(schedule: Schedule, operands: Sequence[Item]) -> list[Term]:
@@ -118,15 +122,19 @@ def _combined(op: str, terms: Iterable[Term]) -> Term:
 
 
 def is_small_depthwise(op: Op) -> bool:
-    """Whether this is a 2-d convolution of each channel by itself, with a window that one loop can hold."""
+    """Whether this convolves each channel by itself, with a window that one loop can hold."""
     (_, channels, *_), (filters, _, *window) = (operand.shape for operand in op.operands[:2])
     alone = 1 < op.attrs["groups"] == channels == filters
-    return alone and len(window) == 2 and math.prod(window) <= _FEW
+    return alone and math.prod(window) <= _FEW
 
 
 def depthwise(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
     """A sum of shifted images, each times one weight to a channel."""
     x, weight, *bias = operands
+    if len(shape) == 3:
+        flat = [schedule.reshape(item, (*item.shape[:2], 1, item.shape[2])) for item in (x, weight)]
+        attrs = {name: (int(name != "padding"), *attrs[name]) for name in ("stride", "padding", "dilation")}
+        return schedule.reshape(depthwise(schedule, [*flat, *bias], attrs, (*shape[:2], 1, shape[2])), shape)
     padding = (0, 0, *attrs["padding"])
     padded = [size + 2 * edge for size, edge in zip(x.shape, padding, strict=True)]
     image = allocate(torch.float32, padded, CHANNELS_LAST)
@@ -150,12 +158,40 @@ def reduce(schedule: Schedule, x: Item, attrs: Mapping[str, Any], dtype: torch.d
     if how in _PAIRWISE and dtype in FLOATS and math.prod(x.shape[dim] for dim in attrs["dims"]) <= _FEW:
         return _combined(_PAIRWISE[how], _layers(schedule.plain(x), attrs["dims"]))
     dims = [dim for dim in memory_order(x) if dim in attrs["dims"]]
+    if how == "sum" and dtype in FLOATS and len(dims) == 1 and dims[0] < len(shape) - 1:
+        (x,) = _terms(schedule, [x])
+        if (total := _sum_rows(schedule, x, dims[0], shape)) is not None:
+            return total
     order = _last(len(shape), dims)
     kept = [shape[dim] for dim in order[: len(order) - len(dims)]]
     rows = schedule.reshape(schedule.permute(x, order), (*kept, math.prod(x.shape[dim] for dim in dims)))
     out = allocate(storage_of(dtype), (*kept, 1))
     _fold(schedule, rows, out.broadcast(rows.shape), how)
     return schedule.reshape(out, shape)
+
+
+def _sum_rows(schedule: Schedule, x: Term, dim: int, shape: tuple[int, ...]) -> View | None:
+    """The sum along `dim` as whole vectors of the last dimension, as in a recurrent layer's read of its state."""
+    if x.shape[dim] > _MOST_SUMMED_ROWS or (isinstance(x, Expression) and x.by_rows):
+        return None
+    order, out = _last(len(shape), [dim, len(shape) - 1]), allocate(torch.float32, shape)
+    step = loops.sum_rows(schedule.term(schedule.permute(x, order)), out.broadcast(x.shape).permute(order))
+    if step is None:
+        return None
+    schedule.steps.append(step)
+    return out
+
+
+def argsort(schedule: Schedule, x: Item, op: Op) -> Item:
+    order, kind = _last(len(x.shape), [op.attrs["dim"]]), kind_of(op.operands[0].dtype)
+    keys = schedule.dense(schedule.permute(x, order), dtype=_KEY_TYPES[kind])
+    out = allocate(torch.int64, [op.results[0].shape[dim] for dim in order])
+    sizes = {"rows": math.prod(keys.shape[:-1]), "length": keys.shape[-1], "count": out.shape[-1]}
+    args = pack(
+        "as_argsort_args", **sizes, kind=kind, descending=op.attrs["descending"], x=address(keys), out=address(out)
+    )
+    schedule.steps.append(NativeStep("argsort", args, [out.buffer], f"sort {list(keys.shape)} to {out.shape[-1]}"))
+    return out.permute(inverse_permutation(order))
 
 
 def cumsum(schedule: Schedule, x: Item, dim: int, dtype: torch.dtype) -> Item:

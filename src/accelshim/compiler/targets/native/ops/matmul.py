@@ -1,4 +1,4 @@
-"""Matrix multiplication."""
+"""Matrix multiplication, plain and grouped."""
 
 from __future__ import annotations
 
@@ -57,6 +57,13 @@ def grouped_matrix(view: View, groups: int) -> Struct | None:
     return _as_matrix(view, rows, group_stride, row_stride, column_stride)
 
 
+def _product(b: View, epilogue: Struct) -> Struct:
+    (_, k, n), (group_stride, k_stride, n_stride) = b.shape, b.strides
+    k_stride, n_stride = k_stride if k > 1 else 1, n_stride if n > 1 else k * k_stride
+    strides = {"b_k_stride": k_stride, "b_n_stride": n_stride, "b_group_stride": group_stride}
+    return pack("as_product", b=address(b), n=n, b_dtype=weight_format(b), **strides, epilogue=epilogue)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Matmul(WithEpilogue):
     a: Struct
@@ -68,11 +75,23 @@ class _Matmul(WithEpilogue):
         return _matrix(view)
 
     def call(self, epilogue: Struct) -> tuple[str, Struct]:
-        (_, k, n), (group_stride, k_stride, n_stride) = self.b.shape, self.b.strides
-        k_stride, n_stride = k_stride if k > 1 else 1, n_stride if n > 1 else k * k_stride
-        strides = {"b_k_stride": k_stride, "b_n_stride": n_stride, "b_group_stride": group_stride}
-        b = pack("as_product", b=address(self.b), n=n, b_dtype=weight_format(self.b), **strides, epilogue=epilogue)
+        k, b = self.b.shape[1], _product(self.b, epilogue)
         return "matmul", pack("as_matmul_args", m=self.m, k=k, variant=self.variant, a=self.a, count=1, products=[b])
+
+
+@dataclasses.dataclass(frozen=True)
+class _GroupedMatmul(WithEpilogue):
+    a: View
+    b: View
+    ends: View
+
+    def matrix(self, view: View) -> Struct | None:
+        return grouped_matrix(view, 1)
+
+    def call(self, epilogue: Struct) -> tuple[str, Struct]:
+        sizes = {"m": self.a.shape[0], "k": self.a.shape[1], "groups": self.b.shape[0]}
+        operands = {"ends": address(self.ends), "a": self.matrix(self.a), "product": _product(self.b, epilogue)}
+        return "grouped_matmul", pack("as_grouped_matmul_args", **sizes, **operands)
 
 
 def prefers_pairs(dtype: torch.dtype, rows: int) -> bool:
@@ -105,3 +124,13 @@ def matmul(schedule: Schedule, a: Item, b: Item, op: Op, variant: int) -> Item:
     assert left is not None
     producer = _Matmul(left, right, m, variant, label=f"matmul [{m}, {k}] x {n}", flops=arithmetic.of_op(op))
     return defer(producer, torch.float32, shape)
+
+
+def grouped_matmul(schedule: Schedule, operands: list[Item], op: Op) -> Item:
+    (a, b, ends), (_, dtype, shape) = operands, op.results[0]
+    weights = schedule.plain(b)
+    if prefers_pairs(dtype, shape[0] // max(b.shape[0], 1)) and is_paired(weights, 1):
+        a = as_pairs(schedule, a, -1)
+    rows, ends = schedule.suited(a, lambda view: grouped_matrix(view, 1)), schedule.dense(ends, dtype=torch.int64)
+    label = f"matmul {list(a.shape)} x {shape[1]} in {b.shape[0]} groups"
+    return defer(_GroupedMatmul(rows, weights, ends, label=label, flops=arithmetic.of_op(op)), torch.float32, shape)

@@ -5,21 +5,27 @@ from __future__ import annotations
 from accelshim.compiler.program import Op
 from accelshim.compiler.program.ops import COMPOSITES
 from accelshim.compiler.targets.native.ir.expressions import FLOATS
+from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES
 from accelshim.compiler.targets.native.ops import elementwise
 
+# Beyond these sizes torch sorts and selects by other algorithms, which are faster or pick others among equals.
+_LONGEST_SORT, _MOST_SELECTED, _HEAP_RATIO = 1 << 14, 16, 64
 _FLOAT_KERNELS = (COMPOSITES - {"upsample_nearest"}) | {"matmul", "conv"}
 
 
 def has_kernel(op: Op) -> bool:
     """Whether one of our kernels computes this op, given that loops know its types."""
-    if op.kind in ("argsort", "grouped_matmul"):
-        return False
+    if op.kind == "argsort":
+        length, count = (value.shape[op.attrs["dim"]] for value in (*op.operands, *op.results))
+        sorts = count == length <= _LONGEST_SORT
+        selects = count <= _MOST_SELECTED and count < length < _HEAP_RATIO * count
+        return op.operands[0].dtype in DTYPE_CODES and (sorts or selects)
     if op.kind not in _FLOAT_KERNELS:
         return True
     if op.kind == "conv" and (op.attrs["transposed"] or len(op.results[0].shape) > 4):
         return False
     if op.kind == "conv" and op.attrs["groups"] > 1 and not elementwise.is_small_depthwise(op):
         return False
-    if op.kind in ("conv", "attention") and 0 in op.operands[0].shape:
+    if op.kind in ("conv", "attention", "grouped_matmul") and 0 in op.operands[0].shape:
         return False
     return op.results[0].dtype in FLOATS

@@ -203,6 +203,10 @@ class _Planner:
                 return elementwise.cumsum(schedule, operands[0], attrs["dim"], dtype)
             case "matmul":
                 return matmul.matmul(schedule, operands[0], operands[1], op, variant)
+            case "grouped_matmul":
+                return matmul.grouped_matmul(schedule, operands, op)
+            case "argsort":
+                return elementwise.argsort(schedule, operands[0], op)
             case "conv" if attrs["groups"] > 1:
                 return elementwise.depthwise(schedule, operands, attrs, shape)
             case "conv":

@@ -8,7 +8,7 @@ enum { FOLD_ROWS = 256 }; /* no tile has more rows */
 static int64_t pitch_of(const as_loop_args *loop) { return as_round_up(loop->tile_columns, AS_LANES); }
 static int64_t stage_bytes(const as_loop_args *loop) { return as_round_up(loop->tile_rows * pitch_of(loop) * 8, 64) + 64; }
 static int64_t thread_bytes(const as_loop_args *loop) {
-    return loop->count * stage_bytes(loop) + as_round_up(loop->scratch_rows * pitch_of(loop) * 4, 64);
+    return (loop->count + 1) * stage_bytes(loop) + as_round_up(loop->scratch_rows * pitch_of(loop) * 4, 64);
 }
 
 int64_t as_loop_workspace(const void *args, int64_t threads) { return threads * thread_bytes(args); }
@@ -76,6 +76,18 @@ static void store_folds(const as_loop_args *loop, as_patch out, const as_fold *f
     as_stage_out(&out, staged, 1);
 }
 
+/* Adds a tile's rows to `sums`, and stores those after the last row. */
+static void sum_rows(const as_loop_args *loop, const tile_position *at, as_patch out, const float *rows, float *sums) {
+    int64_t pitch = pitch_of(loop);
+    for (int64_t j = 0; j < pitch; j += AS_LANES) {
+        as_vec sum = {0};
+        for (int64_t r = 0; r < at->rows; r++) sum += as_load(rows + r * pitch + j);
+        as_store(sums + j, at->row ? as_load(sums + j) + sum : sum);
+    }
+    out.rows = 1;
+    if (at->row + at->rows == loop->words[loop->rank - 2]) as_stage_out(&out, (const char *)sums, pitch);
+}
+
 static void run_tile(const as_loop_args *loop, const tile_position *at, as_tile *tile, char *stages, as_fold *folds) {
     int64_t pitch = pitch_of(loop), bytes = as_kind_bytes(loop->kind);
     as_patch out = patch_of(loop, 0, at);
@@ -95,6 +107,10 @@ static void run_tile(const as_loop_args *loop, const tile_position *at, as_tile 
         }
         as_stage_in(&from, stages, pitch);
     }
+    if (loop->finish == AS_SUM_ROWS) {
+        sum_rows(loop, at, out, (const float *)stages, (float *)(stages + loop->count * stage_bytes(loop)));
+        return;
+    }
     if (loop->finish != AS_STORE)
         for (int64_t r = 0; r < at->rows; r++)
             as_fold_row(&folds[r], loop->finish, loop->kind, stages + r * pitch * bytes, at->column, at->columns);
@@ -109,13 +125,14 @@ void as_loop(const as_team *team, const void *args) {
     int64_t down = as_ceil_div(rows, loop->tile_rows), across = as_ceil_div(columns, loop->tile_columns);
     int64_t tiles = down * across;
     for (int64_t dim = 0; dim < outer_rank; dim++) tiles *= shape[dim];
-    as_range mine = as_split(team, tiles, loop->finish == AS_STORE ? 1 : across); /* a fold's row is one thread's */
+    int64_t reduced = loop->finish == AS_STORE ? 1 : loop->finish == AS_SUM_ROWS ? down : across;
+    as_range mine = as_split(team, tiles, reduced); /* the tiles of one reduction are one thread's */
     if (mine.begin == mine.end) return;
 
     char *stages = team->workspace + team->id * thread_bytes(loop);
     as_tile tile;
     tile.status = team->status, tile.row_ops = &as_all_row_ops;
-    tile.scratch = (float *)(stages + loop->count * stage_bytes(loop));
+    tile.scratch = (float *)(stages + (loop->count + 1) * stage_bytes(loop));
     as_fold folds[FOLD_ROWS];
     tile_position at;
     at.column = mine.begin % across * loop->tile_columns, at.row = mine.begin / across % down * loop->tile_rows;
