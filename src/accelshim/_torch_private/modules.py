@@ -13,6 +13,7 @@ from accelshim._torch_private import lazy
 
 NAMES = {
     "OptimizedModule": "torch._dynamo.eval_frame:OptimizedModule",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
 }
 __getattr__ = lazy(globals(), NAMES)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from accelshim.adapters import interception
 from accelshim.adapters.base import Adapter, Subject, Undo, subject_of
 from accelshim.adapters.components import Kind, components, find_kind, inner_models, kind_of
 from accelshim.adapters.diffusion.buckets import Bucketing
+from accelshim.adapters.mixed_adapters import limit_assignments
+from accelshim.adapters.text_padding import TextPadding
 from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
 from accelshim.compiler.backend import Compiler
@@ -60,7 +63,10 @@ class _Installation:
         state = ModelState(Compiler(claim.options, Ledger(claim.where)), _identity(model))
         self.undo()
         self.options, self.ledger, self.state = claim.options, state.compiler.ledger, weakref.ref(state)
-        self.undo = claim.install(model, claim.where, state)
+        with contextlib.ExitStack() as undo:
+            undo.callback(claim.install(model, claim.where, state))
+            undo.callback(limit_assignments(state))
+            self.undo = undo.pop_all().close
 
 
 _installations: weakref.WeakKeyDictionary[torch.nn.Module, _Installation] = weakref.WeakKeyDictionary()
@@ -130,7 +136,7 @@ def _models(
         if compiled_by_user(module):
             note(where, "left alone: it has been through torch.compile")
         elif kind is Kind.TRANSFORMERS_MODEL and kind_of(obj) is not Kind.DIFFUSERS_PIPELINE:
-            found[module] = where, _compile_generate if hasattr(module, "generate") else compile_regions
+            found[module] = where, _compile_generate if hasattr(module, "generate") else _compile_encoder
         elif kind is Kind.DIFFUSERS_MODEL and not hasattr(module, "decode"):
             found[module] = where, _compile_in_buckets
         elif kind is Kind.DIFFUSERS_MODEL:
@@ -148,6 +154,14 @@ def _compile_in_buckets(model: torch.nn.Module, where: str, state: ModelState) -
         undo.callback(compile_regions(model, where, state))
         if options.batch_buckets or options.sequence_buckets:
             undo.callback(intercept(model, Bucketing(where, options, state.compiler.ledger)))
+        return undo.pop_all().close
+
+
+def _compile_encoder(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
+    with contextlib.ExitStack() as undo:
+        undo.callback(compile_regions(model, where, state))
+        if next(iter(inspect.signature(model.forward).parameters), None) == "input_ids":
+            undo.callback(intercept(model, TextPadding(where, state)))
         return undo.pop_all().close
 
 

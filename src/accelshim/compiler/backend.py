@@ -64,7 +64,7 @@ class Compiler:
         with _as_compile_error():
             dump_graph("dynamo.py", graph)
             binding = bind(graph, place)
-            graph = to_aten(graph, fakes, self.options)
+            graph = to_aten(graph, fakes, self.options, target.takes_whole)
             dump_graph("aten.py", graph)
             fuse = isinstance(target, Target) or target.fuses
             with on_fakes(fakes):

@@ -147,7 +147,7 @@ class Dispatcher:
             trace.origin = self._origin
             if (match := self._first([trace], call)) is None:
                 changes = trace.guards.changes(*call)
-                why = changes and reasons.explain(trace.guards, changes, call.module)
+                why = reasons.explain(trace.guards, changes, call.module) if changes else "which part is not known"
                 raise CompileError(f"what it reads changes by itself: {why}")
             self.state.traces.add(call.module, trace, compiled)
             if trace.why_not_stored:

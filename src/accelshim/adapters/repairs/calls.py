@@ -150,7 +150,7 @@ def _repairs_of(target: Any) -> _Repairs | None:
     if (call := _call.value) is not None and _holds(call.target, target):
         return None
     owner = subject_of(target) or next((each for each in reversed(subjects()) if _holds(each.obj, target)), None)
-    return owner and owner.kept(_Repairs)
+    return None if owner is None else owner.kept(_Repairs)
 
 
 def _holds(obj: Any, target: Any) -> bool:
