@@ -107,9 +107,9 @@ def start(code, cwd=ROOT, prelude=PRELUDE, **environment):
     return subprocess.Popen(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def finish(process):
+def finish(process, timeout=600):
     try:
-        out, err = process.communicate(timeout=600)
+        out, err = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert process.returncode == 0, err

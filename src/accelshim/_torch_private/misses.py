@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -16,17 +17,27 @@ _GETATTR = "var_getattr" if hasattr(PythonModuleVariable, "var_getattr") else "t
 
 
 @contextlib.contextmanager
-def guarding_misses() -> Iterator[None]:
+def wrapping(*methods: tuple[type, str, Callable[..., Any]]) -> Iterator[None]:
+    """Replace each method by `around(self, original, ...)`, or a static one by `around(original, ...)`."""
+
+    def wrapped(original: Any, around: Callable[..., Any]) -> Any:
+        if isinstance(original, staticmethod):
+            return staticmethod(functools.partial(around, original.__func__))
+        return lambda self, /, *args, **kwargs: around(self, original, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, around in methods:
+            stack.enter_context(mock.patch.object(owner, name, wrapped(inspect.getattr_static(owner, name), around)))
+        yield
+
+
+def guarding_misses() -> contextlib.AbstractContextManager[None]:
     """A key or an attribute that was missing must still be missing. Hold Dynamo's lock."""
-    wrapped = (
+    return wrapping(
         (ConstDictVariable, "getitem_const_raise_exception_if_absent", _item),
         (UserDefinedObjectVariable, _GETATTR, _attribute),
         (PythonModuleVariable, "call_obj_hasattr", _has_attribute),
     )
-    with contextlib.ExitStack() as stack:
-        for owner, name, around in wrapped:
-            stack.enter_context(mock.patch.object(owner, name, functools.partialmethod(around, getattr(owner, name))))
-        yield
 
 
 def _item(variable: Any, original: Callable[..., Any], tx: Any, key: Any) -> Any:

@@ -26,6 +26,10 @@ IDLE_HOOK_TABLES = (
     "._forward_pre_hooks_with_kwargs",
 )
 TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+FORWARD_HOOK_TABLES = (
+    *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+)
 HOOK_TABLE = re.compile(r"\._forward(_pre)?_hooks(_with_kwargs|_always_called)?$")
 CALL_PATH = ("__call__", "_call_impl")
 

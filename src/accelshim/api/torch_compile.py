@@ -28,6 +28,7 @@ def backend(
     compiler = Compiler(settings, Ledger())
     if not compiler.options.compile:
         return graph.forward
+    private.guard_attention_switches()
     if reason := _why_eager(graph):
         warn_once(f"accelshim left a graph eager: {reason}.")
         return graph.forward

@@ -15,6 +15,7 @@ from accelshim.adapters.components import Kind, execution_device, kind_of
 from accelshim.api.enable import not_enabled
 from accelshim.base.errors import OptionError
 from accelshim.compiler.build_queue import WARMING_UP
+from accelshim.devices.spare_noise import spare_noise
 
 T = TypeVar("T")
 
@@ -52,9 +53,7 @@ def planned_calls(obj: Any, calls: Sequence[Mapping[str, Any]], common: Mapping[
 
 def rehearse(obj: Any, call: Mapping[str, Any]) -> None:
     """Make one call for what it compiles, even if compiling is forbidden, and leave the random state alone."""
-    place = execution_device(obj)
-    own_noise = torch.random.fork_rng([place.index or 0] * (place.type != "cpu"), device_type=place.type)
-    with torch.no_grad(), own_noise, WARMING_UP.set_to(True):
+    with torch.no_grad(), spare_noise(execution_device(obj)), WARMING_UP.set_to(True):
         function, keywords = _call(obj, dict(call))
         function(**keywords)
 

@@ -18,6 +18,8 @@ from accelshim.compiler.executor import Compiled
 from accelshim.compiler.targets.base import Target
 from accelshim.devices import attention
 from accelshim.dispatch import reasons, torch_state
+from accelshim.dispatch.guard_checker import ModelCheck
+from accelshim.dispatch.model_call import MODEL_CALL
 from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.overlap import check_overlap
 from accelshim.dispatch.traces import Trace
@@ -59,23 +61,25 @@ def refuse_overlap(match: Match) -> None:
 
 
 class Dispatcher:
-    """Chooses among one region's traces, oldest first, so a state that it has seen builds nothing again."""
+    """Chooses among one region's traces. It keeps them all, so a state that it has seen builds nothing again."""
 
     def __init__(self, where: str, state: ModelState, varying: tuple[str, ...] = ()) -> None:
         self.where = where
         self.state = state
         self._varying = varying
         self._used: tuple[Trace, ...] = ()
+        self._checks: dict[Trace, ModelCheck] = {}  # for each of those
         self._last: Trace | None = None
         self._sizes: reasons.Sizes = {}  # that it was last compiled for
         self._origin = f"{state.identity} {where}"
-        self._place = torch.device("cpu")
+        self._place, self._device_type = torch.device("cpu"), "cpu"  # reading a device's type is slow
+        self._library = state.traces.library_code
         self._kernels = attention.registered()
 
     def find(self, call: Call) -> Match:
         """Raises CompileError if there is none and none can be made."""
         if self._kernels != (kernels := attention.registered()):
-            self._used, self._kernels = (), kernels
+            self._used, self._checks, self._kernels = (), {}, kernels
         match = self._first(self._used, call)
         # At new sizes, an older trace may fit as well. Its binary is the one that the cache or a package holds.
         if match is None or (match.compiled.binding.sizes and not match.compiled.is_loaded(match.inputs)):
@@ -84,17 +88,31 @@ class Dispatcher:
         return match
 
     def _first(self, traces: Iterable[Trace], call: Call) -> Match | None:
-        settings, unchanged = torch_state.settings(self._place.type), _checked.value
+        settings, unchanged = torch_state.settings(self._device_type), _checked.value
+        missed = False
+        self._library.check(MODEL_CALL.value)
         for trace in traces:
             if trace.settings != settings or (of_arguments := trace.checker.arguments(*call)) is None:
                 continue
+            check = self._checks.get(trace) or ModelCheck(trace.checker, self._library)
             if unchanged is None:
-                of_model = trace.checker.model(*call)
+                of_model = check(call.module)
             elif (of_model := unchanged.get((self, trace), ...)) is ...:  # a miss is remembered too
-                of_model = unchanged[self, trace] = trace.checker.model(*call)
+                of_model = unchanged[self, trace] = check(call.module)
             if of_model is not None and trace.compiled is not None:
+                if missed and traces is self._used:  # the model is in another state now, and will likely stay in it
+                    self._use(trace, first=True)
                 return Match(trace, trace.compiled, trace.checker.inputs(of_arguments, of_model))
+            missed = True
         return None
+
+    def _use(self, trace: Trace, first: bool) -> None:
+        if trace not in self._checks:
+            self._checks[trace] = ModelCheck(trace.checker, self._library)
+        if first:
+            self._used = (trace, *(other for other in self._used if other is not trace))
+        elif trace not in self._used:
+            self._used += (trace,)
 
     def _search(self, call: Call, known: Match | None) -> Match:
         state, compiler = self.state, self.state.compiler
@@ -103,15 +121,16 @@ class Dispatcher:
         with dynamo.tracing():
             with compiler.charged():
                 self._place = place_of([*tensors_in(call[1:]), *itertools.islice(call.module.parameters(), 1)])
+                self._device_type = self._place.type
                 environment = state.traces.environment(self._place)
                 family = state.traces.of(call.module, self._place)
-                match = self._first((trace for trace in family if trace.environment == environment), call) or known
+                usable = (trace for trace in family if not trace.guards.unvouched or trace in self._checks)
+                match = self._first((trace for trace in usable if trace.environment == environment), call) or known
             if match is None:
                 match = self._trace(call, environment, family)
             elif match.trace.stored and compiler.options.verify:
                 self._verify(call, match)
-            if match.trace not in self._used:
-                self._used = (match.trace, *self._used) if known else (*self._used, match.trace)
+            self._use(match.trace, first=known is not None)
             self._sizes = reasons.sizes_of(*call[1:])
             return match
 
@@ -151,13 +170,15 @@ class Dispatcher:
                 raise CompileError(f"what it reads changes by itself: {why}")
             self.state.traces.add(call.module, trace, compiled)
             if trace.why_not_stored:
-                compiler.ledger.note(self.where, f"each start traces it again, because {trace.why_not_stored}")
+                alone = " and no other block shares it" if trace.guards.unvouched else ""
+                compiler.ledger.note(self.where, f"each start traces it again{alone}, because {trace.why_not_stored}")
         return match
 
     def _capture(self, call: Call, variables: dynamo.Variables) -> tuple[dynamo.Capture, Compiled]:
-        captured = dynamo.capture(*call, variables)
-        self.state.compiler.ledger.add("traces")
-        return captured, self.state.compiler.compile(captured.graph, captured.example_inputs, self.where)
+        with dynamo.interruptible():
+            captured = dynamo.capture(*call, variables)
+            self.state.compiler.ledger.add("traces")
+            return captured, self.state.compiler.compile(captured.graph, captured.example_inputs, self.where)
 
     def _verify(self, call: Call, match: Match) -> None:
         with self.state.compiler.working(f"verifying {self.where}"):

@@ -1,4 +1,7 @@
-"""Checking a trace's guards at each call: one generated function evaluates them all, and one comparison follows."""
+"""Checking a trace's guards at each call. One generated function evaluates them, and one comparison follows.
+
+The guards on the module and the globals are most of them and seldom fail, so a `Watch` soon takes those over.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +13,42 @@ import torch
 
 from accelshim._torch_private import capture as private
 from accelshim.compiler.capture.guards import PATH, WHOLE_TENSOR, Guard, GuardSet, fingerprint, helpers, layout
+from accelshim.dispatch.dependencies import Dependencies
+from accelshim.dispatch.watch import LibraryCode, Watch
 from accelshim.store.fingerprint import describe
 
 _ARGUMENTS = ("args", "kwargs")
+_FIRST_WAIT = 2  # full checks before a watch is set up, which costs as much as some dozens of them
+_LONGEST_WAIT = 512
+
+
+class TensorGuards:
+    """The guards on the tensors whose sizes are fixed, taken out of `expected`. torch checks them in C++."""
+
+    def __init__(self, paths: Iterable[str], expected: dict[str, str]) -> None:
+        self.paths = [path for path in paths if all(form.format(path) in expected for form in WHOLE_TENSOR)]
+        self._expected = [[expected.pop(form.format(path)) for form in WHOLE_TENSOR] for path in self.paths]
+        self.like_accepted: Callable[..., bool] = lambda *tensors: not tensors
+
+    def accept(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """The slow check, for tensors that are not `like_accepted`."""
+        for tensor, expected in zip(tensors, self._expected, strict=True):
+            if list(map(describe, (layout(tensor), tensor.shape, tensor.stride()))) != expected:
+                return False
+        self.like_accepted = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return True
 
 
 class GuardFunction:
     """Checks some of a trace's guards, and fetches some of its graph's arguments."""
 
     def __init__(self, guards: GuardSet, checked: Sequence[Guard], fetched: Sequence[str]) -> None:
+        self.checked, self.fetched = checked, fetched
         expected = {guard.expr: guard.expected for guard in checked}
-        tensors = [path for path in guards.paths if all(form.format(path) in expected for form in WHOLE_TENSOR)]
-        self._expected_of_tensors = [[expected.pop(form.format(path)) for form in WHOLE_TENSOR] for path in tensors]
-        self._expected = list(expected.values())
-        # The last values and tensors whose fingerprints were the expected ones. Comparing with them is far quicker.
+        self.tensors = TensorGuards(guards.paths, expected)
+        self.exprs, self._expected, tensors = list(expected), list(expected.values()), self.tensors.paths
+        # The last values whose fingerprints were the expected ones. Comparing with them is far quicker.
         self._accepted: tuple[Any, ...] | None = None
-        self._like_accepted: Callable[..., bool] = lambda *tensors: not tensors
         lines = [f"{name} = {guards.paths[name]}" for name in _needed(guards.paths, [*expected, *tensors, *fetched])]
         tuples = (f"({''.join(f'({expr}), ' for expr in exprs)})" for exprs in (expected, tensors))
         lines.append(f"return {', '.join(tuples)}, [{', '.join(fetched)}]")
@@ -38,7 +61,7 @@ class GuardFunction:
         accepted = self._accepted
         try:
             values, tensors, fetched = self._evaluate(module, args, kwargs)
-            if not self._like_accepted(*tensors) and not self._accept(tensors):
+            if not self.tensors.like_accepted(*tensors) and not self.tensors.accept(tensors):
                 return None
             if values == accepted:
                 return fetched
@@ -50,12 +73,28 @@ class GuardFunction:
         self._accepted = values
         return fetched
 
-    def _accept(self, tensors: Sequence[torch.Tensor]) -> bool:
-        for tensor, expected in zip(tensors, self._expected_of_tensors, strict=True):
-            if list(map(describe, (layout(tensor), tensor.shape, tensor.stride()))) != expected:
-                return False
-        self._like_accepted = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        return True
+
+class Unwatched:
+    """What is left of a `GuardFunction` while a watch holds: the `watched` tensors' layouts, and the `rest`."""
+
+    def __init__(self, guards: GuardSet, whole: GuardFunction, watched: Sequence[str], rest: Sequence[str]) -> None:
+        expected = {guard.expr: guard.expected for guard in whole.checked}
+        self._tensors = TensorGuards(watched, expected)
+        kept = {*rest, *(expected.keys() - whole.exprs)}
+        checked = [guard for guard in whole.checked if guard.expr in kept]
+        fetched = [expr for expr in whole.fetched if expr not in watched]
+        self._rest = GuardFunction(guards, checked, fetched) if checked or fetched else None
+        positions = {expr: index for index, expr in enumerate([*watched, *fetched])}
+        self._order = [positions[expr] for expr in whole.fetched]
+
+    def __call__(self, module: torch.nn.Module, tensors: list[Any]) -> list[Any] | None:
+        if not self._tensors.like_accepted(*tensors) and not self._tensors.accept(tensors):
+            return None
+        if self._rest is not None:
+            if (others := self._rest(module, (), {})) is None:
+                return None
+            tensors += others
+        return list(map(tensors.__getitem__, self._order))
 
 
 class GuardChecker:
@@ -65,7 +104,7 @@ class GuardChecker:
         per_call = set(_ARGUMENTS)
         names = re.compile(rf"{PATH.pattern}|(?<![\w.'])(?:kw)?args\b")
         for name, expr in guards.paths.items():
-            if not per_call.isdisjoint(names.findall(expr)):
+            if not expr.startswith("'") and not per_call.isdisjoint(names.findall(expr)):
                 per_call.add(name)
 
         def split(items: Iterable[Any], expr: Any) -> tuple[list[Any], list[Any]]:
@@ -80,10 +119,54 @@ class GuardChecker:
         self.arguments, self.model = (GuardFunction(guards, *half) for half in zip(checked, fetched, strict=True))
         joined = positions[0] + positions[1]
         self._order = sorted(range(len(joined)), key=joined.__getitem__)
+        self._guards = guards
+        self._unwatched: dict[tuple[tuple[str, ...], ...], Unwatched] = {}
 
     def inputs(self, of_arguments: list[Any], of_model: list[Any]) -> list[Any]:
         """The graph's arguments, from what the two functions fetched."""
         return list(map((of_arguments + of_model).__getitem__, self._order))
+
+    def watch(self, module: torch.nn.Module, library: LibraryCode) -> tuple[Watch, Unwatched]:
+        """Together they stand for `self.model`, if that holds for `module` once they are made."""
+        read = Dependencies(self._guards, module)
+        slots = {path: slot for path in self.model.tensors.paths if (slot := read.slot(path)) is not None}
+        key = tuple(slots), tuple(expr for expr in self.model.exprs if not read.watches(expr))
+        if key not in self._unwatched:
+            self._unwatched[key] = Unwatched(self._guards, self.model, *key)
+        return Watch(read, list(slots.values()), library), self._unwatched[key]
+
+
+class ModelCheck:
+    """`GuardChecker.model` for one region, behind a watch for as long as that pays."""
+
+    def __init__(self, checker: GuardChecker, library: LibraryCode) -> None:
+        self._checker, self._library = checker, library
+        self._watched: tuple[Watch, Unwatched] | None = None
+        self._wait = self._patience = _FIRST_WAIT
+        self._served = 0
+
+    def __call__(self, module: torch.nn.Module) -> list[Any] | None:
+        if (watched := self._watched) is not None:
+            if (tensors := watched[0].tensors(module)) is not None:
+                self._served += 1
+                return watched[1](module, tensors)
+            # Where something is written to at every call, a new watch would be wasted each time.
+            self._wait = self._patience = _FIRST_WAIT if self._served > 16 else min(4 * self._patience, _LONGEST_WAIT)
+            self._watched, self._served = None, 0
+        if (fetched := self._checker.model(module, (), {})) is not None:
+            self._wait -= 1
+            if self._wait < 0:
+                self._start_watching(module)
+        return fetched
+
+    def _start_watching(self, module: torch.nn.Module) -> None:
+        try:
+            watched = self._checker.watch(module, self._library)
+        except Exception:  # another thread is changing the module
+            self._wait = self._patience
+        else:
+            if self._checker.model(module, (), {}) is not None:
+                self._watched = watched
 
 
 def _needed(paths: dict[str, str], exprs: Iterable[str]) -> list[str]:

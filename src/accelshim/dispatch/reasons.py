@@ -65,6 +65,11 @@ def explain(guards: GuardSet, changes: Sequence[Change], module: torch.nn.Module
     if text := _lora_change(guards, [expr for expr, _ in spelled], module):
         return text
     expr, (guard, now) = min(spelled, key=lambda pair: (pair[1].now == "gone", _is_size(pair[0])))
+    if found := re.match(r"(?:members|flags)\((.+?)(?:, '[^']*')?\)$", expr):
+        before, after = (set(re.findall(r"\('(\w+)', (.*?)\)(?=, \('|\)$)", text)) for text in (guard.expected, now))
+        names = ", ".join(sorted({name for name, _ in before ^ after})[:3])
+        owner = re.sub(r"^type\((.+)\)(\.__mro__\[\d+\])?$", r"the class of \1", found[1])
+        return f"{names} changed on {_name(owner)}"
     return _in_words(expr, _short(guard.expected), _short(now))
 
 
@@ -78,6 +83,10 @@ def spelled_out(guards: GuardSet, expr: str) -> str:
 
 
 def _in_words(expr: str, was: str, now: str) -> str:
+    if found := re.match(r"source_digest\((.+)\)", expr):
+        return f"the source file of {found[1]} was edited"
+    if expr == "environment()":
+        return "an environment variable changed"
     if _is_size(expr):
         return _size_change(expr, was, now)
     if found := re.match(r"(?:len|hook_kinds)\((.+?)(\._forward(?:_pre)?_hooks)?\)$", expr):

@@ -9,19 +9,31 @@ from typing import Any
 
 import torch
 
+from accelshim._torch_private import aten as private_aten
 from accelshim._torch_private import capture as private
 from accelshim._torch_private import modules as private_modules
 from accelshim.base.tensors import tensors_in
-from accelshim.devices.attention import without_flash
 from accelshim.devices.repair_mode import RepairMode, outside_modes
 from accelshim.dispatch.meter import Meter
 
 NEEDS_GRADIENTS = "the call needs gradients; use torch.no_grad() or torch.inference_mode() to run compiled"
 _OURS = (RepairMode, Meter)
+_DEFAULT_KERNELS = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH", "CUDNN_ATTENTION", "OVERRIDEABLE"]
+_usual_settings: dict[tuple[Any, ...], dict[str, str]] = {}  # on the CPU, with no autocast and no mode
 
 
 def settings(device_type: str) -> dict[str, str]:
-    """What a trace bakes in. A trace serves only calls for which this is the same."""
+    """What a trace bakes in. A trace serves only calls for which this is the same. Do not change the result."""
+    if device_type != "cpu" or private.any_autocast() or private.function_mode_count():
+        return _settings(device_type)
+    switches = private.deterministic(), private.flash_enabled(), private.math_enabled()
+    key = torch.is_grad_enabled(), torch.get_default_dtype(), switches
+    if (found := _usual_settings.get(key)) is None:
+        found = _usual_settings[key] = _settings(device_type)
+    return found
+
+
+def _settings(device_type: str) -> dict[str, str]:
     autocast = private.any_autocast() and [
         (kind, torch.get_autocast_dtype(kind))
         for kind in dict.fromkeys(("cpu", device_type))
@@ -33,8 +45,14 @@ def settings(device_type: str) -> dict[str, str]:
         "the default dtype": str(torch.get_default_dtype()),
         "the default device": str(torch.get_default_device()) if private.function_mode_count() else "cpu",
     }
-    if without_flash(device_type):  # named only then, so that the traces in exported packages still match
-        found["flash attention"] = "off"
+    # The rest is named only where it differs from the default, so that the traces in older packages still match.
+    if private.deterministic():
+        found["use_deterministic_algorithms"] = "on"
+    if device_type == "cpu":  # which has only these two kernels
+        switches = {"flash attention": private.flash_enabled(), "math attention": private.math_enabled()}
+        found |= {name: "off" for name, enabled in switches.items() if not enabled}
+    elif (kernels := [kernel.name for kernel in private_aten.sdpa_backends(with_priority=True)]) != _DEFAULT_KERNELS:
+        found["the choice of attention kernels"] = ", ".join(kernels)
     return found
 
 
@@ -44,7 +62,7 @@ def why_eager(module: torch.nn.Module, args: Any, kwargs: Any) -> str | None:
         return NEEDS_GRADIENTS
     if private_modules.has_global_hooks():
         return "a global module hook must see every submodule's call"
-    if private.dispatch_mode_count() or private.functorch_active() or private.in_forward_ad() or torch.jit.is_tracing():
+    if private.dispatch_mode_count() or private.functorch_active() or private.in_forward_ad() or private.jit_tracing():
         return "a torch dispatch mode, function transform or tracer must see every op"
     if private.function_mode_count():
         for mode in private.function_modes():

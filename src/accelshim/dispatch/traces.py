@@ -18,12 +18,13 @@ from accelshim.base.errors import PackageError
 from accelshim.compiler.backend import Compiler
 from accelshim.compiler.capture.binding import Binding
 from accelshim.compiler.capture.dynamo import Variables
-from accelshim.compiler.capture.guards import Guard, GuardSet
+from accelshim.compiler.capture.guards import Guard, GuardSet, without_module_init
 from accelshim.compiler.executor import Compiled
 from accelshim.compiler.program import Program, serialize
 from accelshim.compiler.targets.base import Delegate
 from accelshim.devices import attention
 from accelshim.dispatch.guard_checker import GuardChecker
+from accelshim.dispatch.watch import LibraryCode
 from accelshim.store.fingerprint import describe, own_source
 
 _MOST_STORED = 48  # traces of one kind of module
@@ -67,6 +68,7 @@ class Traces:
         self.compiler = compiler
         self._families: dict[tuple[str, torch.device], list[Trace]] = {}
         self._known: set[str] = set()
+        self.library_code = LibraryCode()
 
     def __iter__(self) -> Iterator[Trace]:
         return iter([trace for traces in list(self._families.values()) for trace in traces])
@@ -100,7 +102,7 @@ class Traces:
         family, cache = _family(module), self.compiler.cache
         self._families.setdefault((family, compiled.place), []).append(trace)
         held = trace.guards.held and f"it reads a {type(trace.guards.held[0]).__name__} that has no fingerprint"
-        trace.why_not_stored = self._why_not_stored(compiled.place) or held or None
+        trace.why_not_stored = self._why_not_stored(compiled.place) or trace.guards.unvouched or held or None
         if trace.why_not_stored:
             return
         assert compiled.program is not None
@@ -148,8 +150,9 @@ class Traces:
             if line in packaged and package and package.source != own_source():  # a package outlives our releases
                 here = self.environment(place)
                 record["environment"] |= {name: here[name] for name in ("accelshim's source", "the device's record")}
+            guards = without_module_init(Guard(*guard) for guard in record["facts"])
             yield Trace(
-                GuardSet(record["paths"], [Guard(*guard) for guard in record["facts"]], record["inputs"]),
+                GuardSet(record["paths"], guards, record["inputs"]),
                 record["environment"],
                 record["settings"],
                 Variables(*map(tuple, record["variables"])),

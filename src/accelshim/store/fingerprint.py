@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib.resources
 import logging
+import re
 import types
 from pathlib import Path
 from typing import Any
@@ -47,12 +48,16 @@ def describe(value: Any) -> str:
         return describe(value.__code__)
     if isinstance(value, types.ModuleType):
         return f"module {value.__name__}"
+    if isinstance(value, re.Pattern):
+        return "pattern" + describe((value.pattern, value.flags))
     if isinstance(value, logging.Logger):
         return f"logger {value.name}"
     if isinstance(value, _BUILT_IN_FUNCTIONS):
         owner = getattr(value, "__self__", None)
         if owner is None or isinstance(owner, type | types.ModuleType) or type(owner).__name__ == "PyCapsule":
             return _name(value)
+        if type(owner).__module__ == "pybind11_builtins":
+            return f"{value.__module__}.{value.__name__}"
     if isinstance(value, private.OperatorBase | private.OpOverloadPacket):
         return f"operator {value}"
     if type(value).__module__ == "typing" or isinstance(value, types.GenericAlias | types.UnionType):

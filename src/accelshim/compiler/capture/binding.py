@@ -1,7 +1,7 @@
 """How a captured graph's arguments and results map to a program's inputs and outputs.
 
 A program takes real tensors and gives fresh ones. A graph also takes and returns sizes and complex tensors, and may
-return an argument, or a view of one that the caller goes on to write through. Those are put back together here.
+return an argument, or views of an argument or of one result. Those are put back together here.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ class Binding:
     """Plain data, so that it can be stored. Tensors are numbered through the arguments and on through the outputs.
 
     A result is ["tensor", i], ["view", i, sizes, strides, offset], ["number", expression] or ["none"].
+    A view of another dtype has that dtype's name at its end.
     """
 
     arity: int
@@ -55,6 +56,10 @@ class Binding:
             if kind == "tensor":
                 return base
             sizes, strides = (list(map(number, part)) for part in parts[1:3])
+            if len(parts) > 4:
+                other = base.new_empty(0, dtype=getattr(torch, parts[4]))
+                start = base.storage_offset() * base.itemsize // other.itemsize + number(parts[3])
+                return other.set_(base.untyped_storage(), start, sizes, strides)
             return base.as_strided(sizes, strides, base.storage_offset() + number(parts[3]))
 
         def number(expr: str) -> Any:
@@ -90,19 +95,23 @@ def bind(graph: GraphModule, place: torch.device) -> Binding:
     output = graph.graph.output_node()
     computed: list[Any] = []
     results: list[list[Any]] = []
+    numbers = {node: i for i, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
     for node in output.args[0]:  # type: ignore[union-attr]
         value = node.meta["example_value"] if isinstance(node, Node) else node
         if not isinstance(value, torch.Tensor):
             results.append(["none"] if value is None else ["number", text(value)])
-        elif (base := _base(value, values, arity)) is None:
-            results.append(["tensor", len(values)])
-            values.append(value)
-            computed.append(node)
-        elif _same_layout(value, values[base]):
-            results.append(["tensor", base])
-        else:
-            offset = text(value.storage_offset() - values[base].storage_offset())
-            results.append(["view", base, list(map(text, value.shape)), list(map(text, value.stride())), offset])
+            continue
+        if (owner := _owner(node)) not in numbers:
+            numbers[owner] = len(values)
+            values.append(owner.meta["example_value"])
+            computed.append(owner)
+        base = values[number := numbers[owner]]
+        if value.dtype == base.dtype and _same_layout(value, base):
+            results.append(["tensor", number])
+            continue
+        offset = value.storage_offset() - base.storage_offset() * base.itemsize // value.itemsize
+        view = ["view", number, list(map(text, value.shape)), list(map(text, value.stride())), text(offset)]
+        results.append(view if value.dtype == base.dtype else [*view, str(value.dtype).removeprefix("torch.")])
     output.args = (tuple(computed),)
     graph.recompile()
     tensors = [(i, value) for i, value in enumerate(values) if isinstance(value, torch.Tensor)]
@@ -110,18 +119,33 @@ def bind(graph: GraphModule, place: torch.device) -> Binding:
     return Binding(arity, sizes, [i for i, value in tensors if value.is_complex()], on_host, results)
 
 
-def _base(view: torch.Tensor, values: Sequence[Any], arity: int) -> int | None:
-    """The argument, or the output that fills its whole storage, in whose memory `view` lies."""
-    storage = private.storage_id(view.untyped_storage())
-    for i, value in enumerate(values):
-        if not isinstance(value, torch.Tensor) or value.dtype != view.dtype:
-            continue
-        if private.storage_id(value.untyped_storage()) == storage and (i < arity or _fills_storage(value)):
-            return i
-    return None
+def _owner(node: Node) -> Node:
+    """The node whose memory this one's value lies in: an argument, or a tensor that fills its whole storage.
+
+    A node that is a view of neither, or a lazily conjugated one, is computed as a tensor of its own.
+    """
+    value = node.meta["example_value"]
+    if value.is_conj() or value.is_neg() or value.layout != torch.strided:
+        return node
+    storage, chain = private.storage_id(value.untyped_storage()), [node]
+
+    def shares(other: Node) -> bool:
+        example = other.meta.get("example_value")
+        parts = example if isinstance(example, tuple | list) else [example]
+        tensors = (part for part in parts if isinstance(part, torch.Tensor) and part.layout == torch.strided)
+        return any(private.storage_id(tensor.untyped_storage()) == storage for tensor in tensors)
+
+    while (parent := next(filter(shares, chain[-1].all_input_nodes), None)) is not None:
+        chain.append(parent)
+    if chain[-1].op == "placeholder":
+        return chain[-1]
+    whole = (each for each in reversed(chain) if _fills_storage(each.meta["example_value"]))
+    return next(whole, node)
 
 
-def _fills_storage(tensor: torch.Tensor) -> bool:
+def _fills_storage(tensor: Any) -> bool:
+    if not isinstance(tensor, torch.Tensor) or tensor.is_conj() or tensor.is_neg():
+        return False
     dense = not any(statically_known_true(stride == 0) for stride in tensor.stride())
     return dense and statically_known_true(tensor.numel() * tensor.itemsize == tensor.untyped_storage().nbytes())
 

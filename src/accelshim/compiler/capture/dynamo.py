@@ -7,10 +7,13 @@ import contextlib
 import dataclasses
 import gc
 import re
+import signal
+import threading
 import types
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx import GraphModule
@@ -18,8 +21,10 @@ from torch.fx import GraphModule
 from accelshim._torch_private import capture as private
 from accelshim._torch_private.shapes import fewer_guards
 from accelshim.base.errors import CompileError
+from accelshim.compiler.capture.coverage import Coverage
 from accelshim.compiler.capture.guard_collector import GuardCollector
 from accelshim.compiler.capture.guards import Change, GuardSet
+from accelshim.compiler.capture.origins import is_pinned
 
 _SETTINGS = {
     "assume_static_by_default": True,
@@ -30,6 +35,7 @@ _SETTINGS = {
     "capture_dynamic_output_shape_ops": False,
     "side_effect_replay_policy": "error",  # a program cannot append to a list or set an attribute
     "suppress_errors": False,
+    "use_numpy_random_stream": True,  # stop at numpy's generator, which Dynamo would replace by torch's
 }
 _ARGUMENT = r"L\['(kw)?args'\]"
 
@@ -61,14 +67,20 @@ class Capture:
     result: Any
     collector: GuardCollector
     sources: list[Any]
+    touched: Any
 
     def guards(self) -> GuardSet:
-        return self.collector.read(self.sources, self.graph)
+        """Call it last: lowering may add to the shape guards. Raises CompileError."""
+        self.collector.translate()
+        (coverage := Coverage(self.collector, self.touched, self.graph)).add_guards()
+        return self.collector.finish(self.sources, coverage.unvouched)
 
 
 def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variables) -> Capture:
     """Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line."""
+    from accelshim._torch_private.calls import as_in_python
     from accelshim._torch_private.misses import guarding_misses
+    from accelshim._torch_private.touched import recording
 
     if variables.sizes:
         args, kwargs = _without_bases((args, kwargs), {})
@@ -82,7 +94,10 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
             private.dynamo_config.patch(_SETTINGS),
             torch.compiler.config.patch(dynamic_sources=",".join(variables.sizes)),  # type: ignore[attr-defined]
             private.own_history(variables.floats),
+            _without_rewinding(torch.cuda),  # not around Inductor, whose benchmarks do draw on a GPU
             guarding_misses(),
+            as_in_python(is_pure=is_pinned),
+            recording() as touched,
             private.metrics_context(),
             private.function_modes_lifted,
         ):
@@ -93,11 +108,14 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
         raise CompileError("it computes nothing")
     graph = output.backend_input.graph_module
     indices = range(len(graph.graph.output_node().args[0]))
-    result = output.forward_callable(compiled_fn=lambda *_: indices, extra_globals=namespace)(module, args, kwargs)
+    try:
+        result = output.forward_callable(compiled_fn=lambda *_: indices, extra_globals=namespace)(module, args, kwargs)
+    except Exception as error:
+        raise CompileError(f"Dynamo cannot fetch the graph's inputs: {error!r}") from error
     captured = output.graph_capture_output
     sources = list(captured.output_graph.export_metadata.graph_input_idx_to_local_source.values())
     collector = GuardCollector(captured, namespace, module, args, kwargs)
-    return Capture(graph, output.backend_input.example_inputs, result, collector, sources)
+    return Capture(graph, output.backend_input.example_inputs, result, collector, sources, touched)
 
 
 @contextlib.contextmanager
@@ -107,8 +125,59 @@ def tracing() -> Iterator[None]:
     with private.compile_lock, torch.inference_mode(False), torch.set_grad_enabled(grad), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"torch\.")  # advice on torch.compile, which the user did not call
         warnings.filterwarnings("ignore", "Dynamo ")
-        with fewer_guards(), _rare_collections():
+        with fewer_guards(), _rare_collections(), _without_rewinding(torch.random):
             yield
+
+
+@contextlib.contextmanager
+def _without_rewinding(generator: Any) -> Iterator[None]:
+    """Dynamo and Inductor put the random state back when they finish, so other threads would draw numbers again.
+
+    They work on fake tensors and draw nothing, so this thread's calls of `set_rng_state` can be dropped.
+    """
+    thread, original = threading.get_ident(), generator.set_rng_state
+
+    def set_rng_state(*args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() != thread:
+            original(*args, **kwargs)
+
+    with mock.patch.object(generator, "set_rng_state", set_rng_state):
+        yield
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Let Ctrl-C through as KeyboardInterrupt.
+
+    torch's C++ calls back into Python for symbolic sizes, and turns what that raises into other errors or swallows it.
+    """
+    handler, raised = signal.getsignal(signal.SIGINT), []
+
+    def remember(*args: Any) -> None:
+        try:
+            handler(*args)  # type: ignore[misc, operator]
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    with contextlib.ExitStack() as stack:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGINT, handler)
+            signal.signal(signal.SIGINT, remember)
+        try:
+            yield
+        except Exception as error:
+            if not raised and not any(isinstance(cause, KeyboardInterrupt) for cause in _causes(error)):
+                raise
+            raised.append(KeyboardInterrupt())
+    if raised:
+        raise raised[0] from None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
 
 
 @contextlib.contextmanager
@@ -166,6 +235,8 @@ def _reason(error: Exception) -> str:
     if effects := re.search(r"certain side effects.*double check: (.*)", text):
         changed = re.sub(r"""L\['(\w+)'\]""", r"\1", effects[1]).strip("[]").replace('"', "")
         return f"it changes Python state, which a program cannot do ({changed[:200]})"
+    if "use_numpy_random_stream" in text or "Python's random number generator" in text:
+        return f"it draws from {'numpy' if 'numpy_random' in text else 'Python'}'s random number generator"
     if "it returns something other than tensors" in text:
         return "it returns something other than tensors, alone or in tuples, lists and dicts"
     places = re.findall(r'File "(?:.*[/\\])?([^"]+)", line (\d+)', text.partition("from user code:")[2])

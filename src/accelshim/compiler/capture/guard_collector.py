@@ -1,7 +1,10 @@
-"""Translates Dynamo's guards (`dynamo_guard` here) into our `Guard`s, and adds the ones that Dynamo omits."""
+"""Translates Dynamo's guards (`dynamo_guard` here) into our `Guard`s. `coverage.py` adds those that it omits."""
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import enum
 import functools
 import inspect
 import re
@@ -15,8 +18,7 @@ import torch
 from accelshim._torch_private import capture as private
 from accelshim._torch_private import modules as private_modules
 from accelshim.base.errors import CompileError
-from accelshim.compiler.capture import unguarded
-from accelshim.compiler.capture.guards import WHOLE_TENSOR, Guard, GuardSet, evaluation_scope
+from accelshim.compiler.capture.guards import WHOLE_TENSOR, Guard, GuardSet, evaluation_scope, without_module_init
 from accelshim.store.fingerprint import OpaqueError, describe
 
 # Modules whose globals need no guards: they are fixed by the versions of Python and the libraries, which are checked.
@@ -31,11 +33,8 @@ _THREAD_STATE = {
     *("AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE", "FUNCTORCH_STACK_MATCH", "DUAL_LEVEL"),
 }
 _EXPRESSIONS = {
-    "HASATTR": "hasattr({0}, {attr!r})",
-    "DICT_CONTAINS": "{key!r} in {0}",
-    "DICT_NOT_CONTAINS": "{key!r} in {0}",
-    "SET_CONTAINS": "{key!r} in {0}",
-    "SET_NOT_CONTAINS": "{key!r} in {0}",
+    "HASATTR": "hasattr({0}, {attr})",
+    **dict.fromkeys(("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"), "{key} in {0}"),
     "NOT_NONE_MATCH": "{0} is None",
     "WEAKREF_ALIVE": "{0} is None",
     "EMPTY_NN_MODULE_HOOKS_DICT": "len({0})",
@@ -63,41 +62,80 @@ class GuardCollector:
         self.classes: dict[type, str] = {}
         self.argument_tensors: dict[int, str] = {}
         self.identified: list[str] = []
+        self.sources: dict[Any, str] = {}  # to paths
+        self.guarded = {dynamo_guard.name for dynamo_guard in self.output.guards}
+        tracked = self.output.shape_env.tracked_fakes or ()
+        self.variables = {entry.source.name for entry in tracked if _is_symbolic(entry.fake)}
+        self.variable_names = {name for source in self.variables for name in re.findall(r"\w+", source)[-1:]}
 
-    def read(self, inputs: Iterable[Any], graph: torch.fx.GraphModule) -> GuardSet:
-        """`inputs` are the sources of the graph's arguments. Call it last: lowering may add to the shape guards."""
+    def translate(self) -> None:
+        """Call it after lowering, which may add to the shape guards."""
         for dynamo_guard in sorted(self.output.guards, key=lambda each: (each.name, each.create_fn_name())):
-            if (kind := dynamo_guard.create_fn_name()) not in _THREAD_STATE and not self._is_fixed(dynamo_guard.name):
+            if (kind := dynamo_guard.create_fn_name()) not in _THREAD_STATE and not self.is_fixed(dynamo_guard.name):
                 self._translate(kind, dynamo_guard.originating_source, getattr(dynamo_guard.create_fn, "keywords", {}))
         for source in sorted(self.output.guard_on_key_order, key=lambda source: source.name):
-            if not self._is_fixed(source.name):
+            if not self.is_fixed(source.name):
                 self._translate("DICT_KEYS_MATCH", source, {})
         if len(self.argument_tensors) > 1:
             self.add(f"distinct({', '.join(self.argument_tensors.values())})")
         self._shapes()
-        for method in unguarded.tensor_methods(graph):
-            self._identity(self._name(f"{self._name(unguarded.TENSOR)}.{method}"), method)
-        modules = [*self.imports.values(), *(cls.__module__ for cls in self.classes)]
-        for expr in [*unguarded.versions(modules), *unguarded.environment(self.traced, self.scope.values())]:
-            self.add(expr)
+
+    def finish(self, inputs: Iterable[Any], unvouched: str | None) -> GuardSet:
+        """`inputs` are the sources of the graph's arguments."""
         paths = map(self.path, inputs)
-        fetched = [f"scalar({path})" if isinstance(self._evaluate(path), float) else path for path in paths]
-        return GuardSet({name: expr for expr, name in self.names.items()}, [*self.found.values()], fetched, self.held)
+        fetched = [f"scalar({path})" if isinstance(self.evaluate(path), float) else path for path in paths]
+        names = {name: expr for expr, name in self.names.items()}
+        return GuardSet(names, without_module_init(self.found.values()), fetched, self.held, unvouched)
 
     def path(self, source: Any) -> str:
         """The name under which guards can refer to one of Dynamo's sources."""
+        if source not in self.sources:
+            self.sources[source] = self._path(source)
+        return self.sources[source]
+
+    def _path(self, source: Any) -> str:
         if not isinstance(source, private.ChainedSource):
-            return self._name(self._rebase(source.name))
+            return self.name(self._rebase(source.name))
         template = private.source_template(source).replace("dict({0}.__dict__)", "{0}.__dict__")
         base, attribute = self.path(source.base), template.removeprefix("{0}.")
-        if attribute in private_modules.TABLES and isinstance(self._evaluate(base), torch.nn.Module):
-            return self._name(f"{self._name(f'{base}.__dict__')}[{attribute!r}]")  # a module's getattr is slow
+        if attribute in private_modules.TABLES and isinstance(self.evaluate(base), torch.nn.Module):
+            return self.name(f"{self.name(f'{base}.__dict__')}[{attribute!r}]")  # a module's getattr is slow
+        if attribute == "__func__" and inspect.isfunction(self.evaluate(base)):  # Dynamo's slip, on a descriptor
+            return base
         self._not_overridden(source)
-        return self._name(self._rebase(template.format(base)))
+        if template.startswith(("{0}[", "dict.__getitem__(")) and not getattr(source, "index_is_slice", False):
+            index = source.index
+            key = self.path(index) if isinstance(index, private.ChainedSource) else self.constant(index)
+            return self.name(f"{base}[{key}]" if template.startswith("{0}") else f"dict.__getitem__({base}, {key})")
+        return self.name(self._rebase(template.format(base)))
+
+    def constant(self, value: Any) -> str:
+        """An expression for a key. The `repr` of a class or an enum is none."""
+        if isinstance(value, enum.Enum) and type(value).__members__.get(value.name) is value:
+            return self.name(f"{self.constant(type(value))}.__dict__['_member_map_'][{value.name!r}]")
+        if type(value) is tuple:
+            return f"({''.join(f'{self.constant(part)}, ' for part in value)})"
+        if isinstance(value, torch.dtype | torch.device):
+            return repr(value)
+        with contextlib.suppress(ValueError, SyntaxError):
+            if type(literal := ast.literal_eval(repr(value))) is type(value) and literal == value:
+                return repr(value)
+        with contextlib.suppress(AttributeError, CompileError):
+            if self.evaluate(expr := f"modules[{value.__module__!r}].{value.__qualname__}") is value:
+                return self.name(expr)
+        return self.keep(value)
+
+    def keep(self, value: Any) -> str:
+        """An expression for an object that has no path. Guards that use one last only as long as the process."""
+        if not any(value is other for other in self.held):
+            self.held.append(value)
+        return f"held[{next(i for i, other in enumerate(self.held) if other is value)}]"
 
     def add(self, expr: str, varies: str = "", source: str = "") -> None:
         if expr not in self.found:
-            self.found[expr] = Guard(expr, describe(self._evaluate(expr)), varies, source if varies else "")
+            self.found[expr] = Guard(
+                expr, describe(self.evaluate(expr)), *((varies, source) if varies and source else ())
+            )
 
     def _not_overridden(self, source: Any) -> None:
         """An attribute that was found on a base class must not have appeared on a nearer one."""
@@ -112,39 +150,41 @@ class GuardCollector:
         if (kind in _BY_KEYS or "key" in details) and private_modules.HOOK_TABLE.search(source.name):
             self.add(f"hook_kinds({self.path(source.base)})")
         elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
-            self.add(f"{details['attr']!r} in {self._name(f'{path}.__dict__')}")
+            self.add(f"{details['attr']!r} in {self.name(f'{path}.__dict__')}")
         elif kind in _EXPRESSIONS:
-            self.add(_EXPRESSIONS[kind].format(path, **details))
+            constants = {name: self.constant(details[name]) for name in details.keys() & {"key", "attr"}}
+            self.add(_EXPRESSIONS[kind].format(path, **constants))
         elif kind in _BY_VALUE:
-            self._value(path, source.name)
-        elif kind == "ID_MATCH" and isinstance(self._evaluate(path), torch.nn.Module):
+            self.add_value(path, source.name)
+        elif kind == "ID_MATCH" and isinstance(self.evaluate(path), torch.nn.Module):
             self._module_identity(path)
         elif kind in _BY_IDENTITY or kind == "NN_MODULE":
-            self._identity(path, source.name)
+            self.add_identity(path, source.name)
         elif kind in _BY_KEYS:
-            self._keys(path)
+            self.add_keys(path)
         elif kind in ("TYPE_MATCH", "SEQUENCE_LENGTH"):
             if not source.name.endswith(("._modules", "._parameters", "._buffers")):
-                self._type(path)
+                self.add_type(path)
             if kind == "SEQUENCE_LENGTH":
                 self.add(f"len({path})")
         elif kind == "TENSOR_MATCH":
             self._tensor(path, source)
-        elif kind in _OPAQUE and _names_processes(self._evaluate(path)):
-            self._hold(path)
+        elif kind in _OPAQUE and _names_processes(self.evaluate(path)):
+            self.hold(path)
         elif kind == "DUPLICATE_INPUT":
             self.add(f"{path} is {self.path(details['source_b'])}")
         else:
             raise CompileError(f"it reads {source.name} in a way that cannot be checked later ({kind})")
 
-    def _value(self, path: str, source: str) -> None:
-        value = self._evaluate(path)
+    def add_value(self, path: str, source: str = "") -> None:
+        value = self.evaluate(path)
         if value is None or isinstance(value, bool):
             self.add(f"{path} is {value}")
         elif isinstance(value, types.CodeType):
-            self.add(path)
-        elif not _has_fingerprint(value):
-            self._hold(path)
+            if value is not torch.nn.Module.__init__.__code__:
+                self.add(path)
+        elif not has_fingerprint(value):
+            self.hold(path)
         else:
             # The type is compared first, so a tensor is never compared with a number. It also tells 1 from 1.0.
             self.add(f"type({path})")
@@ -152,8 +192,10 @@ class GuardCollector:
             as_text = f"{'repr' if varies else 'describe'}({path})"
             self.add(path if _compares_exactly(value) else as_text, varies, source)
 
-    def _identity(self, path: str, source: str) -> None:
-        value = self._evaluate(path)
+    def add_identity(self, path: str, source: str) -> None:
+        value = self.evaluate(path)
+        if getattr(value, "__func__", value) is torch.nn.Module.__init__:  # see `without_module_init`
+            return
         if isinstance(value, types.FunctionType):
             self.add(f"{path}.__code__")
         elif isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
@@ -163,38 +205,41 @@ class GuardCollector:
         elif isinstance(value, type):
             self.add(path)
             self._methods(path, value)
-        elif _has_fingerprint(value) and not isinstance(value, list | dict | set | functools.partial):
+        elif has_fingerprint(value) and not isinstance(value, list | dict | set | functools.partial):
             self.add(path)
         else:
-            self._hold(path)
+            self.hold(path)
 
     def _module_identity(self, path: str) -> None:
         """Replace a guard on `id(module)` by its class and by which other guarded modules are the same object."""
-        self._type(path)
+        self.add_type(path)
         for other in self.identified:
             self.add(f"{path} is {other}")
         self.identified.append(path)
 
-    def _hold(self, path: str) -> None:
-        self.held.append(self._evaluate(path))
-        self.add(f"{path} is held[{len(self.held) - 1}]")
+    def hold(self, path: str) -> None:
+        value = self.evaluate(path)
+        if isinstance(value, set | dict | list):  # it can change in place, so a copy is compared
+            self.add(f"{path} == {self.keep(value.copy())}")
+        else:
+            self.add(f"{path} is {self.keep(value)}")
 
-    def _keys(self, path: str) -> None:
-        keys = tuple(self._evaluate(path))
-        if _has_fingerprint(keys):
+    def add_keys(self, path: str) -> None:
+        keys = tuple(self.evaluate(path))
+        if has_fingerprint(keys):
             self.add(f"tuple({path})")
         else:
-            self.held.append(keys)
-            self.add(f"tuple({path}) == held[{len(self.held) - 1}]")
+            self.add(f"tuple({path}) == {self.keep(keys)}")
 
-    def _type(self, path: str) -> None:
-        cls = type(self._evaluate(path))
+    def add_type(self, path: str) -> None:
+        cls = type(self.evaluate(path))
         if cls.__module__ == "builtins":
             self.add(f"type({path})")
         elif cls in self.classes:
-            self.add(f"type({path}) is {self.classes[cls]}")
+            if self.names.get(f"type({path})") != self.classes[cls]:
+                self.add(f"type({path}) is {self.classes[cls]}")
         else:
-            self.classes[cls] = self._name(f"type({path})")
+            self.classes[cls] = self.name(f"type({path})")
             self.add(self.classes[cls])
             self._methods(self.classes[cls], cls)
 
@@ -219,7 +264,7 @@ class GuardCollector:
 
     def _tensor(self, path: str, source: Any) -> None:
         if source.name.startswith(("L['args']", "L['kwargs']")):
-            self.argument_tensors.setdefault(id(self._evaluate(path)), path)
+            self.argument_tensors.setdefault(id(self.evaluate(path)), path)
         traced = self.output.input_source_to_sizes_strides.get(source, {"size": (), "stride": ()})
         if any(isinstance(size, torch.SymInt) for size in (*traced["size"], *traced["stride"])):
             self.add(f"layout({path})")
@@ -250,7 +295,7 @@ class GuardCollector:
             if not (left in offsets and right.isdecimal()):  # programs take a tensor wherever it starts
                 self.add(f"bool({self._rebase(condition)})")
 
-    def _is_fixed(self, name: str) -> bool:
+    def is_fixed(self, name: str) -> bool:
         """Whether Dynamo's source `name` starts at a builtin, at our own wrapper or in one of the `_FIXED` modules."""
         root = re.search(r"\b([LG])\['(\w+)'\]", name)
         if root is None or root[1] == "L":
@@ -272,22 +317,20 @@ class GuardCollector:
                 return f"modules[{self.imports[name]!r}]"
             if name.startswith("__builtins_dict__"):
                 return "modules['builtins'].__dict__"
-            if not any(self.namespace[name] is value for value in self.held):
-                self.held.append(self.namespace[name])
-            return f"held[{next(i for i, value in enumerate(self.held) if value is self.namespace[name])}]"
+            return self.keep(self.namespace[name])
 
         return re.sub(r"\b([LG])\['(\w+)'\]", replace, expr)
 
-    def _name(self, expr: str) -> str:
+    def name(self, expr: str) -> str:
         if expr.isidentifier():
             return expr
         if expr not in self.names:
-            value = self._evaluate(expr)
+            value = self.evaluate(expr)
             self.names[expr] = f"_p{len(self.names)}"
             self.scope[self.names[expr]] = value
         return self.names[expr]
 
-    def _evaluate(self, expr: str) -> Any:
+    def evaluate(self, expr: str) -> Any:
         if expr in self.scope:
             return self.scope[expr]
         try:
@@ -296,7 +339,7 @@ class GuardCollector:
             raise CompileError(f"it reads {expr}, which cannot be checked later ({error!r})") from error
 
 
-def _has_fingerprint(value: Any) -> bool:
+def has_fingerprint(value: Any) -> bool:
     try:
         describe(value)
     except OpaqueError:

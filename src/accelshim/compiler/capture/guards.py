@@ -7,11 +7,16 @@ hold that text too, so every name in `helpers` must stay, with its meaning.
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
+import hashlib
 import math
+import os
 import re
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +27,9 @@ from accelshim.store.fingerprint import OpaqueError, describe
 
 PATH = re.compile(r"\b_p\d+\b")
 WHOLE_TENSOR = ("layout({})", "{}.shape", "{}.stride()")  # the guards on a tensor whose sizes are fixed
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_FLAGS = (bool, torch.dtype, type, types.BuiltinFunctionType, types.MethodDescriptorType)
+_PATCHED_BY_DYNAMO = ("__init__", "__setstate__")  # on nn.Module, from the first `torch.compile` on
 
 
 class Guard(NamedTuple):
@@ -43,12 +51,14 @@ class GuardSet:
     """Expressions may use `module`, `args`, `kwargs`, `modules` (sys.modules), `held`, and the paths before them.
 
     `held` keeps the objects that have no fingerprint. Guards that need it last only as long as the process.
+    `unvouched` says why the guards may not cover all that was read. Such a trace is neither stored nor shared.
     """
 
     paths: dict[str, str]
     guards: Sequence[Guard]
     inputs: Sequence[str]
     held: Sequence[Any] = ()
+    unvouched: str | None = None
 
     def changes(self, module: torch.nn.Module, args: Any, kwargs: Any) -> list[Change]:
         """The guards that do not hold. This is slow, and is for explaining a miss."""
@@ -65,6 +75,11 @@ class GuardSet:
                 scope[name] = value
         found = (Change(guard, fingerprint(attempt(guard.expr))) for guard in self.guards)
         return [change for change in found if change.now != change.guard.expected]
+
+
+def without_module_init(guards: Iterable[Guard]) -> list[Guard]:
+    """Any use of `torch.compile` wraps `nn.Module.__init__`, and Dynamo traces the original in either case."""
+    return [guard for guard in guards if not guard.expected.startswith("Module.__init__#")]
 
 
 def evaluation_scope(held: Sequence[Any], module: torch.nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -96,8 +111,73 @@ def _scalar(number: float) -> torch.Tensor:
     return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
 
 
+def is_mutable_class(cls: type) -> bool:
+    return not cls.__flags__ & _IMMUTABLE_TYPE
+
+
+def is_dunder(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _members(owner: Any, names: str | None = None) -> dict[str, Any]:
+    """The special methods that `owner` itself defines, and which of `names` (or of all), with each function's code."""
+    wanted, found = None if names is None else _split(names), {}
+    for name, member in vars(owner).items():
+        if type(member) is types.FunctionType:
+            if wanted is None or name in wanted or name[:2] == "__":
+                found[name] = member.__code__
+        elif (wanted is None or name in wanted) and not is_dunder(name):
+            found[name] = type(member).__name__ if isinstance(owner, type) else ""
+    for name in _PATCHED_BY_DYNAMO if owner is torch.nn.Module else ():
+        del found[name]
+    return dict(sorted(found.items()))
+
+
+@functools.lru_cache(maxsize=256)
+def _split(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+def _flags(owner: Any) -> dict[str, Any]:
+    """The public attributes that choose among behaviours, read or not.
+
+    Numbers, text and containers are guarded where they are read. Equal blocks differ in those, as in `layer_idx`.
+    """
+    found = {}
+    for name, value in vars(owner).items():
+        if name[:1] != "_" and name != "training":
+            if isinstance(value, _FLAGS) and not isinstance(getattr(value, "__self__", None), torch.Tensor):
+                found[name] = value if type(value) is bool else fingerprint(value)
+            elif isinstance(value, types.FunctionType | enum.Enum):
+                found[name] = fingerprint(value)
+    return dict(sorted(found.items()))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+@functools.lru_cache(maxsize=1024)
+def _source_digest(module: types.ModuleType) -> str:
+    """Of the module's file when it was first asked for: editing the file does not change a module that is loaded."""
+    try:
+        return _digest(Path(getattr(module, "__file__", None) or "").read_bytes())
+    except OSError:
+        return "no file"
+
+
+def _contents(tensor: torch.Tensor) -> tuple[Any, ...]:
+    data = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+    return tensor.dtype, tensor.device, tensor.shape, _digest(data)
+
+
+def _environment() -> str:
+    return _digest(repr(sorted(os.environ.items())).encode())
+
+
 @functools.cache
 def helpers() -> dict[str, Any]:
     ours: dict[str, Any] = {"layout": layout, "distinct": _distinct, "describe": describe, "scalar": _scalar}
-    ours["hook_kinds"] = hook_kinds
+    ours |= {"hook_kinds": hook_kinds, "members": _members, "flags": _flags, "contents": _contents}
+    ours |= {"source_digest": _source_digest, "environment": _environment}
     return {**private.shape_helpers, **private.guard_helpers(), "modules": sys.modules, "math": math, **ours}

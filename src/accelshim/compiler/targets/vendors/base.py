@@ -19,6 +19,7 @@ from accelshim.compiler.dump import graph_text
 from accelshim.compiler.passes import expand_fused
 from accelshim.compiler.targets.base import Context, Delegate
 from accelshim.devices import probes, synchronize
+from accelshim.devices.spare_noise import spare_noise
 
 
 class VendorTarget(Delegate):
@@ -46,7 +47,7 @@ class VendorTarget(Delegate):
         run = _around_custom_ops(graph, compile_piece)
         # A trial call makes the build happen now, where a failure can still become a fallback.
         try:
-            with _as_in_a_real_call(inputs), torch.random.fork_rng(devices=[], device_type="cpu"):
+            with _as_in_a_real_call(inputs), spare_noise(torch.device("cpu")):
                 run(*_safe_to_write(graph, inputs))
             synchronize(context.place)  # builds may be asynchronous
         except Exception as error:  # the vendors' errors share no class

@@ -1,0 +1,104 @@
+"""The fast path of a guard check: rather than evaluate the guards again, see that nothing they read was written to.
+
+CPython gives each dict a version that changes at every write, and objects and classes keep their state in dicts. So
+most guards reduce to a list of versions, which loops in C compare. The few that read anything else are left over.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from accelshim._torch_private import capture as private
+from accelshim.dispatch.dependencies import Dependencies, LookUp, Slot
+
+
+class LibraryCode:
+    """The `__code__` of the libraries' functions and the bases of their classes, for all the regions of a model.
+
+    Assigning to those changes no dict, and they are too many to check before each region, so `check` does it once in
+    each call of the model. A function that is replaced, rather than given new code, is noticed at once.
+    """
+
+    def __init__(self) -> None:
+        self.epoch = 0  # a watch holds only in the one that it was made in
+        self._lookups: dict[Any, LookUp] = {}
+        self._columns = _columns((), 4)
+        self._checked_in: Callable[[], object] = lambda: None
+        self._lock = threading.Lock()
+
+    def add(self, lookups: dict[Any, LookUp]) -> int:
+        with self._lock:
+            self._check()
+            self._lookups |= lookups
+            self._columns = _columns(self._lookups.values(), 4)
+            return self.epoch
+
+    def check(self, model_call: object | None) -> None:
+        if model_call is None or self._checked_in() is not model_call:
+            with self._lock:
+                self._check()
+            if model_call is not None:
+                self._checked_in = weakref.ref(model_call)
+
+    def _check(self) -> None:
+        if not _same(*self._columns):
+            self.epoch, self._lookups, self._columns = self.epoch + 1, {}, _columns((), 4)
+
+
+class Watch:
+    """Whether all that some guards depend on is as it was. It keeps no module alive, nor the weights of a dead one."""
+
+    def __init__(self, read: Dependencies, slots: list[Slot], library: LibraryCode) -> None:
+        self._state: list[Any] = []
+        release = functools.partial(_release, self._state)
+        objects = list(read.objects.values())
+        modules = [each for each in objects if isinstance(each, torch.nn.Module)]
+        others = [each for each in objects if not isinstance(each, torch.nn.Module)]
+        refs = [weakref.ref(each, release) for each in modules]
+        dicts = [*{**read.dicts, **{id(vars(each)): vars(each) for each in objects}}.values()]
+        self._root = weakref.ref(read.root, release)
+        self._library, self._epoch = library, library.add(read.library_code)
+        self._version = private.dict_version
+        self._versions = sum(map(self._version, dicts))  # versions only grow, so their sum changes if one does
+        self._namespaces, self._namespace_versions = list(read.namespaces.values()), -1
+        referents = gc.get_referents(*modules, *others)  # each one's class and `__dict__`, which can be assigned to
+        lookups, by_key = read.lookups and _columns(read.lookups.values(), 4), _columns(read.by_key.values(), 4)
+        self._state += refs, others, referents, dicts, lookups, by_key, _columns(slots, 2)
+
+    def tensors(self, module: torch.nn.Module) -> list[torch.Tensor] | None:
+        """What the slots hold, or None if something may have changed."""
+        try:
+            refs, others, referents, dicts, lookups, by_key, slots = self._state
+            if module is not self._root() or sum(map(self._version, dicts)) != self._versions:
+                return None
+            if (versions := sum(map(self._version, self._namespaces))) != self._namespace_versions:
+                if not _same(*by_key):
+                    return None
+                self._namespace_versions = versions
+            if self._epoch != self._library.epoch or (lookups and not _same(*lookups)):
+                return None
+            if gc.get_referents(*map(operator.call, refs), *others) == referents:
+                return list(map(operator.getitem, *slots))
+        except Exception:  # a module has died, or an attribute is gone
+            pass
+        return None
+
+
+def _same(functions: Any, owners: Any, keys: Any, found: Any) -> bool:
+    return all(map(operator.is_, map(operator.call, functions, owners, keys), found))
+
+
+def _columns(rows: Iterable[tuple[Any, ...]], count: int) -> list[tuple[Any, ...]]:
+    return list(zip(*rows, strict=True)) or [()] * count
+
+
+def _release(state: list[Any], _: object) -> None:
+    state.clear()
