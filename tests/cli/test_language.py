@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from tests.cli.support import ROOT
-from tests.generate.models import tiny, tokenizer
+from tests.generate.models import report, tiny, tokenizer
 
 TEMPLATE = "{% for m in messages %}w3 {{ m['content'] }} {% endfor %}{% if add_generation_prompt %}w3{% endif %}"
-STATIC = ("--set", "cache_implementation=static")
 
 
 def saved(kind="llama", template=TEMPLATE):
@@ -39,7 +38,7 @@ def test_run_prints_the_answer(accelshim, kind, template, ids, beams):
 
 def test_run_and_bench_compile(accelshim):
     model, words = saved()
-    flags = ("--prompt", "w5 w9", "--max-new-tokens", 5, "--strict", "--target", "torch", *STATIC)
+    flags = ("--prompt", "w5 w9", "--max-new-tokens", 5, "--strict", "--target", "torch")
     out = accelshim("run", "model", *flags).out
     assert out.startswith(answer(model, words, [3, 5, 9, 3]) + "\n") and re.search(r"[1-9]\d* compiled, 0 eager", out)
     out = accelshim("bench", "model", *flags, "--no-inductor", "--rounds", 1).out
@@ -73,6 +72,7 @@ def test_the_chat_example_gives_the_answers_of_a_fresh_cache(tmp_path, monkeypat
     monkeypatch.setenv("ACCELSHIM_TARGET", "torch")
     found = runpy.run_path(str(ROOT / "examples/chat.py"), run_name="__main__")
     assert len(found["chat"]) == 6 and found["kept"] > 10
+    assert report(found["model"])["compiled_calls"] >= 15 and not report(found["model"])["eager_calls"]
     for turn in (1, 3, 5):
         ids = words.apply_chat_template(found["chat"][:turn], add_generation_prompt=True)["input_ids"]
         assert found["chat"][turn]["content"] == answer(twin, words, ids)
