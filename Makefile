@@ -5,13 +5,14 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 
-.PHONY: help demo test lint sanitize sanitize-kernels sanitize-native patches-check bench
+.PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits patches-check bench
 
 help:
 	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
 	@echo "make test           the test suite"
 	@echo "make lint           ruff, mypy and the import rules"
 	@echo "make sanitize       the C kernels and generated code under AddressSanitizer"
+	@echo "make edits          1,000 seeded edits between two starts; none may give a stale result"
 	@echo "make patches-check  each upstream patch against stock, accelshim and a patched copy"
 	@echo "make bench          eager, Inductor, OpenVINO and accelshim; rewrites the tables of docs/benchmarks.md"
 
@@ -48,6 +49,9 @@ sanitize: sanitize-native sanitize-kernels
 
 sanitize-kernels sanitize-native: sanitize-%: | $(VENV)/.dev
 	$(RUN) bash tests/$*/sanitize.sh
+
+edits: | $(VENV)/.dev
+	$(RUN) $(BIN)/python -m tests.core.edits --count 1000 $(ARGS)
 
 patches-check: | $(VENV)/.dev
 	$(RUN) $(BIN)/python patches/check.py $(ARGS)
