@@ -99,3 +99,10 @@ def test_chunks_cover_the_prompt_and_fit_the_cache(tokens, device):
     chunks = sizes.chunk_lengths(tokens, torch.device(device), None)
     assert sum(chunks[:-1]) < tokens <= sum(chunks) <= sizes.cache_length(sum(chunks))
     assert tokens <= sizes.bucket(tokens) < max(1.5 * tokens, tokens + 16)
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mamba", {"state_size": 4})])
+def test_equal_blocks_share_the_prompts_trace(kind, settings):
+    model, _ = pair(kind, {"disable": ["warm_start"]}, num_hidden_layers=4, **settings)
+    generate(model, prompt(5), max_new_tokens=1)
+    assert (report(model)["traces"], report(model)["compiled_calls"]) == (1, 4)

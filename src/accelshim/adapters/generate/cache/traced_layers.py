@@ -139,11 +139,37 @@ class BlockCache(Cache):
     def __init__(self, layer: Any) -> None:
         super().__init__(layers=_AtEveryIndex(layer))
 
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Pair:
+        return self.layers[0].update(key_states, value_states)
+
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:
         return self.layers[0].get_seq_length()
 
     def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
         return super().has_previous_state(0, state_idx)
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return super().get_conv_state(0, state_idx)
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return super().get_recurrent_state(0, state_idx)
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Tensor:
+        return super().update_conv_state(conv_states, 0, state_idx, **kwargs)
+
+    def update_recurrent_state(
+        self, recurrent_states: Any, layer_idx: int, state_idx: int = 0, **kwargs: Any
+    ) -> Tensor:
+        return super().update_recurrent_state(recurrent_states, 0, state_idx, **kwargs)
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        super().increase_count(0, state_idx)
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return False
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return 0
 
 
 class BlockCrossCache(EncoderDecoderCache):
