@@ -101,7 +101,9 @@ def test_chunks_cover_the_prompt_and_fit_the_cache(tokens, device):
     assert tokens <= sizes.bucket(tokens) < max(1.5 * tokens, tokens + 16)
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mamba", {"state_size": 4})])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("llama", {}), ("lfm2", {"layer_types": ["conv"] * 4, "num_key_value_heads": 2})]
+)
 def test_equal_blocks_share_the_prompts_trace(kind, settings):
     model, _ = pair(kind, {"disable": ["warm_start"]}, num_hidden_layers=4, **settings)
     generate(model, prompt(5), max_new_tokens=1)
