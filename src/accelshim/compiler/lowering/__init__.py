@@ -129,7 +129,7 @@ class _Lowering:
             return call(b, op, args, kwargs, "library", "torch has LAPACK's kernel for it")
         packet = op.overloadpacket
         if packet in _ROUND_SCALARS and (node in self._decided or packet in (aten.remainder, aten.fmod)):
-            args = [rounded(x, fake.dtype) if _is_cpu_half(fake) and isinstance(x, int | float) else x for x in args]
+            args = [_as_on_cpu(x, fake) for x in args]
         try:
             return self._by_rule(op, bind(op, args, kwargs), fake)
         except Decline as reason:
@@ -156,8 +156,9 @@ class _Lowering:
         return results if isinstance(fake, tuple | list) else results[0]
 
 
-def _is_cpu_half(fake: Any) -> bool:
-    return fake.device.type == "cpu" and fake.dtype in HALVES
+def _as_on_cpu(operand: Any, result: Any) -> Any:
+    rounds = isinstance(operand, int | float) and result.device.type == "cpu" and result.dtype in HALVES
+    return rounded(operand, result.dtype) if rounds else operand
 
 
 class _Naming:

@@ -24,7 +24,8 @@ def _read_headers() -> tuple[dict[str, str], dict[str, int], dict[str, dict[str,
     text = re.sub(r"/\*.*?\*/", "", text, flags=re.DOTALL)
     formats = {name: code for code, name in re.findall(r"\bX\((AS_\w+), (\w+),", text)}
     text = text.replace("AS_WEIGHT_FORMATS(AS_CODE, )", "".join(f"{code}," for code in formats.values()))
-    constants, layouts, sizes = {}, {}, {}
+    constants, layouts = {}, {}
+    sizes: dict[str, int] = {}
     for body in re.findall(r"enum [\w ]*\{(.*?)\}", text, re.DOTALL):
         for position, (name, given) in enumerate(re.findall(r"(\w+)(?: = (\d+))?", body)):
             constants[name] = int(given or position)
