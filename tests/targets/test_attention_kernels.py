@@ -9,6 +9,7 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 from transformers.integrations.sdpa_attention import repeat_kv
 
 from accelshim._torch_private import inductor as private
@@ -128,6 +129,26 @@ def test_a_failed_trace_leaves_the_choice_as_it_was():
     with pytest.raises(BackendCompilerFailed, match="higher-order"):
         compiled(fails)(torch.ones(2))
     assert fused_ops.sdpa_backends() == before
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("lse", [False, True])
+def test_flex_attention_reaches_inductor_whole_where_it_has_a_kernel(lse, autocast, received):
+    query, key, slopes = tensors((2, 4, 9, 8), (2, 2, 11, 8), (4,))
+    mask = create_block_mask(lambda b, h, q, k: k <= q, 2, None, 9, 11, "cpu")
+
+    def attend(query, key):
+        options = {"enable_gqa": True, "return_aux": AuxRequest(lse=True) if lse else None}
+        return flex_attention(query * 2, key, key, lambda s, b, h, q, k: s + slopes[h] * (k - q), mask, **options)
+
+    with torch.autocast("cpu", enabled=autocast):
+        agree(compiled(attend, "inductor")(query, key), attend(query, key), 2e-2 if autocast else 2e-5)
+    ((graph, _),) = received
+    has_kernel = not lse and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    assert [str(call.target) for call in attention_calls(graph)] == ["flex_attention"] * has_kernel
+    shapes = {getattr(node.meta["val"], "shape", None) for node in graph.graph.nodes if "val" in node.meta}
+    assert ((2, 4, 9, 11) in shapes) != has_kernel
 
 
 def test_inductor_rounds_as_eager_only_in_a_graph_that_decides(received):
