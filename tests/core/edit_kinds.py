@@ -20,6 +20,10 @@ def method(body, change, use="o.f(x)", before=""):
     return Kind(f"{before}\nclass K:\n " + body.replace("\n", "\n "), change, use)
 
 
+def state(source, change, use="x * o.k"):
+    return Kind(source, change, use, "S")
+
+
 def variable(expr):
     return Kind("os.environ['NAME'] = 'V'", "os.environ['NAME'] = 'W'", f"x * float({expr})", "None")
 
@@ -32,6 +36,8 @@ CELL = "def make(k):\n def f(self, x): return x * k\n return f"
 SCALED = "def scaled(k):\n def on(g):\n  @functools.wraps(g)\n  def f(*a): return g(*a) * k\n  return f\n return on"
 DATA = "@dataclasses.dataclass{}\nclass K:\n {}"
 RECODE = "{}.__code__ = (lambda {}: x * W).__code__"
+FROZEN = DATA.format("(frozen=True)", "k: float") + "\nS = K(V)"
+THAW = "object.__setattr__(S, 'k', W)"
 TIMES = "x * o.k"
 
 KINDS = {
@@ -127,6 +133,58 @@ KINDS = {
     "assume_constant_result": Kind(
         "G = [V]\n@torch.compiler.assume_constant_result\ndef f(): return G[0]", "G[0] = W", "x * o()", "f", False
     ),
+    "equality": state(FROZEN, THAW, "x * (2 if o == K(2.0) else 3)"),
+    "vars": state("class K: pass\nS = K()\nS.k = V", "S.k = W", "x * sum(vars(o).values())"),
+    "shadowing attribute": state("class K: k = 1\nS = K()\nif V > 2: S.k = 5", "S.k = W"),
+    "bound method": state(
+        "class K:\n def f(self, x): return x * self.k\nS = K()\nS.k = V\nS = S.f", "S.__self__.k = W", "o(x)"
+    ),
+    "set": state("S = {V}", "S.clear(); S.add(W)", "x * max(o)"),
+    "order": state(
+        "S = collections.OrderedDict(a=2, b=3)\nif V > 2: S.move_to_end('a')",
+        "S.move_to_end('a')",
+        "x * next(iter(o.values()))",
+    ),
+    "tensor": state("S = torch.full([4], V)", "S.fill_(W)", "x * o"),
+    "default tensor": method("def f(self, x, k=torch.full([4], V)): return x * k", "K.f.__defaults__[0].fill_(W)"),
+    "getattr": method(
+        "def __getattr__(self, name, k=V):\n if name != 'k': raise AttributeError\n return k",
+        "K.__getattr__.__defaults__ = (W,)",
+        TIMES,
+    ),
+    "metaclass": Kind("class M(type): k = V\nclass K(metaclass=M): pass", "M.k = W", "x * type(o).k"),
+    "abc": Kind(
+        "class A(abc.ABC): pass\nclass K: pass\nif V > 2: A.register(K)",
+        "A.register(K)",
+        "x * (2 if isinstance(o, A) else 3)",
+    ),
+    "function name": Kind("def f(): pass\nf.__name__ = 'K' * int(V)", "f.__name__ = 'KKK'", "x * len(o.__name__)", "f"),
+    "hasattr function": Kind("def f(): pass\nif V > 2: f.k = 1", "f.k = 1", "x * (2 if hasattr(o, 'k') else 3)", "f"),
+    "hasattr class": Kind("class K: pass\nif V > 2: K.k = 1", "K.k = 1", "x * (2 if hasattr(o, 'k') else 3)"),
+    "signature": Kind(
+        "def f(k=V): pass", "f.__defaults__ = (W,)", "x * inspect.signature(o).parameters['k'].default", "f"
+    ),
+    "enum attribute": Kind("class K(enum.Enum): A = 1\nK.A.k = V", "K.A.k = W", TIMES, "K.A"),
+    "made module": Kind(
+        "class K(torch.nn.Module):\n def forward(self, x, k=V): return x * k", "K.forward.__defaults__ = (W,)", "o(x)"
+    ),
+    "inner import": Kind(
+        "M = sys.modules['m_NAME'] = types.ModuleType('m_NAME')\nM.k = V\ndef f():\n from m_NAME import k\n return k",
+        "M.k = W",
+        "x * o()",
+        "f",
+    ),
+    "environ copy": variable("dict(os.environ)['NAME']"),
+    "autocast dtype": switch(
+        "torch.set_autocast_dtype('cpu', torch.half if {} else torch.bfloat16)",
+        "torch.get_autocast_dtype('cpu') == torch.half",
+    ),
+    "cached method": method(
+        "@functools.cache\ndef g(self, k=V): return k",
+        "K.g.__wrapped__.__defaults__ = (W,); K.g.cache_clear()",
+        "x * o.g()",
+    ),
+    "tensor method": Kind("G = V\ntorch.Tensor.m_NAME = lambda x: x * G", "G = W", "x.m_NAME()", "None"),
     "getenv": variable("os.getenv('NAME')"),
     "environ": variable("os.environ['NAME']"),
     "computed variable": variable("os.getenv('NAME'.lower().upper(), 1)"),

@@ -25,7 +25,7 @@ from tests.core.twins import finish, report, start
 
 FIRST, SECOND = "2.0", "3.5"
 SOURCE = """
-import collections, contextlib, dataclasses, enum, functools, os, typing, torch
+import abc, collections, contextlib, dataclasses, enum, functools, inspect, os, sys, types, typing, torch
 {kind}
 {owner}
 class Block(torch.nn.Module):

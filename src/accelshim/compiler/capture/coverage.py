@@ -7,7 +7,9 @@ Here each touched object is given a path, and guards along it. One that has no p
 
 from __future__ import annotations
 
+import abc
 import builtins
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -48,7 +50,7 @@ class Coverage:
         self.unvouched: str | None = None  # the reason
         self.in_graph = set(map(id, touched.opaque))
         self.opaque = {id(function): function for function in touched.opaque if _is_users_function(function)}
-        self.names = {name for code in touched.codes for name in code.co_names}  # that traced code could look up
+        self.names = {name for code in touched.codes for name in _names_in(code)}  # that traced code could look up
         self.strings = {value for value, _ in touched.values if type(value) is str}  # and those that it could compute
         self.paths: dict[int, str] = {}  # by id, the objects that are covered
         self.bases: set[type] = set()
@@ -67,6 +69,7 @@ class Coverage:
             self._unreached(value)
         for function in self.opaque.values():
             self.unvouched = f"Dynamo runs {function.__qualname__} without looking into it"
+        self._virtual_bases()
         self._queries()
         self._custom_operators()
         self._libraries_and_files()
@@ -195,9 +198,13 @@ class Coverage:
         pinned, code = is_pinned(function), function.__code__
         opaque = opaque and not pinned
         if opaque:
-            self.names |= set(_global_names(code))
+            self.names |= {*_global_names(code), *_names_in(code)}
         if pinned and id(function) in self.in_graph:
             self._callees(code)
+        if not pinned and id(function) in self.sourced:  # Dynamo guards neither `hasattr` of it nor its name
+            self._attributes(path, function, opaque, deep=False)
+            if "__name__" in self.names:
+                self._cover(f"{path}.__name__")
         if not (unseen := opaque or id(function) in self.sourceless) and (pinned or code not in self.touched.codes):
             return
         self._cover(f"{path}.__defaults__", opaque)
@@ -223,14 +230,15 @@ class Coverage:
             self._cover(expr)
 
     def _globals(self, path: str, function: types.FunctionType, opaque: bool) -> None:
-        """Dynamo guards a global in the module that has the function's `__name__`, which may be another one."""
+        """Dynamo guards the globals that it reads, but not that they are this function's."""
         scope, names = self.guards.name(f"{path}.__globals__"), sorted(set(_global_names(function.__code__)))
-        at_home = getattr(sys.modules.get(home(function)), "__dict__", None) is function.__globals__
-        if at_home:
+        if getattr(sys.modules.get(home(function)), "__dict__", None) is function.__globals__:
             self.guards.add(f"{scope} is modules[{home(function)!r}].__dict__")
+        elif any(function.__globals__ is held for held in self.guards.held):
+            self.guards.add(f"{scope} is {self.guards.keep(function.__globals__)}")
         for name in names:
             if name in function.__globals__:
-                if opaque or not at_home:
+                if opaque:
                     self._cover(f"{scope}[{name!r}]", opaque)
             elif name in vars(builtins):
                 self.guards.add(f"{name!r} in {scope}")
@@ -313,6 +321,16 @@ class Coverage:
             if callable(getattr(torch.Tensor, name, None)):
                 self._cover_replaceable(f"{tensor}.{name}")
 
+    def _virtual_bases(self) -> None:
+        """`ABC.register` changes what `isinstance` says, and no class."""
+        touched = {id(value): value for value, _ in self.touched.values if isinstance(value, abc.ABCMeta)}
+        own = [cls for cls in self.guards.classes.keys() | self.bases if id(cls) in self.paths and not is_pinned(cls)]
+        if any({"isinstance", "issubclass"} & set(code.co_names) for code in self._users_codes()):
+            for key in touched.keys() & self.paths.keys():
+                for path in sorted(self.paths[id(cls)] for cls in own):
+                    with contextlib.suppress(CompileError):  # as a Protocol may refuse the question
+                        self.guards.add(f"issubclass({path}, {self.paths[key]})")
+
     def _queries(self) -> None:
         """The environment and torch's switches, whose answers Dynamo takes as constants, are asked again."""
         for name in sorted(self.touched.environment, key=str):
@@ -376,6 +394,11 @@ def _is_slot(member: Any) -> bool:
 def _unwrapped(member: Any) -> Any:
     parts = next((parts for kind, parts in _PARTS.items() if isinstance(member, kind)), ())
     return _unwrapped(getattr(member, parts[0])) if parts else member
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    yield from (constant for constant in code.co_consts if type(constant) is str and constant.isidentifier())
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

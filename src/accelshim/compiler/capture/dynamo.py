@@ -96,7 +96,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
             private.own_history(variables.floats),
             _without_rewinding(torch.cuda),  # not around Inductor, whose benchmarks do draw on a GPU
             guarding_misses(),
-            as_in_python(is_pure=is_pinned),
+            as_in_python(is_pinned),
             recording() as touched,
             private.metrics_context(),
             private.function_modes_lifted,

@@ -9,13 +9,14 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import gc
 import hashlib
 import math
 import os
 import re
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from accelshim.store.fingerprint import OpaqueError, describe
 
 PATH = re.compile(r"\b_p\d+\b")
 WHOLE_TENSOR = ("layout({})", "{}.shape", "{}.stride()")  # the guards on a tensor whose sizes are fixed
+_MOST_CACHED = 16384
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _FLAGS = (bool, torch.dtype, type, types.BuiltinFunctionType, types.MethodDescriptorType)
 _PATCHED_BY_DYNAMO = ("__init__", "__setstate__")  # on nn.Module, from the first `torch.compile` on
@@ -119,9 +121,27 @@ def is_dunder(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
+def _per_version(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Cache a function of an object's `__dict__` by that dict's version, which no other dict or state shares."""
+    results: dict[tuple[Any, ...], Any] = {}
+
+    def cached(owner: Any, *rest: Any) -> Any:
+        table = vars(owner)
+        key = private.dict_version(gc.get_referents(table)[0] if isinstance(owner, type) else table), *rest
+        if (result := results.get(key)) is None:
+            if len(results) > _MOST_CACHED:
+                results.clear()
+            result = results[key] = function(owner, *rest)
+        return result
+
+    return cached
+
+
+@_per_version
 def _members(owner: Any, names: str | None = None) -> dict[str, Any]:
     """The special methods that `owner` itself defines, and which of `names` (or of all), with each function's code."""
-    wanted, found = None if names is None else _split(names), {}
+    wanted = None if names is None else set(names.split())
+    found: dict[str, Any] = {}
     for name, member in vars(owner).items():
         if type(member) is types.FunctionType:
             if wanted is None or name in wanted or name[:2] == "__":
@@ -133,11 +153,7 @@ def _members(owner: Any, names: str | None = None) -> dict[str, Any]:
     return dict(sorted(found.items()))
 
 
-@functools.lru_cache(maxsize=256)
-def _split(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
+@_per_version
 def _flags(owner: Any) -> dict[str, Any]:
     """The public attributes that choose among behaviours, read or not.
 
