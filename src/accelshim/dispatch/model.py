@@ -69,7 +69,8 @@ class Entry:
         if (outer := MODEL_CALL.value) is not None and outer.state is self.state:
             return proceed(*args, **kwargs)
         if ALL_EAGER.value:
-            return as_model_call(self.state, lambda: proceed(*args, **kwargs), args, kwargs, self._readings)
+            with BYPASS.set_to(True):
+                return as_model_call(self.state, lambda: proceed(*args, **kwargs), args, kwargs, self._readings)
         if (unhelped := self._unhelped) is not None and unhelped[0].skips(args, kwargs):
             self.state.compiler.ledger.eager_model_call(*unhelped[1:])
             BYPASS.value = True
