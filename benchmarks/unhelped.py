@@ -1,7 +1,8 @@
 """What we cost a model that we do not help: python -m benchmarks.unhelped [--width N ...] [ROW ...]
 
-Each row is a model that falls back, or stays eager on purpose, beside an untouched twin. The weights are random. The
-models are narrow, since our cost per call is fixed and so shows most on those. The exit code is 1 if one is too slow.
+Each row is a model that falls back, stays eager on purpose, or comes close to either, beside an untouched twin. The
+last column tells which. The weights are random. The models are narrow, since our cost per call is fixed and so shows
+most on those. The exit code is 1 if a row is too slow.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from torch.overrides import BaseTorchFunctionMode
 from accelshim import AccelWarning, accel_report, enable_accel
 
 GOAL = 0.97
-_WARM_CALLS = 4
+_WARM_CALLS = 12
 _LEAST_ROUNDS = 15
 
 
@@ -79,6 +80,15 @@ def _with_dora(model: Any, *layers: str) -> Any:
     return peft.inject_adapter_in_model(config, model).eval()
 
 
+def _with_recording_hooks(model: Any) -> Any:
+    """A hook that keeps what it sees, on each Linear. No program can do that."""
+    seen: dict[Any, torch.Tensor] = {}
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda module, args, output: seen.update(last=output))
+    return model
+
+
 def _with_gguf(model: Any) -> Any:
     """The Linears of the blocks, as `from_single_file` leaves those of a Q8_0 file."""
     import gguf
@@ -109,6 +119,7 @@ def _with_fp8(model: Any) -> Any:
 ROWS = {
     "dora": Row(lambda width: _with_dora(_denoiser(width), "to_q", "to_k", "to_v"), _denoise),
     "dora-generate": Row(lambda width: _with_dora(_language_model(width), "q_proj", "v_proj"), _generate_static),
+    "hooks": Row(lambda width: _with_recording_hooks(_denoiser(width)), _denoise),
     "blip": Row(_captioner, _caption),
     "gguf": Row(lambda width: _with_gguf(_denoiser(width)), _denoise),
     "torchao": Row(lambda width: _with_int8(_denoiser(width)), _denoise),

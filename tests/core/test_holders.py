@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from accelshim import accel_report, disable_accel, enable_accel
+from accelshim import StrictError, accel_report, disable_accel, enable_accel
 from tests.core.test_enable import is_stock
 from tests.core.twins import Twins, pixart, report, step
 from tests.generate import models
@@ -92,3 +92,14 @@ def test_tracing_ends_as_adapter_names_change():
     for names in orders:  # noqa: B007
         work.append(twins.check(compiled=False))
     assert work[1:] == [0] * 4 and "adapter_names has had" in str(report(twins.ours)["notes"])
+
+
+def test_dora_compiles_and_is_never_stale():
+    twins = Twins(lambda: with_lora(pixart(num_layers=1), target_modules=["to_v"], use_dora=True), step, target="torch")
+    assert report(twins.ours)["compiled_share"] == 1
+    magnitude = lambda model: model.transformer_blocks[0].attn1.to_v.lora_magnitude_vector["default"]  # noqa: E731
+    assert twins.after(lambda model: magnitude(model).weight.mul_(9)) == 0
+
+    twins.both(lambda model: magnitude(model)._dora_cache.update(left=None))  # clearing it is a side effect again
+    with pytest.raises(StrictError, match="changes Python state"):
+        step(twins.ours)

@@ -28,17 +28,15 @@ def _no_search_by_the_clock(monkeypatch):
     monkeypatch.setattr(failures, "_LONGEST_SECONDS", 1e6)
 
 
-@pytest.mark.parametrize("name", ["dora", "gguf", "torchao", "fp8-storage", "gradients", "function-mode"])
+@pytest.mark.parametrize("name", ["hooks", "gguf", "torchao", "fp8-storage", "gradients", "function-mode"])
 def test_the_work_that_we_add(name):
     pytest.importorskip({"gguf": "gguf", "torchao": "torchao"}.get(name, "peft"))
     row = unhelped.ROWS[name]._replace(options={"target": "torch"})
     ours, twin = unhelped.twins(row, 32)
     with row.context():
-        for _ in range(12):
-            row.call(ours)
         added, stock = (calls_made(lambda m=model: [row.call(m) for _ in range(20)]) for model in (ours, twin))
     assert added < 1.03 * stock
-    assert report(ours)["compiled_share"] < 0.5 and report(ours)["eager_calls"] >= 36
+    assert report(ours)["compiled_share"] < 0.5 and report(ours)["eager_calls"] >= 32
 
 
 def test_the_meter_runs_on_few_calls(monkeypatch):

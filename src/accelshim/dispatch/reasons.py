@@ -48,6 +48,8 @@ def why_traced_again(
     before = {**previous.environment, **previous.settings}
     for name in conditions | before:
         was, now = (values.get(name, "as by default") for values in (before, conditions))
+        if was != now and name == "accelshim's source":
+            return "traced again: accelshim itself has changed, as by an upgrade"
         if was != now:
             return f"traced again: {name} was {was} and is {now}"
     if not changes:

@@ -32,6 +32,9 @@ _declined: PerThread[Any] = PerThread(None)  # the model whose `generate` is run
 def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if ALL_EAGER.value or (server := handler_of(model, Server)) is None:
         return original(model, *args, **kwargs)
+    if reason := server.declines_again(model):
+        with _declined.set_to(model):
+            return run_eager(server.state, f"{server.where}.generate", reason, lambda: original(model, *args, **kwargs))
     _, *named = _SIGNATURE.bind(model, *args, **kwargs).arguments.items()
     arguments = dict(named)
     loose = arguments.pop("kwargs", {})

@@ -25,6 +25,7 @@ from accelshim.adapters.generate.trial import first_of_its_kind
 from accelshim.base.thread_state import PerThread
 from accelshim.compiler.build_queue import WARMING_UP
 from accelshim.dispatch import torch_state
+from accelshim.dispatch.failures import Streak
 from accelshim.dispatch.model_call import ALL_EAGER, MODEL_CALL, as_model_call, run_eager
 from accelshim.dispatch.model_state import ModelState
 
@@ -80,6 +81,7 @@ class Server:
         self._verdicts: dict[Hashable, str | None] = {}  # for each kind of call that was tried: why it failed, or None
         self._warmed_lengths: set[int] = set()
         self._useless: Hashable = None  # the model as it was when nothing in it compiled
+        self._streak = Streak()  # of the calls since then, most of which need not look at the model
 
     def __call__(self, proceed: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
         if not self.keeps_cache(model, kwargs):
@@ -115,9 +117,13 @@ class Server:
 
     def route(self, model: Any, is_new_text: bool) -> Route | str:
         """How the model runs as it is now, or why it is left to transformers."""
-        if self._useless is not None and (not is_new_text or self._useless == _outline(model)):
-            return _USELESS
-        self._useless = None
+        if self._useless is not None:
+            if not is_new_text or self._streak.skips((), {}):
+                return _USELESS
+            if self._useless == _outline(model):
+                self._streak.failed(model, (), {})
+                return _USELESS
+            self._useless, self._streak = None, Streak()
         if reason := gate.why_not_model(model, self.state.compiler.options):
             return reason
         survey, windows, recurrent = self.blocks.survey(model), gate.windows(model), gate.is_recurrent(model)
@@ -136,6 +142,10 @@ class Server:
         if reason:
             self.ledger.note(f"{self.where}.generate", f"each step runs block by block, because {reason}")
         return Route(None, None if reason else self._decode, *facts)
+
+    def declines_again(self, model: Any) -> str | None:
+        """Why `generate` is stock's, where that is known without looking at its arguments."""
+        return _USELESS if self._useless is not None and self.route(model, is_new_text=True) is _USELESS else None
 
     def decoding(self, model: Any, cache: Any, loop: Loop | None, count: int = 0) -> Decoding | str:
         """What serves the calls on `cache`, or why nothing does. `count` is the number of tokens at hand."""

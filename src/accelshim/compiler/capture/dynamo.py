@@ -81,6 +81,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     from accelshim._torch_private.calls import as_in_python
     from accelshim._torch_private.misses import guarding_misses
     from accelshim._torch_private.touched import recording
+    from accelshim._torch_private.traceable import tracing_more
 
     if variables.sizes:
         args, kwargs = _without_bases((args, kwargs), {})
@@ -98,6 +99,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
             guarding_misses(),
             as_in_python(is_pinned),
             recording() as touched,
+            tracing_more(),
             private.metrics_context(),
             private.function_modes_lifted,
         ):
