@@ -77,11 +77,12 @@ def defer(producer: Producer, dtype: torch.dtype, shape: Sequence[int], order: S
 
 
 class Schedule:
-    """`disabled` holds the switches that are off."""
+    """`disabled` holds the switches that are off. `precision` is the option of that name."""
 
-    def __init__(self, disabled: Collection[str]) -> None:
+    def __init__(self, disabled: Collection[str], precision: str = "full") -> None:
         self.steps: list[Step] = []
         self.disabled = disabled
+        self.precision = precision
         self.overwritten: set[Buffer] = set()  # those in which some element is written twice
         self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
 
