@@ -42,6 +42,7 @@ NAMES = {
     "jit_tracing": "torch._C:_is_tracing",
     "math_enabled": "torch._C:_get_math_sdp_enabled",
     "metrics_context": "torch._dynamo.utils:get_metrics_context",
+    "opaque_calls": "accelshim._torch_private.opaque_calls:opaque_calls",
     "OperatorBase": "torch._ops:OperatorBase",
     "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "set_grad_enabled": "torch._C:_set_grad_enabled",

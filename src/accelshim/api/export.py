@@ -11,10 +11,11 @@ from accelshim.adapters import compiled
 from accelshim.api.warmup import planned_calls, rehearse
 from accelshim.base.errors import PackageError
 from accelshim.compiler.backend import ProgramLoader
+from accelshim.compiler.executor import Compiled
 from accelshim.dispatch.traces import Trace, exported_entries
 from accelshim.store.package import Package
 
-_Use = tuple[Trace, tuple[int, ...]]  # a trace at one set of sizes
+_Use = tuple[Compiled, tuple[Trace, ...], tuple[int, ...]]  # a program, its traces, and one set of sizes
 
 
 def export(obj: Any, path: str | os.PathLike[str], /, *calls: Mapping[str, Any], **common: Any) -> Path:
@@ -32,11 +33,11 @@ def export(obj: Any, path: str | os.PathLike[str], /, *calls: Mapping[str, Any],
     if not used:
         raise PackageError("These calls compiled nothing, so there is nothing to export. accel_report says why.")
 
-    traces = {trace for trace, _ in used}
+    traces = {trace for _, sources, _ in used for trace in sources}
     entries = exported_entries(t for state in compiled.models(obj) for t in state.traces if t in traces)
-    for trace, sizes in used:
-        assert trace.compiled is not None and isinstance(trace.compiled.loader, ProgramLoader)
-        loader = trace.compiled.loader
+    for program, _, sizes in used:
+        assert isinstance(program.loader, ProgramLoader)
+        loader = program.loader
         entries |= loader.exported(sizes)
     Package(loader.target.name, loader.target.machine(loader.context), entries).write(file)
     return file
@@ -54,6 +55,6 @@ def checked_destination(path: str | os.PathLike[str]) -> Path:
 
 def _uses(obj: Any) -> Iterator[tuple[_Use, int]]:
     for state in compiled.models(obj):
-        for trace in state.traces:
-            for sizes, count in trace.calls().items():
-                yield (trace, sizes), count
+        for program, sources in state.traces.programs().items():
+            for sizes, count in program.calls().items():
+                yield (program, sources, sizes), count

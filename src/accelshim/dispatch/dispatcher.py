@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,15 @@ def modules_unchanged() -> contextlib.AbstractContextManager[None]:
     return _checked.set_to({})
 
 
+def once_while_unchanged(key: Hashable, check: Callable[[Any], Any], module: torch.nn.Module) -> Any:
+    """`check(module)`. Within `modules_unchanged` its first answer is kept, be it a miss."""
+    if (checked := _checked.value) is None:
+        return check(module)
+    if (answer := checked.get(key, ...)) is ...:
+        answer = checked[key] = check(module)
+    return answer
+
+
 def refuse_overlap(match: Match) -> None:
     """`check_overlap`, once within `modules_unchanged`."""
     compiled, checked = match.compiled, _checked.value
@@ -78,27 +87,37 @@ class Dispatcher:
 
     def find(self, call: Call) -> Match:
         """Raises CompileError if there is none and none can be made."""
-        if self._kernels != (kernels := attention.registered()):
-            self._used, self._checks, self._kernels = (), {}, kernels
+        return self.find_traced(call, or_trace=True)  # type: ignore[return-value]
+
+    def find_traced(self, call: Call, or_trace: bool = False) -> Match | None:
+        """Among the traces that exist. Raises CompileError if a call like this one has failed before."""
+        self._follow_kernels()
         match = self._first(self._used, call)
         # At new sizes, an older trace may fit as well. Its binary is the one that the cache or a package holds.
         if match is None or (match.compiled.binding.sizes and not match.compiled.is_loaded(match.inputs)):
-            match = self._search(call, match)
-        self._last = match.trace
+            match = self._search(call, match, or_trace)
+        if match is not None:
+            self._last = match.trace
         return match
 
+    def check_model(self, trace: Trace, module: torch.nn.Module) -> list[Any] | None:
+        """For a trace that was found here before: its inputs from the module, if its guards on that still hold."""
+        self._follow_kernels()
+        self._library.check(MODEL_CALL.value)
+        return self._checks[trace](module) if trace in self._checks else None
+
+    def _follow_kernels(self) -> None:
+        if self._kernels != (kernels := attention.registered()):
+            self._used, self._checks, self._kernels = (), {}, kernels
+
     def _first(self, traces: Iterable[Trace], call: Call) -> Match | None:
-        settings, unchanged = torch_state.settings(self._device_type), _checked.value
-        missed = False
+        settings, missed = torch_state.settings(self._device_type), False
         self._library.check(MODEL_CALL.value)
         for trace in traces:
             if trace.settings != settings or (of_arguments := trace.checker.arguments(*call)) is None:
                 continue
             check = self._checks.get(trace) or ModelCheck(trace.checker, self._library)
-            if unchanged is None:
-                of_model = check(call.module)
-            elif (of_model := unchanged.get((self, trace), ...)) is ...:  # a miss is remembered too
-                of_model = unchanged[self, trace] = check(call.module)
+            of_model = once_while_unchanged((self, trace), check, call.module)
             if of_model is not None and trace.compiled is not None:
                 if missed and traces is self._used:  # the model is in another state now, and will likely stay in it
                     self._use(trace, first=True)
@@ -114,7 +133,7 @@ class Dispatcher:
         elif trace not in self._used:
             self._used += (trace,)
 
-    def _search(self, call: Call, known: Match | None) -> Match:
+    def _search(self, call: Call, known: Match | None, or_trace: bool) -> Match | None:
         state, compiler = self.state, self.state.compiler
         if known is None:
             state.failures.check(*call)
@@ -126,6 +145,8 @@ class Dispatcher:
                 family = state.traces.of(call.module, self._place)
                 usable = (trace for trace in family if not trace.guards.unvouched or trace in self._checks)
                 match = self._first((trace for trace in usable if trace.environment == environment), call) or known
+            if match is None and not or_trace:
+                return None
             if match is None:
                 match = self._trace(call, environment, family)
             elif match.trace.stored and compiler.options.verify:

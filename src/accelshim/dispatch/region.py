@@ -6,7 +6,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -24,6 +24,15 @@ from accelshim.dispatch.model_state import ModelState
 _WRAPPED = "a forward in it is wrapped, as by offloading or a step cache, so its parts compile instead"
 TRIAL_CALLS = 8  # that a small region of several layers runs compiled, before it may be dropped
 _SMALL_CALL = 2**24  # operations; below this, checking the guards can cost more than our kernels gain
+
+
+class FindsTraces(Protocol):
+    """A `Dispatcher`, or what stands in for one."""
+
+    def find(self, call: Call) -> Match: ...
+
+
+MakeDispatcher = Callable[[str, ModelState, tuple[str, ...]], FindsTraces]
 
 
 class _Failure(NamedTuple):
@@ -45,6 +54,7 @@ class Region:
         state: ModelState,
         split: Callable[[torch.nn.Module], bool] | None = None,
         varying: tuple[str, ...] = (),
+        dispatcher: MakeDispatcher = Dispatcher,
     ) -> None:
         self.where = where
         self.state = state
@@ -52,7 +62,7 @@ class Region:
         self.split = split
         self.failure: _Failure | None = None  # of the latest call
         self.small_calls = 0  # in a row, that ran compiled
-        self._dispatcher = Dispatcher(where, state, varying)
+        self._dispatcher = dispatcher(where, state, varying)
         self._trained: Callable[[], torch.Tensor | None] = lambda: None  # a weight that has needed gradients
 
     def __call__(self, proceed: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:

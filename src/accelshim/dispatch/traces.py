@@ -9,6 +9,7 @@ import functools
 import json
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -55,11 +56,6 @@ class Trace:
         """None if the program has left the cache."""
         return self.revive()
 
-    def calls(self) -> dict[tuple[int, ...], int]:
-        """How often its program has run at each set of sizes."""
-        compiled = vars(self).get("compiled")
-        return compiled.calls() if compiled else {}
-
 
 class Traces:
     """All the traces of one compiler. Modules of one class and the same weight shapes share theirs."""
@@ -69,9 +65,15 @@ class Traces:
         self._families: dict[tuple[str, torch.device], list[Trace]] = {}
         self._known: set[str] = set()
         self.library_code = LibraryCode()
+        # The programs that were joined from those of several traces, which a package must hold in their place.
+        self.joined: weakref.WeakKeyDictionary[Compiled, tuple[Trace, ...]] = weakref.WeakKeyDictionary()
 
     def __iter__(self) -> Iterator[Trace]:
         return iter([trace for traces in list(self._families.values()) for trace in traces])
+
+    def programs(self) -> dict[Compiled, tuple[Trace, ...]]:
+        """Each program in memory, and the traces that it comes from."""
+        return {compiled: (trace,) for trace in self if (compiled := vars(trace).get("compiled"))} | dict(self.joined)
 
     def environment(self, place: torch.device) -> dict[str, str]:
         """What decides a module's program, other than the module, the call and the thread's settings."""

@@ -28,7 +28,7 @@ from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.partition import split_block
 from accelshim.dispatch.region import Region
 
-_VARYING = (r"L\['(kw)?args'\]",)
+BLOCK_VARYING = (r"L\['(kw)?args'\]",)
 _LAYER_NUMBER = ("layer_idx", "layer_id")
 _STOCK = ("transformers.", "torch.", "peft.", "kernels.")  # transformers wraps some of its layers with the last
 
@@ -69,8 +69,7 @@ class Blocks:
             if isinstance(module, GradientCheckpointingLayer):
                 parts = list(_below(module))
                 stock = stock and all(_is_stock(part) and not _has_user_hooks(part) for part in parts)
-                numbers = {vars(part).get(name) for part in (module, *parts) for name in _LAYER_NUMBER} - {None}
-                self._handler(module, where, _Block).layer = number = numbers.pop() if len(numbers) == 1 else None
+                self._handler(module, where, _Block).layer = number = layer_number(module)
                 layers += [] if number is None else [number]
             elif module is head:
                 self._handler(module, where, _Head)
@@ -92,7 +91,7 @@ class _Block:
     """Stands in for the calls of one block. If it cannot be compiled, its parts are."""
 
     def __init__(self, where: str, state: ModelState) -> None:
-        self.region = Region(where, state, split=_split, varying=_VARYING)
+        self.region = Region(where, state, split=_split, varying=BLOCK_VARYING)
         self.layer: int | None = None
 
     def __call__(self, proceed: Callable[..., Any], block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
@@ -186,9 +185,18 @@ class BlockPass(torch.nn.Module):
                 return self.block.forward(*args, **kwargs)
         token = active_collector.set({})  # tells transformers' idle hooks so, in the one way that can be traced
         try:
-            return self.block.forward(*args, **kwargs)
+            return self._call(args, kwargs)
         finally:
             active_collector.reset(token)
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        return self.block.forward(*args, **kwargs)
+
+
+def layer_number(block: torch.nn.Module) -> int | None:
+    """The layer of the cache that the block uses, if its parts agree on one."""
+    numbers = {vars(part).get(name) for part in (block, *_below(block)) for name in _LAYER_NUMBER} - {None}
+    return numbers.pop() if len(numbers) == 1 else None
 
 
 def _split(whole: Any) -> bool:

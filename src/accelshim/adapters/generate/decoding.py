@@ -13,8 +13,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from accelshim.adapters.compat import transformers as compat
 from accelshim.adapters.generate import encoder, sizes
 from accelshim.adapters.generate.cache.buffers import Buffers
-from accelshim.adapters.generate.forward_pass import ForwardPass, WholeModel, model_output
+from accelshim.adapters.generate.forward_pass import ForwardPass, model_output
 from accelshim.adapters.generate.host import host_for
+from accelshim.adapters.generate.whole_model import WholeModel
 from accelshim.base.errors import CompileError
 from accelshim.devices import get_device
 

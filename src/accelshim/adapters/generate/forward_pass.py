@@ -23,37 +23,8 @@ from accelshim.adapters.generate.cache.traced_layers import (
     made_state,
     make_layer,
 )
-from accelshim.dispatch.model_state import ModelState
-from accelshim.dispatch.region import Region
 
-# The batch, and the lengths of a prompt, the cache and the encoder's output, by Dynamo's names.
-_VARYING = (
-    r"L\['kwargs'\]\['(mask|ring)'\]",
-    r"L\['kwargs'\]\['(buffers|cross|inputs|states)'\]:0",
-    r"L\['kwargs'\]\['(buffers|cross)'\]:2",
-    r"L\['kwargs'\]\['inputs'\]:1",
-)
 ENCODER_FIELD = "encoder_outputs."  # among the inputs, before the name of a further field of the encoder's output
-
-
-class WholeModel:
-    """Runs a `ForwardPass` as one program.
-
-    A trace with variable sizes takes twice as long, so the first sizes that are seen get a trace of their own, unless
-    they are known to vary.
-    """
-
-    def __init__(self, where: str, state: ModelState) -> None:
-        self._fixed, self._variable = (
-            Region(where, state, split=lambda whole: True, varying=varying) for varying in ((), _VARYING)
-        )
-        self._first: list[torch.Size] = []
-
-    def __call__(self, whole: ForwardPass, arguments: dict[str, Any], varies: bool) -> Any:
-        given = (arguments["mask"], arguments["ring"], *arguments["inputs"].values())
-        shapes = [value.shape for value in given if isinstance(value, Tensor)]
-        self._first = self._first or shapes
-        return (self._fixed if shapes == self._first and not varies else self._variable).forward(whole, (), arguments)
 
 
 class ForwardPass(torch.nn.Module):
@@ -113,7 +84,7 @@ class ForwardPass(torch.nn.Module):
             make_layer(pair, sliding if window else full, None if window is None else window > 0, state)
             for pair, window, state in zip(buffers, self.windows, states, strict=True)
         ]
-        cache, masks = PassCache(layers, full), mask
+        cache, masks = self._cache(layers, full, sliding), mask
         if ring is not None:
             empty = torch.empty((tokens.shape[0], count, 0), dtype=model.dtype, device=start.device)
             masks = _in_ring_order(create_masks_for_generate(model.config, empty, mask, cache), ring)
@@ -135,6 +106,9 @@ class ForwardPass(torch.nn.Module):
             others.pop("encoder_last_hidden_state", None)
         # A program returns only tensors, in containers. So the name of the output's class travels as a key.
         return logits, pairs, made, {f"{type(output).__module__}:{type(output).__name__}": others}
+
+    def _cache(self, layers: list[Any], full: WriteSlots, sliding: WriteSlots) -> PassCache:
+        return PassCache(layers, full)
 
 
 def model_output(others: dict[str, Any] | None, **fields: Any) -> Any:

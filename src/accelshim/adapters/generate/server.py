@@ -18,10 +18,11 @@ from accelshim.adapters.generate import gate
 from accelshim.adapters.generate.blocks import Blocks
 from accelshim.adapters.generate.cache.buffers import Buffers, self_attention, why_not_buffered
 from accelshim.adapters.generate.decoding import Call, Decoding, Outlook, Route
-from accelshim.adapters.generate.forward_pass import WholeModel
 from accelshim.adapters.generate.host import host_for
+from accelshim.adapters.generate.joining import Joiner
 from accelshim.adapters.generate.sizes import cache_length
 from accelshim.adapters.generate.trial import first_of_its_kind
+from accelshim.adapters.generate.whole_model import WholeModel
 from accelshim.base.thread_state import PerThread
 from accelshim.compiler.build_queue import WARMING_UP
 from accelshim.dispatch import torch_state
@@ -77,6 +78,7 @@ class Server:
         self.where, self.state, self.ledger = where, state, state.compiler.ledger
         self.blocks = Blocks(where, state)
         self._prefill, self._decode = (WholeModel(f"{where}.generate, {part}", state) for part in ("prefill", "decode"))
+        self._joined = WholeModel(f"{where}.generate, decode", state, Joiner)
         self._between_calls: weakref.WeakKeyDictionary[Any, Decoding] = weakref.WeakKeyDictionary()
         self._verdicts: dict[Hashable, str | None] = {}  # for each kind of call that was tried: why it failed, or None
         self._warmed_lengths: set[int] = set()
@@ -141,7 +143,7 @@ class Server:
             reason = "hooks on its blocks, or between them, run as Python"
         if reason:
             self.ledger.note(f"{self.where}.generate", f"each step runs block by block, because {reason}")
-        return Route(None, None if reason else self._decode, *facts)
+        return Route(None, None if reason else self._joined, *facts)
 
     def declines_again(self, model: Any) -> str | None:
         """Why `generate` is stock's, where that is known without looking at its arguments."""

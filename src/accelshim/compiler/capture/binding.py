@@ -38,6 +38,17 @@ class Binding:
             args = [torch.view_as_real(arg) if i in self.complex else arg for i, arg in enumerate(args)]
         return [arg for arg in args if isinstance(arg, torch.Tensor)] if self.sizes else args
 
+    def with_more_arguments(self, count: int) -> Binding:
+        """For a graph that takes `count` further real tensors, after the others."""
+
+        def moved(number: int) -> int:
+            return number + count * (number >= self.arity)
+
+        results = [[r[0], moved(r[1]), *r[2:]] if r[0] in ("tensor", "view") else r for r in self.results]
+        return Binding(
+            self.arity + count, self.sizes, [*map(moved, self.complex)], [*map(moved, self.on_host)], results
+        )
+
     def restore(self, outputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """A program's outputs, as the graph gives them."""
         if not self.complex and not self.on_host:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache, LinearAttentionLayer
 
-from accelshim.adapters.compat.transformers import DummyLayer
+from accelshim.adapters.compat.transformers import DummyLayer, active_collector
 
 Pair = tuple[Tensor, Tensor]  # keys and values, each [batch, heads, slots, width]
 State = tuple[Tensor | None, ...]  # a recurrent layer's convolution states, and then as many recurrent states
@@ -131,6 +131,21 @@ class PassCache(Cache):
         """Only attention layers count for themselves here: a compiled block leaves no count in the others."""
         layer = self.layers[layer_idx]
         return layer.get_seq_length() if isinstance(layer, AttentionLayer) else self.write.start
+
+
+class GlueCache(PassCache):
+    """For the code between the blocks, when those are traced apart from it."""
+
+    def __init__(self, layers: list[Any], write: WriteSlots, sliding: WriteSlots) -> None:
+        super().__init__(layers, write)
+        self.sliding = sliding
+
+    def hand_over(self) -> tuple[Tensor, ...]:
+        """Called for each block. Its writes leave no mark here, so any later question to the cache must fail."""
+        if active_collector.get():
+            raise NotImplementedError("hooks on the blocks collect their outputs")
+        self.layers = None
+        return self.write.start, self.write.slots, self.sliding.slots
 
 
 class BlockCache(Cache):
