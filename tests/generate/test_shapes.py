@@ -10,12 +10,12 @@ from accelshim.adapters.generate import sizes
 from tests.generate.models import agree, assert_same, generate, pair, prompt, report
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_forty_prompt_lengths_take_few_traces(kind):
+@pytest.mark.parametrize(("kind", "kinds_of_block"), [("llama", 1), ("gemma2", 2)])
+def test_forty_prompt_lengths_take_few_traces(kind, kinds_of_block):
     model, twin = pair(kind, {"disable": ["warm_start"]})
     for length in range(1, 41):
         assert agree(model, twin, prompt(length), max_new_tokens=3).sequences.shape == (1, length + 3)
-    assert report(model)["traces"] <= 3
+    assert report(model)["traces"] <= 2 * kinds_of_block + 1  # for a prompt and for a token, and the glue
 
 
 def test_nothing_carries_over_from_one_call_to_the_next():
@@ -102,9 +102,10 @@ def test_chunks_cover_the_prompt_and_fit_the_cache(tokens, device):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings"), [("llama", {}), ("lfm2", {"layer_types": ["conv"] * 4, "num_key_value_heads": 2})]
+    ("kind", "settings", "traces"),
+    [("llama", {}, 1), ("lfm2", {"layer_types": ["conv"] * 3 + ["full_attention"], "num_key_value_heads": 2}, 2)],
 )
-def test_equal_blocks_share_the_prompts_trace(kind, settings):
+def test_equal_blocks_share_the_prompts_trace(kind, settings, traces):
     model, _ = pair(kind, {"disable": ["warm_start"]}, num_hidden_layers=4, **settings)
     generate(model, prompt(5), max_new_tokens=1)
-    assert (report(model)["traces"], report(model)["compiled_calls"]) == (1, 4)
+    assert (report(model)["traces"], report(model)["compiled_calls"]) == (traces, 4)

@@ -50,7 +50,7 @@ class Glue(ForwardPass):
 
     def __init__(self, whole: ForwardPass, firsts: tuple[int, ...], kinds: tuple[int, ...]) -> None:
         super().__init__(whole.model, tuple(whole.windows[index] for index in firsts))
-        self.firsts, self.kinds = firsts, kinds
+        self.firsts, self.kinds, self.all_windows = firsts, kinds, whole.windows
 
     def arguments(self, of_whole: dict[str, Any]) -> dict[str, Any]:
         per_layer = [name for name in ("buffers", "states") if name in of_whole]
@@ -83,6 +83,7 @@ class _GlueDispatcher(Dispatcher):
 class _Site:
     """One call of a block in the glue. All the joins share it."""
 
+    path: str
     locate: Callable[[Glue], torch.nn.Module]
     wrapper: JoinedBlock
     dispatcher: Dispatcher
@@ -94,43 +95,34 @@ class _Site:
 
 
 class _Join:
-    """The joined program at one set of sizes. Its inputs are the glue's, the cache's tensors, and the blocks' weights."""
+    """The joined program at one set of sizes. It takes the glue's inputs, the cache and the blocks' weights."""
 
     def __init__(self, joiner: Joiner, call: Call) -> None:
         whole, _, arguments = call
         assert isinstance(whole, ForwardPass)
         self._dispatcher, self._windows, self._layers = joiner.glue, whole.windows, _kinds_of_layer(whole, arguments)
-        self._blocks: list[tuple[_Site, Trace, int]] = []  # each with the number of its cache layer
-        glue, held = Glue(whole, *self._layers), _cache_tensors(arguments)
+        glue, held, compiler = Glue(whole, *self._layers), _cache_tensors(arguments), joiner.state.compiler
         self._trace, compiled, inputs = self._dispatcher.find(Call(glue, (), glue.arguments(arguments)))
-        self._sizes_of, self._sizes, binding = compiled.sizes, compiled.sizes(inputs), compiled.binding
-        self._like_held = private.TensorGuards(*held, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        self._count = len(held)
-        if binding.complex or not set(map(id, held)).isdisjoint(map(id, inputs)):
+        self._sizes_of, self._sizes, self._held = compiled.sizes, compiled.sizes(inputs), _Layouts(held)
+        if compiled.binding.complex or not set(map(id, held)).isdisjoint(map(id, inputs)):
             raise CompileError("the code between its blocks reads the cache, or complex numbers")
 
-        with joiner.state.compiler.charged():
-            joint, program = Joint(), _program(compiled, self._sizes)
-            own = [joint.builder.input(*item.value[1:], *item[1:]) for item in program.inputs]
-            values = {id(part): joint.builder.input(part.dtype, part.shape, part.stride()) for part in held}
-
-        def add_block(op: Op, operands: list[Value]) -> Sequence[Value] | None:
-            is_block = op.kind == "call" and op.attrs["op"] == _OPAQUE_CALL
-            return [self._add_block(joiner, joint, glue, arguments, values, op, operands)] if is_block else None
-
-        outputs = joint.add(program, own, replace=add_block)
-        with joiner.state.compiler.charged():
-            joined = joint.builder.finish(outputs, joint.updates.items(), compiled.program.symbols)  # type: ignore[union-attr]
-            wider = binding.with_more_arguments(len(joined.inputs) - len(own))
-            self.compiled = joiner.state.compiler.adopt(
-                wider, joined, {}, joiner.state.compiler.target(compiled.place)[1]
-            )
+        joint, program = Joint(), _program(compiled, self._sizes)
+        own = [joint.builder.input(*item.value[1:], *item[1:]) for item in program.inputs]
+        values = {id(part): joint.builder.input(part.dtype, part.shape, part.stride()) for part in held}
+        blocks = _BlockInliner(joiner, joint, glue, arguments, values)
+        outputs = joint.add(program, own, replace=blocks.replace)
+        self._blocks = blocks.inlined
+        with compiler.charged():
+            joined = joint.builder.finish(outputs, joint.updates.items(), tuple(compiled.binding.sizes))
+        binding = compiled.binding.with_more_arguments(len(joined.inputs) - len(own))
+        self.compiled = compiler.adopt(binding, joined, {}, compiler.target(compiled.place)[1])
         joiner.state.traces.joined[self.compiled] = (self._trace, *(trace for _, trace, _ in self._blocks))
 
     def match(self, call: Call) -> Match | None:
         whole, _, arguments = call
         held, checker = _cache_tensors(arguments), self._trace.checker
-        if whole.windows != self._windows or len(held) != self._count or not self._like_held(*held):
+        if whole.windows != self._windows or not self._held.fit(held):
             return None
         if self._trace.settings != torch_state.settings("cpu"):
             return None
@@ -140,11 +132,9 @@ class _Join:
         if (of_arguments := checker.arguments(glue, (), glue.arguments(arguments))) is None:
             return None
         inputs = checker.inputs(of_arguments, own)
-        return (
-            Match(self._trace, self.compiled, inputs + held + weights)
-            if self._sizes_of(inputs) == self._sizes
-            else None
-        )
+        if self._sizes_of(inputs) != self._sizes:
+            return None
+        return Match(self._trace, self.compiled, inputs + held + weights)
 
     def _check_model(self, whole: ForwardPass) -> tuple[Glue, list[Any], list[Any]] | None:
         glue, weights = Glue(whole, *self._layers), []
@@ -157,41 +147,48 @@ class _Join:
             weights += found
         return glue, own, weights
 
-    def _add_block(
-        self,
-        joiner: Joiner,
-        joint: Joint,
-        glue: Glue,
-        arguments: dict[str, Any],
-        held: dict[int, Value],
-        op: Op,
-        operands: list[Value],
-    ) -> Value:
-        """Find the block's trace, with zeros for what the glue passes to it, and put its program in place of `op`."""
-        source, encoded, _ = op.attrs["args"]
-        zeros = {value: torch.zeros(value.shape, dtype=value.dtype, device="cpu") for value in operands}
-        *tensors, start, positions, ring_positions = map(zeros.__getitem__, operands)
-        args, kwargs = _decoded(json.loads(encoded), tensors)
-        key = next((key for key, part in (*enumerate(args), *kwargs.items()) if part is GlueCache), None)
-        block = _locator(source)(glue)
-        number = layer_number(block)
-        if key is None or number not in set(range(len(self._windows))) - {taken for _, _, taken in self._blocks}:
-            raise CompileError("a block has no cache layer of its own")
-        assert number is not None
-        window, ring, capacity = self._windows[number], arguments["ring"], arguments["mask"].shape[1]
-        capacity = arguments.get("capacity", capacity)
-        slots, size = (ring_positions, len(ring)) if window and ring is not None else (positions, capacity)
-        args = tuple(None if part is GlueCache else part for part in args)
-        kwargs = {name: None if part is GlueCache else part for name, part in kwargs.items()}
-        state = arguments["states"][number] if "states" in arguments else None
-        site = joiner.site(source, block, key, None if window is None else window > 0)
-        given = (args, kwargs, arguments["buffers"][number], start, slots, size, capacity)
-        call = Call(site.block_of(glue), given, {} if state is None else {"state": state})
-        trace, compiled, inputs = site.dispatcher.find(call)
 
-        with joiner.state.compiler.charged():
+class _Layouts:
+    """Whether some tensors are laid out as the first ones were."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._expected = self._of(tensors)
+        self._quick: Callable[..., bool] = lambda *tensors: False
+
+    def fit(self, tensors: list[Tensor]) -> bool:
+        if len(tensors) != len(self._expected):
+            return False
+        if self._quick(*tensors):  # torch's check also refuses tensors that were made in another inference mode
+            return True
+        if fits := self._of(tensors) == self._expected:
+            self._quick = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return fits
+
+    @staticmethod
+    def _of(tensors: list[Tensor]) -> list[Any]:
+        return [(type(part), part.dtype, part.device, part.shape, part.stride()) for part in tensors]
+
+
+@dataclasses.dataclass
+class _BlockInliner:
+    """Puts each block's program in the place of its opaque call. `held` has the cache's tensors, by their ids."""
+
+    joiner: Joiner
+    joint: Joint
+    glue: Glue
+    arguments: dict[str, Any]
+    held: dict[int, Value]
+    inlined: list[tuple[_Site, Trace, int]] = dataclasses.field(default_factory=list)  # each with its cache layer
+
+    def replace(self, op: Op, operands: list[Value]) -> Sequence[Value] | None:
+        if op.kind != "call" or op.attrs["op"] != _OPAQUE_CALL:
+            return None
+        zeros = {value: torch.zeros(value.shape, dtype=value.dtype, device="cpu") for value in operands}
+        site, number, call = self._call(op, [zeros[value] for value in operands])
+        trace, compiled, inputs = site.dispatcher.find(call)
+        with self.joiner.state.compiler.charged():
             binding, weights = compiled.binding, site.dispatcher.check_model(trace, call.module)
-            known = {**held, **{id(tensor): value for value, tensor in zeros.items()}}
+            known = {**self.held, **{id(tensor): value for value, tensor in zeros.items()}}
             values = [known.get(id(part)) for part in inputs if isinstance(part, Tensor)]
             if trace.result != _ONE_TENSOR or binding.results != [["tensor", binding.arity]] or binding.complex:
                 raise CompileError("a block returns more than a new hidden state")
@@ -199,11 +196,31 @@ class _Join:
                 raise CompileError("a block takes a number that varies")
             if any(values[index] in zeros for index in compiled.updated):
                 raise CompileError("a block writes to its arguments")
-            (output,) = joint.add(_program(compiled, compiled.sizes(inputs)), values, site.dispatcher.where + ".")
-            if output.value[1:] != op.results[0][1:]:
-                raise CompileError("a block changes the shape or the dtype of the hidden state")
-        self._blocks.append((site, trace, number))
-        return output.value
+            (output,) = self.joint.add(_program(compiled, compiled.sizes(inputs)), values, site.path)
+        if output.value[1:] != op.results[0][1:]:
+            raise CompileError("a block changes the shape or the dtype of the hidden state")
+        self.inlined.append((site, trace, number))
+        return [output.value]
+
+    def _call(self, op: Op, operands: list[Tensor]) -> tuple[_Site, int, Call]:
+        """The block that `op` calls, the number of its cache layer, and its call as a region."""
+        (source, encoded, _), arguments, windows = op.attrs["args"], self.arguments, self.glue.all_windows
+        *tensors, start, positions, ring_positions = operands
+        args, kwargs = _decoded(json.loads(encoded), tensors)
+        key = next((key for key, part in (*enumerate(args), *kwargs.items()) if part is GlueCache), None)
+        block = _locator(source)(self.glue)
+        number, taken = layer_number(block), [number for _, _, number in self.inlined]
+        if key is None or number is None or number not in range(len(windows)) or number in taken:
+            raise CompileError("a block has no cache layer of its own")
+        window, ring = windows[number], arguments["ring"]
+        capacity = arguments.get("capacity", arguments["mask"].shape[1])
+        slots, size = (ring_positions, len(ring)) if window and ring is not None else (positions, capacity)
+        args = tuple(None if part is GlueCache else part for part in args)
+        kwargs = {name: None if part is GlueCache else part for name, part in kwargs.items()}
+        state = arguments["states"][number] if "states" in arguments else None
+        site = self.joiner.site(source, block, key, None if window is None else window > 0)
+        given = (args, kwargs, arguments["buffers"][number], start, slots, size, capacity)
+        return site, number, Call(site.block_of(self.glue), given, {} if state is None else {"state": state})
 
 
 class Joiner:
@@ -234,8 +251,8 @@ class Joiner:
     def site(self, source: str, block: torch.nn.Module, key: int | str, is_sliding: bool | None) -> _Site:
         if (name := (source, key, is_sliding)) not in self._sites:
             path = ".".join(re.findall(r"_modules\['(\w+)'\]", source)[1:])
-            dispatcher = Dispatcher(path, self.state, self._block_varying)
-            self._sites[name] = _Site(_locator(source), JoinedBlock(block, key, is_sliding), dispatcher)
+            dispatcher = Dispatcher(f"{self.where}, {path}", self.state, self._block_varying)
+            self._sites[name] = _Site(path, _locator(source), JoinedBlock(block, key, is_sliding), dispatcher)
         return self._sites[name]
 
     def _known(self, call: Call) -> Match | None:

@@ -21,14 +21,18 @@ class Joint:
     def add(
         self, program: Program, operands: Sequence[Value | None], where: str = "", replace: Replace | None = None
     ) -> list[Output]:
-        """Returns its outputs. Each operand that is None becomes a new input. `where` goes before the ops' origins."""
+        """Returns its outputs. Each operand that is None becomes a new input.
+
+        `where`, if given, replaces the first part of each op's module path, which is the name of the traced module.
+        """
         builder, values = self.builder, {}
         for item, operand in zip(program.inputs, operands, strict=True):
             values[item.value.id] = operand or builder.input(item.value.dtype, item.value.shape, *item[1:])
         for op in program.ops:
             given = [values[operand.id] for operand in op.operands]
             if replace is None or (results := replace(op, given)) is None:
-                builder.origin = op.origin._replace(module=f"{where}{op.origin.module}")
+                inner = op.origin.module.split(".")[1:]
+                builder.origin = op.origin._replace(module=".".join([where, *inner])) if where else op.origin
                 if op.kind == "call":
                     results = builder.append(op.kind, given, op.attrs, [result[1:] for result in op.results])
                 else:

@@ -1,0 +1,74 @@
+"""A decode step is joined from one trace of each kind of block, and notices what a whole trace would."""
+
+import copy
+import logging
+
+import pytest
+import torch
+
+from accelshim import enable_accel
+from tests.generate.models import assert_same, compiled, generate, pair, prompt, report, tiny
+
+COLD = {"disable": ["warm_start"], "target": "torch"}
+
+
+def same(model, twin, inputs=None):
+    with compiled(model):
+        assert_same(generate(model, inputs or prompt(5)), generate(twin, inputs or prompt(5)))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_deeper_model_takes_no_more_traces_and_a_token_is_one_call(kind, caplog):
+    caplog.set_level(logging.DEBUG, "accelshim")
+    traces = []
+    for depth in (2, 6):
+        model, twin = pair(kind, COLD, num_hidden_layers=depth)
+        same(model, twin)
+        traces.append(report(model)["traces"])
+        assert report(model)["compiled_calls"] == depth + 5  # the prompt by blocks, and five steps
+    assert traces[0] == traces[1] and "traced whole" not in caplog.text
+
+
+def test_changes_to_one_block_are_noticed():
+    model, twin = pair("llama", COLD, num_hidden_layers=3)
+    same(model, twin)
+    for each in (model, twin):
+        each.model.layers[2].self_attn.scaling = 3.0
+    same(model, twin)
+    for each in (model, twin):  # two blocks trade places, and keep their layers of the cache
+        each.model.layers[0], each.model.layers[1] = each.model.layers[1], each.model.layers[0]
+    same(model, twin)
+    for each in (model, twin):
+        first, second = (each.model.layers[i].self_attn for i in (0, 1))
+        first.layer_idx, second.layer_idx = second.layer_idx, first.layer_idx
+    same(model, twin)
+
+
+def test_a_hook_that_is_added_to_a_block_between_tokens_runs():
+    def loop(model):
+        with torch.no_grad():
+            output = model(**prompt(5))
+            for token in range(6):
+                if token == 4:
+                    model.model.layers[1].register_forward_hook(lambda module, args, hidden: hidden * 2)
+                output = model(torch.tensor([[token + 2]]), cache=output.cache)
+        return output.logits
+
+    model, twin = pair("llama", COLD)
+    torch.testing.assert_close(loop(model), loop(twin), atol=1e-4, rtol=0)
+
+
+def test_inference_mode_uses_the_same_join():
+    model, twin = pair("llama", COLD)
+    same(model, twin)
+    before = report(model)
+    with torch.inference_mode():
+        same(model, twin)
+    assert report(model)["traces"] == before["traces"]
+
+
+def test_blocks_that_return_more_are_traced_whole(caplog):
+    caplog.set_level(logging.DEBUG, "accelshim")
+    twin = tiny("falcon")
+    same(enable_accel(copy.deepcopy(twin), strict=True, **COLD), twin)
+    assert "traced whole" in caplog.text
