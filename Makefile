@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 
-.PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits patches-check bench
+.PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits architectures patches-check bench
 
 help:
 	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
@@ -13,6 +13,7 @@ help:
 	@echo "make lint           ruff, mypy and the import rules"
 	@echo "make sanitize       the C kernels and generated code under AddressSanitizer"
 	@echo "make edits          1,000 seeded edits between two starts; none may give a stale result"
+	@echo "make architectures  every model class that transformers can generate with, shrunk, against an eager twin"
 	@echo "make patches-check  each upstream patch against stock, accelshim and a patched copy"
 	@echo "make bench          eager, Inductor, OpenVINO and accelshim; rewrites the tables of docs/benchmarks.md"
 
@@ -52,6 +53,9 @@ sanitize-kernels sanitize-native: sanitize-%: | $(VENV)/.dev
 
 edits: | $(VENV)/.dev
 	$(RUN) $(BIN)/python -m tests.core.edits --count 1000 $(ARGS)
+
+architectures: | $(VENV)/.dev
+	$(RUN) $(BIN)/python -m tests.generate.architectures $(ARGS)
 
 patches-check: | $(VENV)/.dev
 	$(RUN) $(BIN)/python patches/check.py $(ARGS)

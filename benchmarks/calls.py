@@ -6,7 +6,9 @@ It rewrites its table in docs/benchmarks.md. Rows that are not run keep their ea
 from __future__ import annotations
 
 import argparse
+import importlib.util
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -18,12 +20,12 @@ import transformers
 from accelshim import accel_report, enable_accel
 from accelshim.cli.contest import interleave, twin
 from accelshim.cli.pipeline import positive
-from benchmarks import record
+from benchmarks import ctranslate2_peer, record
 from benchmarks.denoisers import in_fresh_process
-from benchmarks.generate import SMOLLM2
-from benchmarks.publish import spread_of
+from benchmarks.generate import SMOLLM2, speed_up
 
-TOKENS = {"max_new_tokens": 48, "min_new_tokens": 48, "do_sample": False}
+_COUNT = 48
+TOKENS = {"max_new_tokens": _COUNT, "min_new_tokens": _COUNT, "do_sample": False}
 _STORY = (
     "The keeper climbed the stairs of the lighthouse every evening. He trimmed the wick, cleaned the lens and wrote "
     "the weather in his book. Ships passed in the night, and none of them ever saw his face. "
@@ -32,12 +34,15 @@ _WIDE = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "
 _WIDE |= {"head_dim": 64, "intermediate_size": 1536, "vocab_size": 32000, "pad_token_id": 0}
 _DELTA_RULE = {"linear_num_key_heads": 8, "linear_num_value_heads": 8, "linear_key_head_dim": 64}
 _DELTA_RULE |= {"linear_value_head_dim": 64}
+_NOISE = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0)) / 4
+_T5, _TO_SUMMARIZE = "google/flan-t5-small", f"summarize: {_STORY}"
 Call = Callable[[Any], torch.Tensor]
 
 
 class Row(NamedTuple):
     what: str
     make: Callable[[], tuple[Any, Call]]
+    peer: Callable[[Path], Callable[[], Any]] | None = None  # CTranslate2's same call, given a folder for its model
 
 
 def _text(name: str, text: str, **settings: Any) -> tuple[Any, Call]:
@@ -64,8 +69,7 @@ def _chat() -> tuple[Any, Call]:
 
 def _speech(size: str, **settings: Any) -> tuple[Any, Call]:
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(f"openai/whisper-{size}", dtype="float32")
-    noise = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0)) / 4
-    return model, lambda model: model.generate(noise, language="en", task="transcribe", **TOKENS, **settings)
+    return model, lambda model: model.generate(_NOISE, language="en", task="transcribe", **TOKENS, **settings)
 
 
 def _from_config(kind: str, **settings: Any) -> tuple[Any, Call]:
@@ -81,9 +85,21 @@ ROWS = {
     "stop": Row("The same with `stop_strings`", lambda: _text(SMOLLM2, _STORY[:62], stop_strings=["User:"])),
     "chat": Row("Three turns of 24 tokens on one `DynamicCache`", _chat),
     "lookup": Row("Prompt lookup", lambda: _text(SMOLLM2, _STORY + _STORY[:40], prompt_lookup_num_tokens=5)),
-    "t5": Row("flan-t5-small, 4 beams", lambda: _text("google/flan-t5-small", f"summarize: {_STORY}", num_beams=4)),
-    "whisper": Row("whisper-base, greedy, on 30 s of noise", lambda: _speech("base")),
-    "whisper-beams": Row("whisper-tiny, 5 beams, on 30 s of noise", lambda: _speech("tiny", num_beams=5)),
+    "t5": Row(
+        "flan-t5-small, 4 beams",
+        lambda: _text(_T5, _TO_SUMMARIZE, num_beams=4),
+        partial(ctranslate2_peer.translator, _T5, _TO_SUMMARIZE, 4, _COUNT),
+    ),
+    "whisper": Row(
+        "whisper-base, greedy, on 30 s of noise",
+        lambda: _speech("base"),
+        partial(ctranslate2_peer.transcriber, "openai/whisper-base", _NOISE, 1, _COUNT),
+    ),
+    "whisper-beams": Row(
+        "whisper-tiny, 5 beams, on 30 s of noise",
+        lambda: _speech("tiny", num_beams=5),
+        partial(ctranslate2_peer.transcriber, "openai/whisper-tiny", _NOISE, 5, _COUNT),
+    ),
     "hybrid": Row("Qwen3.5, 8 layers of 512, random weights", lambda: _from_config("qwen3_5_text", **_DELTA_RULE)),
     "experts": Row("Mixtral, 8 layers of 512, random weights", lambda: _from_config("mixtral", num_local_experts=8)),
 }
@@ -95,7 +111,10 @@ def contest(name: str, cache: Path, rounds: int) -> dict[str, Any]:
     model, call = ROWS[name].make()
     ours = enable_accel(twin(model), strict=True, cache_dir=cache / "accelshim")
     same = torch.equal(call(ours), call(model))
-    timings = interleave({"eager": lambda: call(model), "accelshim": lambda: call(ours)}, rounds)
+    calls = {"eager": lambda: call(model), "accelshim": lambda: call(ours)}
+    if (peer := ROWS[name].peer) and importlib.util.find_spec("ctranslate2"):
+        calls["CTranslate2"] = peer(cache / "ctranslate2" / name)
+    timings = interleave(calls, rounds)
     report = accel_report(ours).to_dict()
     seconds = {who: timing.rounds for who, timing in timings.items()}
     return {"seconds": seconds, "same_tokens": same, "compiled": not (report["eager_calls"] or report["fallbacks"])}
@@ -103,14 +122,14 @@ def contest(name: str, cache: Path, rounds: int) -> dict[str, Any]:
 
 def _line(found: dict[str, Any]) -> list[str]:
     eager, ours = (found["seconds"][who] for who in ("eager", "accelshim"))
-    speed_up = spread_of([a / b for a, b in zip(eager, ours, strict=True)])
+    speed_ups = [speed_up(found["seconds"], who) for who in ("CTranslate2", "accelshim")]
     answers = ["yes" if found[name] else "no" for name in ("same_tokens", "compiled")]
-    return [f"{median(eager):.2f}", f"{median(ours):.2f}", speed_up, *answers]
+    return [f"{median(eager):.2f}", f"{median(ours):.2f}", *speed_ups, *answers]
 
 
 def write_page(folder: Path) -> Path:
     lines = [[label, ROWS[name].what, *_line(found)] for label, name, found in record.rows_of(folder, "calls", ROWS)]
-    header = ["Machine", "Call", "Eager, s", "accelshim, s", "Times eager", "Eager's tokens", "All compiled"]
+    header = ["Machine", "Call", "Eager, s", "accelshim, s", "CTranslate2", "accelshim", "Eager's tokens", "Compiled"]
     return record.rewrite_page(folder, {"calls": record.table(header, lines)})
 
 

@@ -128,7 +128,7 @@ def write_page(folder: Path) -> Path:
         row, seconds, spent = ROWS[name], found["seconds"], found["profile"]
         rates = [f"{row.batch * NEW_TOKENS / median(seconds[who]):.0f}" for who in ("eager", "accelshim")]
         speeds.append(
-            [label, name, str(row.prompt), *rates, *(_speed_up(seconds, who) for who in (*PEERS, "accelshim"))]
+            [label, name, str(row.prompt), *rates, *(speed_up(seconds, who) for who in (*PEERS, "accelshim"))]
         )
         share = 1000 * found["weights_gb"] / spent["token"] / found["read_gb_per_s"]
         times = [f"{spent['first']:.0f}", f"{spent['token']:.2f}", _parts(spent["parts"])]
@@ -154,7 +154,7 @@ def _parts(parts: dict[str, float]) -> str:
     return ", ".join(f"{kind} {ms / total:.0%}" for kind, ms in ordered if ms >= 0.005 * total) + " †"
 
 
-def _speed_up(seconds: dict[str, list[float]], who: str) -> str:
+def speed_up(seconds: dict[str, list[float]], who: str) -> str:
     ratios = [eager / theirs for eager, theirs in zip(seconds["eager"], seconds.get(who, ()), strict=False)]
     return spread_of(ratios) if ratios else "not run"
 
@@ -185,7 +185,7 @@ def main() -> None:
         found |= in_fresh_process(contest, row, [p for p in row.peers if p in args.peers], args.cache, args.rounds)
         if name in STARTS and not args.no_starts:
             found["starts"] = starts(row)
-        print(name, *(f"{who} {_speed_up(found['seconds'], who)}" for who in list(found["seconds"])[1:]), flush=True)
+        print(name, *(f"{who} {speed_up(found['seconds'], who)}" for who in list(found["seconds"])[1:]), flush=True)
         here.save()
     print(f"Wrote {here.path} and {write_page(args.out)}")
 

@@ -29,23 +29,34 @@ FAMILIES = dict.fromkeys(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.AutoModelF
 }
 _SMALL = {
     64: "hidden_size d_model n_embd n_embed embed_dim emb_dim dim word_embed_proj_dim embedding_size lru_width "
-    "hidden_dim attention_hidden_size out_hidden_size projection_dim mamba_d_ssm",
+    "hidden_dim attention_hidden_size adapter_in_dim out_hidden_size projection_dim mamba_d_ssm",
     48: "intermediate_size d_ff ffn_dim n_inner dff encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
     "expert_ffn_hidden_size dense_intermediate_size moe_shared_expert_intermediate_size",
     16: "head_dim d_kv v_head_dim kv_lora_rank q_lora_rank kv_channels global_head_dim linear_key_head_dim "
-    "linear_value_head_dim hidden_size_per_layer_input index_head_dim",
+    "linear_value_head_dim hidden_size_per_layer_input index_head_dim linear_head_dim d_head",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim sliding_window attention_chunk_size window_size state_size "
     "mamba_d_state ssm_state_size chunk_size mamba_chunk_size num_mel_bins input_feat_per_channel",
     4: "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads decoder_attention_heads "
     "encoder_num_attention_heads decoder_num_attention_heads num_experts num_local_experts n_routed_experts "
     "moe_num_experts linear_num_key_heads linear_num_value_heads zero_expert_num num_key_value_heads "
-    "encoder_num_key_value_heads decoder_num_key_value_heads",
-    2: "num_experts_per_tok moe_k moe_topk",
-    1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups num_dense_layers",
+    "encoder_num_key_value_heads decoder_num_key_value_heads linear_num_heads index_topk",
+    2: "num_experts_per_tok num_experts_per_token moe_k moe_topk",
+    1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups num_dense_layers num_expert_group",
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
 }
 _SIZES = {name: size for size, names in _SMALL.items() for name in names.split()}
+# What a default config leaves out, or leaves in a state that does not generate.
+_MISSING = {"head_dim": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
+_MISSING |= {"n_shared_experts": 1, "attn_layer_indices": [1], "indexer_n_heads": 2, "indexer_kv_heads": 1}
+_MISSING |= {"indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 2}
+_SPECIAL = {
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "zaya": {"num_experts_per_tok": 1},
+}
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers depth encoder_layers decoder_layers num_decoder_layers"
 _DEPTHS += " encoder_num_hidden_layers decoder_num_hidden_layers"
 
@@ -83,6 +94,7 @@ def shrunk(settings):
         "max_source_positions": 10,
     }
     small |= {name: value for name, value in fitted.items() if settings.get(name) is not None}
+    small |= {name: value for name, value in _MISSING.items() if settings.get(name, 0) is None}
     for name in ("per_layer_config", "suppress_tokens", "begin_suppress_tokens"):
         small.pop(name, None)
     return small
@@ -90,11 +102,11 @@ def shrunk(settings):
 
 def build(kind):
     default = transformers.AutoConfig.for_model(kind)
-    config = type(default).from_dict(shrunk(default.to_dict()))
+    config = type(default).from_dict(shrunk(default.to_dict()) | _SPECIAL.get(kind, {}))
     torch.manual_seed(0)
     model = FAMILIES[kind].from_config(config, dtype=torch.float32).eval()
     model.generation_config.update(eos_token_id=None, pad_token_id=0, suppress_tokens=None, begin_suppress_tokens=None)
-    model.generation_config.cache_implementation = None
+    model.generation_config.cache_implementation, model.generation_config.use_cache = None, True
     if config.is_encoder_decoder:
         model.generation_config.decoder_start_token_id = 1
     return model

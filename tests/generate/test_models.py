@@ -65,9 +65,27 @@ def test_a_plain_call_is_compiled_with_a_cache_and_without():
             torch.testing.assert_close(model(**prompt(9), use_cache=use_cache).logits, twin(**prompt(9)).logits)
 
 
-@pytest.mark.parametrize("kind", ["lfm2", "mamba2", "bloom", "gemma4_text", "gemma3", "moonshine"])
+@pytest.mark.parametrize("kind", ["lfm2", "mamba2", "bloom", "gemma4_text", "gemma3", "moonshine", "qwen4_text", "mvp"])
 def test_a_sample_of_the_architectures(kind):
     assert architectures.verdict(kind, strict=True) == ("compiles", "")
+
+
+@pytest.mark.filterwarnings("ignore::accelshim.AccelWarning")
+@pytest.mark.parametrize("kind", ["git", "xlm"])
+def test_code_that_reads_under_the_padding_or_rereads_its_prompt_gives_stocks_result(kind):
+    assert architectures.verdict(kind, target="torch")[0] in ("partly", "eager")
+
+
+def test_indexed_attention_with_beams_leaves_stocks_cache():
+    twin = architectures.build("qwen4_text")
+    model = enable_accel(copy.deepcopy(twin), strict=True, target="torch")
+    with compiled(model):
+        ours, theirs = (generate(each, prompt(7), num_beams=2) for each in (model, twin))
+    assert_same(ours, theirs)
+    for name in ("compressed_states", "compression_tails"):
+        mine, reference = ([getattr(layer, name, {}) for layer in each.cache.layers] for each in (ours, theirs))
+        assert any(reference)
+        torch.testing.assert_close(mine, reference, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])

@@ -51,6 +51,7 @@ NAMES = {
     "storage_id": "torch.multiprocessing.reductions:StorageWeakRef",
 }
 __getattr__ = lazy(globals(), NAMES)
+FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
 
 
 def source_template(source: Any) -> str:

@@ -1,24 +1,48 @@
-"""Two harmless things that Dynamo refuses to trace, both of which PEFT's DoRA does. Import this only to trace."""
+"""Harmless things that Dynamo cannot trace by itself. Import this only to trace."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
+import torch
 from torch._dynamo.variables import ConstantVariable, ConstDictVariable, GetAttrVariable, TorchInGraphFunctionVariable
+from torch._dynamo.variables.builder import wrap_fx_proxy
+
+from accelshim._torch_private.misses import wrapping
 
 
-@contextlib.contextmanager
-def tracing_more() -> Iterator[None]:
+def tracing_more() -> contextlib.AbstractContextManager[None]:
     """Hold Dynamo's lock."""
-    with contextlib.ExitStack() as stack:
-        for owner, around in (GetAttrVariable, _on_module_name), (ConstDictVariable, _clear_empty):
-            wrapper = functools.partialmethod(around, owner.call_method)
-            stack.enter_context(mock.patch.object(owner, "call_method", wrapper))
-        yield
+    return wrapping(
+        (GetAttrVariable, "call_method", _on_module_name),
+        (ConstDictVariable, "call_method", _clear_empty),
+        (TorchInGraphFunctionVariable, "call_function", _arange_from_tensor),
+    )
+
+
+def _arange_from_tensor(variable: Any, original: Callable[..., Any], tx: Any, args: Any, kwargs: Any) -> Any:
+    """`arange(start, start + n)` has n elements whatever the tensor `start` holds, as for positions after a cache."""
+    if variable.value is torch.arange and len(args) == 2 and all(arg.python_type() is torch.Tensor for arg in args):
+        start, end = (arg.as_proxy().node for arg in args)
+        is_sum = end.target is operator.add and end.args[0] is start and _is_count(end.args[1])
+        is_fresh = all(node.op == "placeholder" or node.target is getattr for node in _after(end))  # so not written to
+        if is_sum and is_fresh and (args[0].dtype, args[0].ndim) == (torch.int64, 0):
+            named = {name: value.as_python_constant() for name, value in kwargs.items()}
+            if named.get("dtype", torch.int64) is torch.int64:
+                steps = tx.output.create_proxy("call_function", torch.arange, (end.args[1],), named)
+                return wrap_fx_proxy(tx, steps).call_method(tx, "add", args[:1], {})
+    return original(variable, tx, args, kwargs)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value.meta.get("example_value"), torch.SymInt) if hasattr(value, "meta") else type(value) is int
+
+
+def _after(node: Any) -> list[Any]:
+    return [other for other in node.graph.nodes if other > node]
 
 
 def _on_module_name(variable: Any, original: Callable[..., Any], tx: Any, name: str, args: Any, kwargs: Any) -> Any:

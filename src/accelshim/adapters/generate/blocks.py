@@ -110,7 +110,7 @@ class _Block:
         layer = own.layers[self.layer]
         extras: dict[str, Any] = {}
         attends = isinstance(layer, traced.AttentionLayer)
-        if isinstance(layer, traced.RecurrentLayer):
+        if isinstance(layer, traced.RecurrentLayer | traced.IndexedLayer):
             extras["state"] = layer.state()
         if own is not cache:
             cross = cache.cross_attention_cache.layers[self.layer]

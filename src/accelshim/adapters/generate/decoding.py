@@ -99,6 +99,7 @@ class Decoding:
     def __init__(self, buffers: Buffers, route: Route, outlook: Outlook) -> None:
         self.buffers, self.route, self.outlook = buffers, route, outlook
         self.place, self.host = buffers.place, host_for(buffers.place)
+        self.twin: Any = None  # the cache as stock's code left it, if the last call was a prompt that was compared
         self.unknown_shapes: Any = None  # of the last single token's unknown inputs
         self._whole: ForwardPass | None = None
         self._of_encoder: tuple[Any, dict[str, Tensor]] = (None, {})
@@ -107,7 +108,7 @@ class Decoding:
 
     def release(self) -> None:
         """Drop what holds only for as long as no code of the user's runs."""
-        self._whole, self._of_encoder = None, (None, {})
+        self._whole, self._of_encoder, self.twin = None, (None, {}), None
 
     def plan(self, model: Any, call: Call) -> Plan:
         buffers, outlook, count, start = self.buffers, self.outlook, call.count, self.buffers.length
@@ -159,7 +160,7 @@ class Decoding:
                 "buffers": buffers.pairs(),
                 "cross": [cross.pair for cross in buffers.cross],
             }
-            if buffers.is_recurrent:
+            if buffers.has_states:
                 arguments["states"] = buffers.states()
             if mask.shape[1] != buffers.capacity:
                 arguments["capacity"] = buffers.capacity
@@ -177,7 +178,7 @@ class Decoding:
         return model_output(rest, logits=logits, **{compat.CACHE: cache}, **hidden)
 
     def _pass(self, whole: ForwardPass, arguments: dict[str, Any], call: Call, length: int) -> Any:
-        is_first = length > 1 or None in arguments["cross"] or (self.buffers.is_recurrent and not self.buffers.length)
+        is_first = length > 1 or None in arguments["cross"] or (self.buffers.has_states and not self.buffers.length)
         program = self.route.prefill if is_first else self.route.decode
         if program is None or call.unknown or "labels" in call.per_token:
             return whole.forward(**arguments)
@@ -209,6 +210,8 @@ class Decoding:
             if self._no_padding is None or self._no_padding.shape != (call.batch, capacity):
                 self._no_padding = torch.ones(call.batch, capacity, dtype=torch.bool, device=self.host).to(self.place)
             return self._no_padding
+        if call.mask is None and not any(self.buffers.attention):  # such a model may multiply its tokens by the mask
+            return torch.ones(call.batch, call.count, dtype=torch.long, device=self.place)
         mask = torch.ones(call.batch, end, dtype=torch.long, device=self.host) if call.mask is None else call.mask
         if as_given:
             return mask.to(self.place)

@@ -17,7 +17,7 @@ from accelshim.dispatch import torch_state
 STATIC_CACHES = ("static", "sliding_window", "hybrid_chunked")
 _OWN_CONFIG = "your CompileConfig names a backend, a mode or options, so transformers compiles the step with those"
 _ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention", "dummy")
-_RECURRENT_KINDS = ("conv", "linear_attention", "hybrid", "hybrid_sliding")
+_RECURRENT_KINDS = ("conv", "linear_attention", "hybrid", "hybrid_sliding", "indexed_attention")
 _KEPT_TENSORS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -78,6 +78,7 @@ def cache_among(keywords: Mapping[str, Any]) -> Any:
 
 
 def is_recurrent(model: Any) -> bool:
+    """Whether a layer keeps a state beside its keys and values, which padding would get into."""
     return not set(_layer_kinds(model)).isdisjoint(_RECURRENT_KINDS)
 
 

@@ -21,7 +21,7 @@ from accelshim.adapters.generate.decoding import Call, Decoding, Outlook, Route
 from accelshim.adapters.generate.host import host_for
 from accelshim.adapters.generate.joining import Joiner
 from accelshim.adapters.generate.sizes import cache_length
-from accelshim.adapters.generate.trial import first_of_its_kind
+from accelshim.adapters.generate.trial import DIFFERS, first_of_its_kind
 from accelshim.adapters.generate.whole_model import WholeModel
 from accelshim.base.thread_state import PerThread
 from accelshim.compiler.build_queue import WARMING_UP
@@ -81,6 +81,7 @@ class Server:
         self._joined = WholeModel(f"{where}.generate, decode", state, Joiner)
         self._between_calls: weakref.WeakKeyDictionary[Any, Decoding] = weakref.WeakKeyDictionary()
         self._verdicts: dict[Hashable, str | None] = {}  # for each kind of call that was tried: why it failed, or None
+        self._differs: str | None = None
         self._warmed_lengths: set[int] = set()
         self._useless: Hashable = None  # the model as it was when nothing in it compiled
         self._streak = Streak()  # of the calls since then, most of which need not look at the model
@@ -215,8 +216,9 @@ class Server:
             return reason
         plan, route = decoding.plan(model, call), decoding.route
         compares = route.is_unproven and not (call.unknown and compat.declares_static_shapes(model))
-        kind = (*call.per_token, *call.others, call.count > 1, start > 0, call.mask is None, plan.capacity * compares)
-        if reason := self._verdicts.get(kind):
+        risks = compares and (plan.capacity, call.mask is not None and not bool(call.mask.all()))
+        kind = (*call.per_token, *call.others, call.count > 1, start > 0, call.mask is None, risks)
+        if reason := self._verdicts.get(kind) or self._differs:
             buffers.store()
             return reason
         _check_fit(buffers, call)
@@ -228,9 +230,9 @@ class Server:
 
         try:
             if kind in self._verdicts:
-                output = run()
+                decoding.twin, output = None, run()
             else:
-                output, self._verdicts[kind] = first_of_its_kind(run, model, keywords, cache, buffers, compares)
+                output, self._verdicts[kind] = first_of_its_kind(run, model, keywords, cache, decoding, compares)
         finally:
             if loop is None:
                 buffers.store(compact=False)
@@ -238,6 +240,8 @@ class Server:
                 self._between_calls[cache] = decoding
         if reason := self._verdicts[kind]:
             self.ledger.eager(self.where, reason)
+            if reason == DIFFERS and not call.unknown:  # the fault may lie in what an earlier kind of call left
+                self._differs = reason
         elif call.count == 1 and self.ledger.totals["compiled_calls"] == calls_before:
             self._give_up(model, buffers)
         return output

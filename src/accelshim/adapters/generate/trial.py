@@ -14,22 +14,26 @@ import torch
 from transformers.cache_utils import EncoderDecoderCache
 
 from accelshim.adapters.compat.transformers import CACHE, OLD_CACHE_NAMES
-from accelshim.adapters.generate.cache.buffers import Buffers
+from accelshim.adapters.generate.decoding import Decoding
 from accelshim.base.errors import StrictError
 from accelshim.dispatch.model_call import ALL_EAGER
 
+DIFFERS = "its code gives another result with a padded cache"
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 6e-2  # far above rounding, and far below a misplaced mask
 
 
 def first_of_its_kind(
-    run: Callable[[], Any], model: Any, keywords: dict[str, Any], cache: Any, buffers: Buffers, compares: bool
+    run: Callable[[], Any], model: Any, keywords: dict[str, Any], cache: Any, decoding: Decoding, compares: bool
 ) -> tuple[Any, str | None]:
     """The output of `run`; or else stock's, and the reason. Either way `cache` goes with that output.
 
     If the input is at fault, stock's own error is raised.
     """
-    start = buffers.length
-    before = copy.deepcopy(cache) if compares or buffers.is_recurrent else cache  # else a failed pass changes nothing
+    buffers, start = decoding.buffers, decoding.buffers.length
+    # Stock goes on from its own cache where it can, since some code reads what a pass left under the padding.
+    before, decoding.twin = decoding.twin, None
+    if before is None or not compares or before.get_seq_length() != start:
+        before = copy.deepcopy(cache) if compares or buffers.has_states else cache  # else a failed pass changes nothing
     expected = _as_stock(model, keywords, before) if compares else None
     try:
         output = run()
@@ -40,13 +44,15 @@ def first_of_its_kind(
         reason = f"its code does not run with a padded cache ({type(error).__name__}: {said})"
     else:
         if expected is None or _agree(output.logits[:, -1], expected.logits[:, -1]):
+            decoding.twin = before if compares and buffers.length > start + 1 else None  # no beam has parted yet
             return output, None
-        reason = "its code gives another result with a padded cache"
+        reason = DIFFERS
     buffers.store()
     expected = _as_stock(model, keywords, before) if expected is None else expected
-    if before is not cache and expected.get(CACHE) is before:
+    if before is not cache:
         _take_contents(cache, before)
-        expected[CACHE] = cache
+        if expected.get(CACHE) is before:
+            expected[CACHE] = cache
     return expected, reason
 
 

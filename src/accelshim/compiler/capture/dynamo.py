@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import dataclasses
 import gc
+import logging
 import re
 import signal
 import threading
@@ -127,7 +128,9 @@ def tracing() -> Iterator[None]:
     with private.compile_lock, torch.inference_mode(False), torch.set_grad_enabled(grad), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"torch\.")  # advice on torch.compile, which the user did not call
         warnings.filterwarnings("ignore", "Dynamo ")
-        with fewer_guards(), _rare_collections(), _without_rewinding(torch.random):
+        # A model's own error is logged there with a long traceback. It is raised again when the model runs eager.
+        quiet = mock.patch.object(logging.getLogger(private.FAKE_TENSOR_LOG), "disabled", True)
+        with fewer_guards(), _rare_collections(), _without_rewinding(torch.random), quiet:
             yield
 
 

@@ -32,7 +32,7 @@ from accelshim.compiler.lowering import (  # noqa: F401
 )
 from accelshim.compiler.lowering.calls import call
 from accelshim.compiler.lowering.complex_numbers import Complex, join, lower_complex, real_view, split
-from accelshim.compiler.lowering.registry import RULES, Context, Decline, rounded
+from accelshim.compiler.lowering.registry import RULES, Context, Decline, LeaveToLibrary, rounded
 from accelshim.compiler.passes.decisions import HALVES, decided_on
 from accelshim.compiler.program import Output, Program, Sym, Value
 from accelshim.compiler.program.expression import from_sympy
@@ -43,6 +43,10 @@ from accelshim.devices.record import Device
 aten = torch.ops.aten
 # The CPU's half-precision kernels for these round a scalar operand first, and a decision must see what eager's does.
 _ROUND_SCALARS = (aten.add, aten.sub, aten.rsub, aten.pow, aten.remainder, aten.fmod)
+_LIBRARY_KERNELS = {
+    aten.linalg_solve_triangular.default: "torch has LAPACK's kernel for it",  # linear attention solves for each chunk
+    aten.cummax.default: "torch's scan is as fast",  # indexed attention finds the start of each sequence with it
+}
 
 
 def lower(graph: GraphModule, device: Device, options: Options) -> Program:
@@ -125,15 +129,17 @@ class _Lowering:
             return args[0] if waits else call(b, op, args, kwargs, "library", "it talks to other processes")
         if op in self._left:
             return call(b, op, args, kwargs, "library", "it is listed in leave_on_aten")
-        if op is aten.linalg_solve_triangular.default:  # linear attention solves a small system for each chunk
-            return call(b, op, args, kwargs, "library", "torch has LAPACK's kernel for it")
+        if op in _LIBRARY_KERNELS:
+            return call(b, op, args, kwargs, "library", _LIBRARY_KERNELS[op])
         packet = op.overloadpacket
         if packet in _ROUND_SCALARS and (node in self._decided or packet in (aten.remainder, aten.fmod)):
             args = [_as_on_cpu(x, fake) for x in args]
         try:
             return self._by_rule(op, bind(op, args, kwargs), fake)
         except Decline as reason:
-            return call(b, op, args, kwargs, "fallback", str(reason))
+            return call(
+                b, op, args, kwargs, "library" if isinstance(reason, LeaveToLibrary) else "fallback", str(reason)
+            )
 
     def _by_rule(self, op: Any, args: list[Any], fake: Any) -> Any:
         b = self._b

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from accelshim.compiler.lowering.indexing import coordinates
-from accelshim.compiler.lowering.registry import Context, Decline, rule
+from accelshim.compiler.lowering.registry import Context, Decline, LeaveToLibrary, rule
 from accelshim.compiler.program import Value
 from accelshim.compiler.program.sizes import hint
 
@@ -53,6 +53,8 @@ def _bucketize(b: Context, x: Value, table: Value, narrow: bool, right: bool) ->
 
 @rule(aten.searchsorted.Tensor)
 def _searchsorted(b: Context, table: Value, x: Value, narrow: bool, right: bool, side: Any, sorter: Any) -> Value:
+    if hint(table.shape[-1]) > _LONGEST_SEARCH:
+        raise LeaveToLibrary("torch searches a long table by halves")
     return _bucketize(b, x, table, narrow, right or side == "right")  # a count needs no sorter
 
 

@@ -33,6 +33,10 @@ class Decline(Exception):
     """Raised by a rule, with the reason, to leave one op on ATen."""
 
 
+class LeaveToLibrary(Decline):
+    """The same, where torch's kernel is as good as ours would be. That is no fallback."""
+
+
 def rule(*overloads: Any, table: dict[Any, Callable[..., Any]] = RULES) -> Callable[[Rule], Rule]:
     """Register `function(context, *arguments)` as the lowering of these overloads. Another library's go by name.
 

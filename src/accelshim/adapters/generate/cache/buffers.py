@@ -21,7 +21,7 @@ from transformers.cache_utils import (
 )
 
 from accelshim.adapters.generate.cache import stored_layers
-from accelshim.adapters.generate.cache.stored_layers import KINDS, CrossKeyValues, KeyValues, both
+from accelshim.adapters.generate.cache.stored_layers import KINDS, CrossKeyValues, Indexed, KeyValues, both
 from accelshim.adapters.generate.cache.traced_layers import Pair, State
 from accelshim.adapters.generate.sizes import round_up
 
@@ -43,8 +43,8 @@ def why_not_buffered(cache: Any, windows: tuple[int, ...]) -> str | None:
     for layer, window in zip(own.layers, windows, strict=False):
         if type(layer) not in KINDS:
             return f"the cache has a {type(layer).__name__}, which is not compiled"
-        if isinstance(layer, LinearAttentionLayer) and layer.record_past:
-            return "a recurrent layer records its past states, as assisted decoding needs"
+        if (isinstance(layer, LinearAttentionLayer) or KINDS[type(layer)] is Indexed) and layer.record_past:
+            return "a recurrent or indexed layer records its past states, as assisted decoding needs"
         if getattr(layer, "sliding_window", window) != window:
             return "the cache has another sliding window than the model"
     if len({int(layer.get_seq_length()) for layer in own.layers if KINDS[type(layer)]}) > 1:
@@ -72,7 +72,7 @@ class Buffers:
         ]
         self.cross = [CrossKeyValues(layer, place) for layers in self._lists[1:] for layer in layers]
         self.recurrent = [layer if isinstance(layer, LinearAttentionLayer) else None for layer in own.layers]
-        self.is_recurrent = any(layer is not None for layer in self.recurrent)
+        self.has_states = any(state is not None for state in self.states())
         self._stored = [part for part in self.attention if part is not None]
         self.windows = tuple(None if part is None else part.window for part in self.attention)
         self.room = min(filter(None, (part.room() for part in self._stored)), default=None)
@@ -119,7 +119,10 @@ class Buffers:
         return [None if part is None else part.pair for part in self.attention]
 
     def states(self) -> list[State | None]:
-        return [None if layer is None else stored_layers.recurrent_state(layer) for layer in self.recurrent]
+        return [
+            part.state if isinstance(part, Indexed) else None if layer is None else stored_layers.recurrent_state(layer)
+            for part, layer in zip(self.attention, self.recurrent, strict=True)
+        ]
 
     def static_batch(self) -> int | None:
         """The batch size that a static cache has been given, if it has."""
@@ -127,7 +130,10 @@ class Buffers:
 
     def set_states(self, states: dict[str, State]) -> None:
         for index, state in states.items():
-            stored_layers.set_recurrent_state(self.recurrent[int(index)], state)
+            if isinstance(part := self.attention[int(index)], Indexed):
+                part.state = state
+            else:
+                stored_layers.set_recurrent_state(self.recurrent[int(index)], state)
 
     def ring(self, end: int) -> Tensor | None:
         """The position in each slot of a ring, once those before `end` are written. None if nothing wraps around."""
@@ -148,7 +154,7 @@ class Buffers:
                 part.pair = pair
         for part in self._stored:
             part.length += count
-        if self.is_recurrent:
+        if self.has_states:
             for layer in self.recurrent:
                 if layer is not None:
                     layer.cumulative_length_linear = layer.cumulative_length_linear + count

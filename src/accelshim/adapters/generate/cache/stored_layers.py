@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import cache_utils as stock
 
 from accelshim.adapters.compat.transformers import DummyLayer
-from accelshim.adapters.generate.cache.traced_layers import Pair, State
+from accelshim.adapters.generate.cache.traced_layers import INDEXER, Pair, State
 from accelshim.adapters.generate.host import host_for
 from accelshim.adapters.generate.sizes import padded
 
@@ -123,6 +123,41 @@ class Dynamic(KeyValues):
         _hand_over(self.layer, pair)
 
 
+class Indexed(Dynamic):
+    """For sparse attention: also the indexer's keys, one for each group of tokens, and the tail of the last group."""
+
+    state: State = (None, None, None)
+
+    def load(self, slots: int) -> None:
+        held = self.layer.compressed_states.get(INDEXER), self.layer.compression_tails.get(INDEXER), None
+        self.state = tuple(None if part is None else _own_copy(part, self.place) for part in held)
+        super().load(slots)
+
+    def resize(self, slots: int) -> None:
+        super().resize(slots)
+        keys, tail, _ = self.state
+        if keys is not None and keys.shape[1] != self._groups(slots):
+            self.state = padded(keys[:, : self._groups(self.length)], 1, self._groups(slots)), tail, None
+
+    def crop(self, count: int) -> bool:
+        return count == 0
+
+    def reorder(self, order: Tensor) -> None:
+        super().reorder(order)
+        self.state = tuple(None if part is None else part.index_select(0, order.to(self.place)) for part in self.state)
+
+    def store(self, compact: bool) -> None:
+        super().store(compact)
+        keys, tail, _ = self.state
+        if keys is not None:
+            self.layer.compressed_states[INDEXER] = _own_copy(keys[:, : self._groups(self.length)], self.place)
+        if tail is not None:
+            self.layer.compression_tails[INDEXER] = tail
+
+    def _groups(self, tokens: int) -> int:
+        return tokens if (tail := self.state[1]) is None else -(-tokens // tail.shape[1])
+
+
 class DynamicSliding(KeyValues):
     """It keeps the last `window - 1` positions; while it records for assisted decoding, all since the last crop."""
 
@@ -229,6 +264,7 @@ def set_recurrent_state(layer: Any, state: State) -> None:
 KINDS: dict[type, type[KeyValues] | None] = {
     stock.DynamicLayer: Dynamic,
     stock.DynamicSlidingWindowLayer: DynamicSliding,
+    stock.DynamicCompressedLayer: Indexed,
     stock.StaticLayer: Static,
     stock.StaticSlidingWindowLayer: Static,
     stock.LinearAttentionLayer: None,

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache, LinearAttentionLayer
 
 from accelshim.adapters.compat.transformers import DummyLayer, active_collector
 
 Pair = tuple[Tensor, Tensor]  # keys and values, each [batch, heads, slots, width]
-State = tuple[Tensor | None, ...]  # a recurrent layer's convolution states, and then as many recurrent states
+# A recurrent layer's convolution states, and then as many recurrent states. An indexed layer's has an odd length.
+State = tuple[Tensor | None, ...]
+INDEXER = "indexer"  # transformers' name for the keys by which indexed attention selects tokens
 
 
 class WriteSlots:
@@ -85,6 +88,41 @@ class HybridLayer(RecurrentLayer, AttentionLayer):
     get_max_length = AttentionLayer.get_max_length
 
 
+class IndexedLayer(AttentionLayer):
+    """Sparse attention. Beside the keys, it keeps one for each group of tokens, and the tail of an unfinished group."""
+
+    def __init__(self, pair: Pair | None, write: WriteSlots, is_sliding: bool, state: State) -> None:
+        super().__init__(pair, write, is_sliding)
+        self.set_state(state)
+
+    def set_state(self, state: State) -> None:
+        self.group_keys, self.tail, _ = state
+
+    def state(self) -> State:
+        return self.group_keys, self.tail, None
+
+    def add_groups(
+        self,
+        keys: Tensor,
+        counts: Tensor,
+        query_length: int,
+        group_size: int = 1,
+        name: str = INDEXER,
+        tail: Tensor | None = None,
+        groups: Tensor | None = None,
+    ) -> Tensor:
+        """Takes the arguments of `update_compressed_states`. `counts` are of the real tokens up to each position."""
+        if name != INDEXER or (tail is not None and tail.shape[1] != group_size):
+            raise NotImplementedError("it compresses more than an indexer's keys")
+        if tail is not None:
+            self.tail = tail.contiguous() if self.tail is None else self.tail.copy_(tail)
+        if self.group_keys is None:
+            self.group_keys = keys.new_zeros(keys.shape[0], -(-self.write.capacity // group_size), keys.shape[2])
+        first = counts[:, -query_length - 1, None] // group_size
+        slots = first + torch.arange(keys.shape[1], device=keys.device)
+        return self.group_keys.scatter_(1, slots[..., None].expand_as(keys), keys)
+
+
 class CrossLayer(CacheLayerMixin):
     """The encoder's keys and values, which the first pass computes."""
 
@@ -117,10 +155,20 @@ def make_layer(pair: Pair | None, write: WriteSlots, is_sliding: bool | None, st
     """`is_sliding` is None for a layer without attention, and `state` for one without a recurrent state."""
     if is_sliding is None:
         return DummyLayer() if state is None else RecurrentLayer(state, write.start)
-    return AttentionLayer(pair, write, is_sliding) if state is None else HybridLayer(pair, write, is_sliding, state)
+    if state is None:
+        return AttentionLayer(pair, write, is_sliding)
+    return (IndexedLayer if len(state) % 2 else HybridLayer)(pair, write, is_sliding, state)
 
 
-class PassCache(Cache):
+class _WithIndexer(Cache):
+    def get_compression_tail(self, layer_idx: int) -> Tensor | None:
+        return self.layers[layer_idx].tail
+
+    def update_compressed_states(self, keys: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
+        return self.layers[layer_idx].add_groups(keys, *args, **kwargs)
+
+
+class PassCache(_WithIndexer):
     """A layer for each of the model's."""
 
     def __init__(self, layers: list[Any], write: WriteSlots) -> None:
@@ -148,7 +196,7 @@ class GlueCache(PassCache):
         return self.write.start, self.write.slots, self.sliding.slots
 
 
-class BlockCache(Cache):
+class BlockCache(_WithIndexer):
     """The layer of one block. It never looks at a layer's number, so equal blocks share one trace."""
 
     def __init__(self, layer: Any) -> None:
