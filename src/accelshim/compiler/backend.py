@@ -95,8 +95,6 @@ class Compiler:
         check_additions(self.options)
         if self.options.compile:
             return self.target(place)[0].name
-        if self.options.precision != "full":
-            self.ledger.note("precision", "it stays full, because compiling is off")
         if self.options.target != "auto":
             targets.find(self.options.target)
         return None
@@ -112,7 +110,7 @@ class Compiler:
             if remark:
                 self.ledger.note("target", remark)
                 self.passed_over.add(place)
-            self._targets[place] = target, dataclasses.replace(context, precision=self._precision(target))
+            self._targets[place] = target, context
         self.ledger.target = self._targets[place][0].name
         return self._targets[place]
 
@@ -133,16 +131,6 @@ class Compiler:
             yield
         finally:
             self.ledger.add("compile_seconds", time.perf_counter() - start)
-
-    def _precision(self, target: Target | Delegate) -> str:
-        """The one that was asked for, if the target can do it."""
-        if self.options.precision == "full" or (reason := target.lacks_int8()) is None:
-            return self.options.precision
-        if self.options.strict:
-            raise StrictError(f"precision='int8' cannot be used, because {reason}. Leave it out, or strict=True.")
-        self.ledger.note("precision", f"it stays full, because {reason}")
-        targets.warn_once(f"accelshim keeps full precision in place of int8, because {reason}.")
-        return "full"
 
     def _package_target(self, package: Package, context: Context) -> tuple[Target | Delegate, str | None]:
         target = targets.find(package.target if self.options.target == "auto" else self.options.target)
@@ -261,7 +249,7 @@ class ProgramLoader:
     def _portable_key(self, program: Program) -> str:
         """What decides a binary, other than the toolchain, the machine and our release."""
         switches = sorted(set(self.compiler.options.disable) & set(self.target.switches))
-        return repr((self.target.name, self.context.device, switches, self.context.precision, program.digest))
+        return repr((self.target.name, self.context.device, switches, program.digest))
 
 
 class ForbiddenError(CompileError):

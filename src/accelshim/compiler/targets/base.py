@@ -17,17 +17,13 @@ from accelshim.store.cache import Cache
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What a target is told. `cache` is for parts that programs share; `dump(name, text)` saves a debugging file.
-
-    `precision` is the one in force: that of the options, if the target can do it.
-    """
+    """What a target is told. `cache` is for parts that programs share; `dump(name, text)` saves a debugging file."""
 
     device: Device
     place: torch.device
     options: Options
     cache: Cache
     dump: Callable[[str, str], None] = lambda name, text: None
-    precision: str = "full"
 
 
 class Arithmetic(NamedTuple):
@@ -61,10 +57,6 @@ class TargetBase(abc.ABC):
     def unavailable(self, context: Context) -> str | None:
         """Why this target cannot be used, and what to install; None if it can."""
         return None
-
-    def lacks_int8(self) -> str | None:
-        """Why it cannot multiply in 8-bit integers here; None if it can."""
-        return f"the {self.name} target has no integer kernels; the native target, on a CPU, has"
 
     def takes_whole(self, op: str, args: Sequence[Any]) -> bool:
         """Whether this call of a higher-order operator, on fake tensors, stays one node. Only a delegate can say so."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import platform
-from typing import NamedTuple
 
 import torch
 
@@ -28,33 +27,14 @@ def extensions() -> tuple[str, ...]:
     return tuple(name for known_as, name in level.items() if present.get(known_as))
 
 
-class ByteDot(NamedTuple):
-    """An instruction set for the dot product of bytes, and the compiler's flags for it."""
-
-    name: str
-    flags: tuple[str, ...]
-
-
-@functools.cache
-def byte_dot_product() -> ByteDot | None:
-    """What int8 matmuls are built on. None where they would not beat float32, as with AVX-512 that has no VNNI."""
-    present = torch.cpu.get_capabilities()
-    if "avx512f" in extensions():
-        return ByteDot("avx512vnni", ("-mavx512vnni",)) if present.get("avx512_vnni") else None
-    if "avx2" in extensions():
-        return ByteDot("avxvnni", ("-mavxvnni",)) if present.get("avx_vnni") else ByteDot("avx2", ())
-    return ByteDot("dotprod", ("-march=armv8.2-a+dotprod",)) if present.get("dot") else None
-
-
 def computes_in(dtype: torch.dtype) -> bool:
     """Whether the CPU has arithmetic in this type. Where it has not, torch's kernels are many times slower."""
     return dtype not in _ARITHMETIC_IN or any(map(torch.cpu.get_capabilities().get, _ARITHMETIC_IN[dtype]))
 
 
-def requirements(int8: bool = False) -> list[str]:
+def requirements() -> list[str]:
     """Code that is built here runs wherever all of these hold."""
-    dot = byte_dot_product() if int8 else None
-    return [platform.system(), platform.machine(), *extensions(), *([dot.name] if dot else [])]
+    return [platform.system(), platform.machine(), *extensions()]
 
 
 @functools.cache

@@ -41,19 +41,15 @@ class NativeTarget(Target):
             return str(error)
         return None
 
-    def lacks_int8(self) -> str | None:
-        needs = "AVX-512 with VNNI, AVX2 or Arm's dot product"
-        return None if cpu.byte_dot_product() else f"this CPU multiplies floats as fast; int8 needs {needs}"
-
     def prepare(self, context: Context) -> None:
         with contextlib.suppress(UnavailableError):
-            libraries.start_kernels(context.cache, _extras(context))
+            libraries.start_kernels(context.cache)
 
     def fingerprint(self, context: Context) -> str:
-        return libraries.kernels_key(find_toolchain(context.cache), _extras(context))
+        return libraries.kernels_key(find_toolchain(context.cache))
 
     def build(self, program: Program, context: Context) -> bytes:
-        plan = make_plan(program, context.options.disable, self._choices(program, context), context.precision)
+        plan = make_plan(program, context.options.disable, self._choices(program, context))
         context.dump("plan.txt", str(plan))
         context.dump("loops.c", codegen.translation_unit(loop_functions(plan)))
         return self._encode(plan, context).to_bytes()
@@ -66,7 +62,7 @@ class NativeTarget(Target):
         self._choices(program, context)
 
     def machine(self, context: Context) -> Collection[str]:
-        return cpu.requirements(int8=context.options.precision == "int8")
+        return cpu.requirements()
 
     def shared_entries(self, binary: bytes, context: Context) -> Mapping[tuple[str, str], bytes]:
         key = Binary.from_bytes(binary).header["kernels"]
@@ -83,7 +79,3 @@ class NativeTarget(Target):
             return {}
         kernels = libraries.open_kernels(context.cache, key := self.fingerprint(context))
         return Tuner(context.cache, key, kernels, prepare).choices(program)
-
-
-def _extras(context: Context) -> list[str]:
-    return ["int8"] if context.precision == "int8" else []

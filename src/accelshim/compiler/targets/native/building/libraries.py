@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
 import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 
 from accelshim.base.errors import CompileError
-from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.building.toolchain import Toolchain, find_toolchain
 from accelshim.compiler.targets.native.declarations import SOURCES, static_checks
 from accelshim.compiler.targets.native.ir import codegen
 from accelshim.store.cache import Cache
 
 KERNELS = "kernels"  # the kind of their entry in the cache
-# What few models need, and so is only in a kernel library that asks for it. That library also has the files of
-# csrc/<name>/, and is compiled with AS_WITH_<NAME> defined.
-EXTRAS = ("int8",)
 
 # What this process has built or loaded. Each is only ever added to, so threads and forks need no lock.
 _built: dict[str, bytes] = {}
@@ -43,26 +38,16 @@ def _sources_digest() -> str:
     return hashlib.sha256(repr(_sources()).encode()).hexdigest()
 
 
-def kernels_key(toolchain: Toolchain, extras: Iterable[str] = ()) -> str:
-    """`extras` are some of `EXTRAS`."""
-    return " +".join([f"{toolchain.identity} {_sources_digest()}", *sorted(extras)])
-
-
-def _build_kernels(toolchain: Toolchain, extras: Collection[str]) -> bytes:
-    left_out = tuple(f"{name}_" for name in EXTRAS if name not in extras)
-    files = {name: text for name, text in _sources().items() if name.endswith(".c") and not name.startswith(left_out)}
-    flags = [f"-DAS_WITH_{name.upper()}" for name in extras]
-    if "int8" in extras and (dot := cpu.byte_dot_product()):
-        flags += dot.flags
-    toolchain = dataclasses.replace(toolchain, flags=(*toolchain.flags, *flags))
-    return toolchain.build({**files, "checks.c": static_checks()})
+def kernels_key(toolchain: Toolchain) -> str:
+    return f"{toolchain.identity} {_sources_digest()}"
 
 
 def fetch_kernels(cache: Cache, key: str) -> bytes:
     """The kernel library. It needs a compiler only if neither the cache nor this process has it."""
 
     def build() -> bytes:
-        return _built.get(key) or _build_kernels(find_toolchain(cache), key.split(" +")[1:])
+        files = {name: text for name, text in _sources().items() if name.endswith(".c")}
+        return _built.get(key) or find_toolchain(cache).build({**files, "checks.c": static_checks()})
 
     _built[key] = library = cache.fetch(KERNELS, key, build)
     return library
@@ -72,14 +57,14 @@ def open_kernels(cache: Cache, key: str) -> ctypes.CDLL:
     return open_library(fetch_kernels(cache, key))
 
 
-def start_kernels(cache: Cache, extras: Iterable[str] = ()) -> None:
+def start_kernels(cache: Cache) -> None:
     """Build the kernel library in the background. `fetch_kernels` waits on the cache's lock, or meets the error."""
 
     def build() -> None:
         with contextlib.suppress(RuntimeError):  # ours, or the one for starting threads while Python exits
             fetch_kernels(cache, key)
 
-    key = kernels_key(find_toolchain(cache), extras)
+    key = kernels_key(find_toolchain(cache))
     if key not in _built and (os.getpid(), key) not in _started:
         _started.add((os.getpid(), key))
         threading.Thread(target=build, name="accelshim-kernels").start()

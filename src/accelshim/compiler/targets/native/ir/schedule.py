@@ -77,12 +77,11 @@ def defer(producer: Producer, dtype: torch.dtype, shape: Sequence[int], order: S
 
 
 class Schedule:
-    """`disabled` holds the switches that are off. `precision` is the option of that name."""
+    """`disabled` holds the switches that are off."""
 
-    def __init__(self, disabled: Collection[str], precision: str = "full") -> None:
+    def __init__(self, disabled: Collection[str]) -> None:
         self.steps: list[Step] = []
         self.disabled = disabled
-        self.precision = precision
         self.overwritten: set[Buffer] = set()  # those in which some element is written twice
         self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
 

@@ -22,11 +22,9 @@ from accelshim.compiler.targets.native.planning.siblings import merge_siblings
 LIBRARY = -1  # as a variant, this means torch's kernel
 
 
-def make_plan(
-    program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None, precision: str = "full"
-) -> Plan:
+def make_plan(program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None) -> Plan:
     """`choices` holds, by op number, the variant of our kernel to use, or LIBRARY. The default is variant 0."""
-    return _Planner(program, disabled, choices or {}, precision).plan()
+    return _Planner(program, disabled, choices or {}).plan()
 
 
 def _overwrites(op: Op) -> list[tuple[Value, Value]]:
@@ -49,10 +47,10 @@ def _only_multiplied_in_pairs(program: Program) -> set[Value]:
 
 
 class _Planner:
-    def __init__(self, program: Program, disabled: Collection[str], choices: Mapping[int, int], precision: str) -> None:
+    def __init__(self, program: Program, disabled: Collection[str], choices: Mapping[int, int]) -> None:
         self.program = program
         self.choices = choices
-        self.schedule = Schedule(disabled, precision)
+        self.schedule = Schedule(disabled)
         self.items: dict[int, Item] = {}
         self.readers = collections.Counter(value.id for op in program.ops for value in set(op.operands))
         self.readers.update(value.id for _, value in program.updates)
