@@ -107,7 +107,8 @@ def bind(graph: GraphModule, place: torch.device) -> Binding:
     computed: list[Any] = []
     results: list[list[Any]] = []
     numbers = {node: i for i, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
-    for node in output.args[0]:  # type: ignore[union-attr]
+    returned: Any = output.args[0]
+    for node in returned:
         value = node.meta["example_value"] if isinstance(node, Node) else node
         if not isinstance(value, torch.Tensor):
             results.append(["none"] if value is None else ["number", text(value)])
