@@ -384,6 +384,15 @@ def test_plain_torch_compile_notices_both(monkeypatch, deterministic):
     assert len(compiles) == 3
 
 
+@pytest.fixture
+def foreground():
+    """A job that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("foreground")
 @pytest.mark.parametrize("after", [1, 5, 20, 60, 150])
 def test_ctrl_c_in_a_trace_with_symbolic_sizes(enable, monkeypatch, after):
     agree(model := enable(Block(lambda self, x: self.linear(x).view(-1, 4).softmax(0).T.flatten())), X)

@@ -112,8 +112,8 @@ def build(kind):
     return model
 
 
-def calls(model):
-    """Two rows of unequal length, and then a longer turn on the cache that the first one left."""
+def calls(model, beams):
+    """Two beams; two rows of unequal length; and then a longer turn on the cache that those left."""
     ids = torch.randint(5, VOCABULARY, (2, 11), generator=torch.Generator().manual_seed(0))
     mask = (torch.arange(11) >= torch.tensor([[0], [3]])).long()
     inputs = {"input_ids": ids * mask, "attention_mask": mask}
@@ -121,6 +121,8 @@ def calls(model):
         shape = {"whisper": (2, 8, 20), "moonshine": (2, 2000)}.get(model.config.model_type, (2, 20, 8))
         inputs = {model.main_input_name: torch.randn(shape, generator=torch.Generator().manual_seed(0))}
     settings = {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    if beams:
+        yield model.generate(**{name: value[:1] for name, value in inputs.items()}, **settings, num_beams=2)
     yield (first := model.generate(**inputs, **settings))
     if not model.config.is_encoder_decoder and isinstance(first.get("cache"), transformers.DynamicCache):
         more = torch.cat([first.sequences, ids], 1)
@@ -128,17 +130,25 @@ def calls(model):
         yield model.generate(more, attention_mask=mask, cache=first.cache, **settings)
 
 
+def takes_beams(model):
+    try:
+        return bool(next(calls(model, beams=True)))
+    except Exception:
+        return False
+
+
 def verdict(kind, **options):
     """One of "compiles", "partly", "eager", "WRONG", "CRASH" and "no stock", and a reason."""
     try:
         twin, expected = build(kind), []
         model = copy.deepcopy(twin)
-        expected.extend(calls(twin))
+        beams = takes_beams(copy.deepcopy(twin))
+        expected.extend(calls(twin, beams))
     except Exception as error:
         if not locals().get("expected"):
             return "no stock", f"{type(error).__name__}: {error}"
     try:
-        ours = [result for _, result in zip(expected, calls(enable_accel(model, **options)), strict=False)]
+        ours = [result for _, result in zip(expected, calls(enable_accel(model, **options), beams), strict=False)]
     except Exception as error:
         return "CRASH", f"{type(error).__name__}: {error}"
     for mine, theirs in zip(ours, expected, strict=True):

@@ -238,6 +238,8 @@ class Server:
                 buffers.store(compact=False)
                 decoding.release()
                 self._between_calls[cache] = decoding
+            elif buffers.is_loaded:  # a trial's copy of the cache ended the loan, and the loop may now reorder or crop
+                buffers.lend()
         if reason := self._verdicts[kind]:
             self.ledger.eager(self.where, reason)
             if reason == DIFFERS and not call.unknown:  # the fault may lie in what an earlier kind of call left

@@ -45,7 +45,6 @@ aten = torch.ops.aten
 _ROUND_SCALARS = (aten.add, aten.sub, aten.rsub, aten.pow, aten.remainder, aten.fmod)
 _LIBRARY_KERNELS = {
     aten.linalg_solve_triangular.default: "torch has LAPACK's kernel for it",  # linear attention solves for each chunk
-    aten.cummax.default: "torch's scan is as fast",  # indexed attention finds the start of each sequence with it
 }
 
 
@@ -131,6 +130,8 @@ class _Lowering:
             return call(b, op, args, kwargs, "library", "it is listed in leave_on_aten")
         if op in _LIBRARY_KERNELS:
             return call(b, op, args, kwargs, "library", _LIBRARY_KERNELS[op])
+        if op is aten.cummax.default and not args[0].dtype.is_floating_point:  # finds where packed sequences start
+            return call(b, op, args, kwargs, "library", "it scans a few positions, which torch does as fast")
         packet = op.overloadpacket
         if packet in _ROUND_SCALARS and (node in self._decided or packet in (aten.remainder, aten.fmod)):
             args = [_as_on_cpu(x, fake) for x in args]
