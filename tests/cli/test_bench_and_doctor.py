@@ -63,7 +63,8 @@ def test_inductor_gets_the_repeated_blocks_of_a_twin(monkeypatch, name, part, co
     assert all(a is b for a, b in zip(twin.parameters(), model.parameters(), strict=True))
 
 
-def test_doctor_lists_what_is_here_and_what_is_missing(accelshim):
+def test_doctor_lists_what_is_here_and_what_is_missing(accelshim, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELSHIM_CACHE_DIR", str(tmp_path / "cache"))  # the shared one remembers slow targets
     result = accelshim("doctor")
     assert result.status == 0
     assert re.search(r"cpu +ready", result.out)

@@ -14,6 +14,7 @@ class Kind(NamedTuple):
     use: str = "o.f(x)"
     new: str = "K()"
     vouched: bool = True
+    warm: bool = True  # False if it reads something that differs between any two starts
 
 
 def method(body, change, use="o.f(x)", before=""):
@@ -174,7 +175,7 @@ KINDS = {
         "x * o()",
         "f",
     ),
-    "environ copy": variable("dict(os.environ)['NAME']"),
+    "environ copy": variable("dict(os.environ)['NAME']")._replace(warm=False),
     "autocast dtype": switch(
         "torch.set_autocast_dtype('cpu', torch.half if {} else torch.bfloat16)",
         "torch.get_autocast_dtype('cpu') == torch.half",

@@ -108,7 +108,7 @@ def changes_kept_out_of(cache):
 def second_process(name, case, folder):
     before = agree(model := enabled(folder, module := load(name, case, FIRST, folder)))
     if KINDS[case[0]].vouched:
-        assert report(model)["traces"] == 0, f"no warm start: {report(model)['notes']}"
+        assert not (KINDS[case[0]].warm and report(model)["traces"]), f"no warm start: {report(model)['notes']}"
     else:
         assert "each start traces it again" in report(model)["notes"][0]["reason"]
     after = agree(enabled(folder, edited := load(name, case, SECOND, folder)))

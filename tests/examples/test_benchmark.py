@@ -77,7 +77,7 @@ def test_the_page_owns_up_to_a_loss_a_failure_and_an_older_figure(tmp_path):
 def test_another_cpu_of_the_same_name_adds_to_the_results(tmp_path, monkeypatch):
     shutil.copytree(record.RESULTS, tmp_path, dirs_exist_ok=True)
     before = record.stored(tmp_path)
-    row = next(iter(before.values()))["denoisers"]["rows"]["pixart"]
+    row = before[tmp_path / "zen4.json"]["denoisers"]["rows"]["pixart"]
     for model in ("901", "902", "901"):
         machine = {"cpu": "AMD EPYC", "family": "25", "model": model, "extensions": ["avx2"], "threads": 2}
         monkeypatch.setattr(record, "describe_machine", machine.copy)
