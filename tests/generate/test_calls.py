@@ -11,6 +11,7 @@ from transformers import DynamicCache, StaticCache
 
 from accelshim import enable_accel
 from accelshim.adapters.generate.cache import stored_layers
+from accelshim.adapters.generate.decoding import Decoding
 from tests.generate.models import (
     assert_same,
     assert_same_cache,
@@ -186,6 +187,27 @@ def test_a_beam_step_copies_only_where_the_beams_differ():
     shared, moves = stored_layers._plan_reorder(shared, (0, 2, 2), 101)
     assert (moves[0].tolist(), moves[1].tolist(), moves[2]) == ([1], [2], 100)
     assert stored_layers._plan_reorder(shared, (0, 1, 2), 102)[1] is None
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_the_beams_of_a_prompt_share_its_pass(kind, monkeypatch):
+    batches, passes = [], Decoding._passes
+    monkeypatch.setattr(Decoding, "_passes", lambda *args: batches.append(args[2].batch) or passes(*args))
+    model, twin = pair(kind)
+    with compiled(model):
+        ours = generate(model, prompt(9, 4), num_beams=3)
+    assert_same(ours, generate(twin, prompt(9, 4), num_beams=3))
+    assert batches[:2] == [2, 6]
+
+
+@pytest.mark.parametrize("least", [{"min_new_tokens": 3}, {"min_length": 12}])
+def test_forbidden_tokens_get_stocks_scores(least):
+    settings = {"suppress_tokens": [3, 4, 10**6], "begin_suppress_tokens": [5], "eos_token_id": [6, 7], **least}
+    model, twin = pair("llama")
+    with compiled(model):
+        ours, theirs = (generate(each, prompt(9), output_scores=True, **settings) for each in (model, twin))
+    torch.testing.assert_close(ours.scores, theirs.scores, atol=1e-4, rtol=0)
+    assert [int(scores.isinf().sum()) for scores in ours.scores[:4]] == [5, 4, 4, 2]
 
 
 def test_prompt_tuning():

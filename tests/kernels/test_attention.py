@@ -49,6 +49,17 @@ def test_any_sizes_types_and_layouts(run, queries, masking):
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "mask"])
+def test_beams_that_share_their_keys(run, masking):
+    rng = random.Random(masking)
+    for batch in (2, 5, 11):
+        query, key, value, out = tensors(rng, batch, 6, rng.choice((2, 6)), 1, 150, 40, 23)
+        inputs = query, key[:1].expand_as(key), value[:1].expand_as(value)
+        mask = some_mask(rng, batch, 6, 1, 150) if masking == "mask" else None
+        run(calls.attention(*inputs, out, 0.2, mask, masking == "causal"), rng.choice(THREADS))
+        assert_matches(out, reference(*inputs, 0.2, mask, masking == "causal"))
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "mask"])
 def test_rounding_the_weights_costs_no_more_than_their_last_bit(run, masking):
     rng = random.Random(masking)
     for _ in range(12):

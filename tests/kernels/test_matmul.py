@@ -37,7 +37,7 @@ def check(run, a, products, threads):
     return variants
 
 
-@pytest.mark.parametrize("rows", [(1, 1), (2, 13), (14, 70), (71, 300)], ids=str)
+@pytest.mark.parametrize("rows", [(1, 1), (2, 13), (5, 6), (14, 70), (71, 300)], ids=str)
 def test_any_types_layouts_and_epilogues(run, rows):
     rng = random.Random(rows[0])
     for _ in range(20):

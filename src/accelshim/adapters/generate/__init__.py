@@ -17,7 +17,7 @@ from transformers import GenerationMixin
 
 from accelshim.adapters import interception
 from accelshim.adapters.base import Undo
-from accelshim.adapters.generate import loop, old_packages
+from accelshim.adapters.generate import loop, old_packages, suppression
 from accelshim.adapters.generate.server import Server
 from accelshim.dispatch.intercept import handler_of, intercept
 from accelshim.dispatch.model import compile_regions
@@ -42,6 +42,8 @@ def compile_generate(model: torch.nn.Module, where: str, state: ModelState) -> U
                 state.compiler.ledger.note(
                     f"GenerationMixin.{name}", "it could not be wrapped: there is no such method"
                 )
+        for processor in suppression.PROCESSORS:
+            undo.callback(interception.intercept(processor, "__call__", suppression.suppress))
         if (tuners := sys.modules.get("peft.tuners.tuners_utils")) is not None:
             undo.callback(interception.intercept(tuners.BaseTuner, "forward", _through_tuner))
         return undo.pop_all().close

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ class Outlook:
     reserves_all: bool = False  # room for all of those is made at once
     continues: bool = True  # False for a cache that the caller did not ask for
     chunk: int | None = None  # the caller's own length for the pieces of a prompt
+    beams: int = 1  # each prompt comes in this many equal rows
     reads_last_logits: bool = False
 
 
@@ -92,6 +94,30 @@ class Call:
             return "its attention mask is not one value for each token so far"
         return None
 
+    def without_copies(self, copies: int) -> Call | None:
+        """The call with one row of each `copies`, if those are equal."""
+        encoded = {} if self.encoder_outputs is None else self.encoder_outputs
+        if self.unknown or self.batch % copies or not isinstance(encoded, dict):
+            return None
+        if any(dim != 1 and value.ndim != 2 for value, dim in self.per_token.values()):
+            return None  # positions on several axes have their rows further in
+        masks = [mask for mask in (self.mask, self.encoder_mask) if mask is not None]
+        for value in (*(value for value, _ in self.per_token.values()), *masks, *encoded.values()):
+            if not isinstance(value, Tensor) or len(value) != self.batch:
+                return None
+            if not all(torch.equal(value[::copies], value[row::copies]) for row in range(1, copies)):
+                return None
+
+        def thin(value: Any) -> Any:
+            return None if value is None else value[::copies].clone(memory_format=torch.contiguous_format)
+
+        call = copy.copy(self)
+        call.per_token = {name: (thin(value), dim) for name, (value, dim) in self.per_token.items()}
+        call.batch, call.mask, call.encoder_mask = self.batch // copies, thin(self.mask), thin(self.encoder_mask)
+        if encoded:
+            call.encoder_outputs = type(encoded)(**{name: thin(value) for name, value in encoded.items()})
+        return call
+
 
 class Decoding:
     """The calls of one model on one cache. It holds neither the cache nor, between calls, the model."""
@@ -132,7 +158,20 @@ class Decoding:
         return Plan(pads, chunks, sizes.within_positions(capacity, needed, text))
 
     def forward(self, model: Any, call: Call, plan: Plan, cache: Any) -> Any:
-        """What the model's `forward` gives."""
+        """What the model's `forward` gives. The prompt of a beam search is computed once, not for each beam."""
+        beams, route = self.outlook.beams, self.route
+        is_shared = beams > 1 and not self.buffers.length and route.pads and route.has_plain_masks
+        if is_shared and (single := call.without_copies(beams)):
+            logits, rest = self._passes(model, single, plan)
+            logits = logits.repeat_interleave(beams, 0)
+            self.buffers.repeat_rows(beams)
+        else:
+            logits, rest = self._passes(model, call, plan)
+        hidden = {} if call.encoder_outputs is None else _encoder_fields(call.encoder_outputs)
+        return model_output(rest, logits=logits, **{compat.CACHE: cache}, **hidden)
+
+    def _passes(self, model: Any, call: Call, plan: Plan) -> tuple[Tensor, Any]:
+        """The logits, and the last result of the last pass."""
         buffers, count, start, (pads, chunks, _) = self.buffers, call.count, self.buffers.length, plan
         whole = self._whole = self._whole or ForwardPass(model, buffers.windows)
         others = {**call.others, **self._encoder_inputs(whole, call)}
@@ -174,8 +213,7 @@ class Decoding:
             pieces.append(logits[:, :real] if length > real and not only_last else logits)
         if pads and not only_last:
             logits = torch.cat(pieces, 1)[:, -keep:].contiguous()
-        hidden = {} if call.encoder_outputs is None else _encoder_fields(call.encoder_outputs)
-        return model_output(rest, logits=logits, **{compat.CACHE: cache}, **hidden)
+        return logits, rest
 
     def _pass(self, whole: ForwardPass, arguments: dict[str, Any], call: Call, length: int) -> Any:
         is_first = length > 1 or None in arguments["cross"] or (self.buffers.has_states and not self.buffers.length)

@@ -60,6 +60,7 @@ class Loop:
             end=end,
             reserves_all=self.server.is_prepared_for(end) or self.is_static or self.is_on_host,
             chunk=config.prefill_chunk_size,
+            beams=config.num_beams or 1,
             reads_last_logits=self.mode is not GenerationMode.ASSISTED_GENERATION,
         )
 

@@ -159,6 +159,14 @@ class Buffers:
                 if layer is not None:
                     layer.cumulative_length_linear = layer.cumulative_length_linear + count
 
+    def repeat_rows(self, copies: int) -> None:
+        """Each row of the batch becomes that many. Not for layers with other state than keys and values."""
+        for part in self._stored:
+            if part.pair is not None:
+                part.pair = both(half.repeat_interleave(copies, 0) for half in part.pair)
+        for cross in self.cross:
+            cross.repeat_rows(copies)
+
     def lend(self) -> None:
         """Put stand-ins in place of the cache's layers, until `store`."""
         if not self.is_lent:

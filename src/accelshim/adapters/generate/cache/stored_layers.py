@@ -229,6 +229,12 @@ class CrossKeyValues:
     def crop(self, count: int) -> bool:
         return False
 
+    def repeat_rows(self, copies: int) -> None:
+        if self.pair is not None:
+            rows = len(self.pair[0])
+            self._origins = list(range(rows))
+            self.reorder(torch.arange(rows * copies, device="cpu") // copies)
+
     def reorder(self, order: Tensor) -> None:
         """The beams of one input have the same keys, so after the first step nothing moves, and one row serves all."""
         if self.pair is None:
@@ -238,7 +244,7 @@ class CrossKeyValues:
         if self._origins == before:
             return
         if len(set(self._origins)) == 1 and self.place.type == "cpu":
-            self.pair = both(part.index_select(0, order[:1]).expand_as(part) for part in self.pair)
+            self.pair = both(part.index_select(0, order[:1]).expand(len(order), -1, -1, -1) for part in self.pair)
         else:
             self.pair = both(part.index_select(0, order.to(self.place)) for part in self.pair)
 

@@ -135,7 +135,18 @@ static void finish_row(const as_attention_args *args, const row *self) {
     as_write_block(&out, self->sums, 0, 1, args->value_depth);
 }
 
-void as_decode_attention(const as_team *team, const as_attention_args *args) {
+/* Beams all attend to one encoder's keys. As the queries of one item, they share each block of those. */
+static as_attention_args fold_batch(as_attention_args args) {
+    if (args.queries != 1 || args.causal || args.key.strides[0] || args.value.strides[0]) return args;
+    args.queries = args.batch, args.batch = 1;
+    args.query.strides[2] = args.query.strides[0];
+    args.mask.strides[2] = args.mask.strides[0];
+    args.out.strides[2] = args.out.strides[0];
+    return args;
+}
+
+void as_decode_attention(const as_team *team, const as_attention_args *given) {
+    const as_attention_args folded = fold_batch(*given), *args = &folded;
     as_range share = as_split(team, args->batch * args->heads * args->queries, 1);
     float *own = (float *)team->workspace + team->id * own_floats(args), *staged = own + MOST_ROWS * row_floats(args);
     for (int64_t first = share.begin, count; first < share.end; first += count) {

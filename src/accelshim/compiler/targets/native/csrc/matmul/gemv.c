@@ -5,6 +5,7 @@
 #include "team/team.h"
 
 enum { MOST_ROWS = 32, ROW_TILE = 4, SUM_FLOATS = 16384, SWEEP_STREAMS = 8, SWEEP_PARTS = 8, LONG_ROW = 16384 };
+enum { TALL_TILE = 6, TALL_COLS = AS_LANES == 16 ? 4 : 2 }; /* takes five or six beams in one pass */
 enum { FETCH_AHEAD_BYTES = 512, FAR_FETCH_AHEAD_BYTES = 2048 };
 
 int as_gemv_suits(const as_matmul_args *args) {
@@ -52,7 +53,7 @@ typedef struct {
 AS_INLINE void dot(float *sums, const float *a, const a_rows *x, dot_tile tile, uintptr_t fetch, int64_t fetch_step,
                    int rows, int cols, int64_t dtype) {
     int64_t size = as_size_of(dtype), line_vectors = AS_LINE / (AS_LANES * size), a_step = x->a_step;
-    as_vec sum[ROW_TILE][4];
+    as_vec sum[TALL_TILE][4];
     AS_UNROLL for (int i = 0; i < rows; i++)
         AS_UNROLL for (int j = 0; j < 4; j++) sum[i][j] = (as_vec){0};
     for (int64_t at = 0, vectors = x->k / AS_LANES; at < vectors; at++, a += AS_LANES, tile.b += AS_LANES * size) {
@@ -76,15 +77,18 @@ AS_INLINE void dot(float *sums, const float *a, const a_rows *x, dot_tile tile, 
     }
 }
 
-static int tile_cols(const a_rows *x) { return x->m == 1 ? 4 : 3; }
+static int is_tall(const a_rows *x) { return x->m > ROW_TILE && x->m <= TALL_TILE; }
+static int tile_cols(const a_rows *x) { return x->m == 1 ? 4 : is_tall(x) ? TALL_COLS : 3; }
 
 /* `count` tiles, `stride` bytes apart. With several passes over a tile, each fetches its share of the next one. */
 AS_INLINE void dot_tiles(float *sums, const a_rows *x, dot_tile tile, int64_t stride, int64_t count, int64_t dtype) {
-    int64_t passes = as_ceil_div(x->m, ROW_TILE), fetch_step = AS_LINE / passes, share = stride / passes;
+    int64_t passes = is_tall(x) ? 1 : as_ceil_div(x->m, ROW_TILE);
+    int64_t fetch_step = AS_LINE / passes, share = stride / passes;
     int64_t ahead = x->m == 1 ? FETCH_AHEAD_BYTES : FAR_FETCH_AHEAD_BYTES + (passes - 1) * share;
     for (; count--; sums++, tile.b += stride) {
         uintptr_t fetch = (uintptr_t)tile.b + ahead;
         if (x->m == 1) dot(sums, x->a, x, tile, fetch, AS_LINE, 1, 4, dtype);
+        else if (is_tall(x)) dot(sums, x->a, x, tile, fetch, AS_LINE, TALL_TILE, TALL_COLS, dtype);
         else
             for (int64_t row = 0; row < x->m; row += ROW_TILE, fetch += share)
                 dot(sums + row * tile.sum_step, x->a + row * x->a_step, x, tile, fetch, fetch_step, ROW_TILE, 3, dtype);
