@@ -76,6 +76,11 @@ def test_code_that_reads_under_the_padding_or_rereads_its_prompt_gives_stocks_re
     assert architectures.verdict(kind, target="torch")[0] in ("partly", "eager")
 
 
+def test_a_model_with_state_in_its_blocks_is_not_run_twice():
+    outcome, reason = architectures.verdict("recurrent_gemma", target="torch")
+    assert outcome == "eager" and "keeps state" in reason
+
+
 def test_indexed_attention_with_beams_leaves_stocks_cache():
     twin = architectures.build("qwen4_text")
     model = enable_accel(copy.deepcopy(twin), strict=True, target="torch")

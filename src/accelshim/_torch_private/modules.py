@@ -117,3 +117,8 @@ def call_with_hooks(
                 after(key, hook)
         raise
     return result
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """How often it was changed in place. A tensor from inference mode does not count."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -21,7 +21,7 @@ from accelshim.adapters.generate.decoding import Call, Decoding, Outlook, Route
 from accelshim.adapters.generate.host import host_for
 from accelshim.adapters.generate.joining import Joiner
 from accelshim.adapters.generate.sizes import cache_length
-from accelshim.adapters.generate.trial import DIFFERS, first_of_its_kind
+from accelshim.adapters.generate.trial import DIFFERS, KEEPS_STATE, first_of_its_kind
 from accelshim.adapters.generate.whole_model import WholeModel
 from accelshim.base.thread_state import PerThread
 from accelshim.compiler.build_queue import WARMING_UP
@@ -243,7 +243,8 @@ class Server:
                 buffers.lend()
         if reason := self._verdicts[kind]:
             self.ledger.eager(self.where, reason)
-            if reason == DIFFERS and not call.unknown:  # the fault may lie in what an earlier kind of call left
+            # The fault may lie in what an earlier kind of call left.
+            if reason == KEEPS_STATE or (reason == DIFFERS and not call.unknown):
                 self._differs = reason
         elif call.count == 1 and self.ledger.totals["compiled_calls"] == calls_before:
             self._give_up(model, buffers)
