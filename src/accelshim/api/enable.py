@@ -38,6 +38,7 @@ def enable_accel(
     strict: bool = False,
     cache_dir: Any = None,
     attention: str = "auto",
+    precision: str = "full",
     **options: Any,
 ) -> T:
     """Make a diffusers or transformers pipeline or model run right and fast on its device, and return it.
@@ -54,10 +55,11 @@ def enable_accel(
         strict: Turn every fallback into a `StrictError`.
         cache_dir: The folder for traces and binaries, in place of the user's cache folder.
         attention: The attention kernel; "auto" takes the best that works on the device.
+        precision: "int8" multiplies in 8-bit integers, which is faster and changes the result a little.
     """
     kind = kind_of(obj)
     named = {"compile": compile, "target": target, "strict": strict, "cache_dir": cache_dir, "attention": attention}
-    settings = Options.parse({**named, **options})
+    settings = Options.parse({**named, "precision": precision, **options})
     if (settings.batch_buckets or settings.sequence_buckets) and not kind.name.startswith("DIFFUSERS"):
         raise OptionError(f"Shape buckets are for diffusers models, and this is {kind.value}. `generate` has its own.")
     origin = execution_device(obj)

@@ -35,11 +35,14 @@ def export(obj: Any, path: str | os.PathLike[str], /, *calls: Mapping[str, Any],
 
     traces = {trace for _, sources, _ in used for trace in sources}
     entries = exported_entries(t for state in compiled.models(obj) for t in state.traces if t in traces)
+    needs: set[str] = set()
     for program, _, sizes in used:
         assert isinstance(program.loader, ProgramLoader)
         loader = program.loader
-        entries |= loader.exported(sizes)
-    Package(loader.target.name, loader.target.machine(loader.context), entries).write(file)
+        of_binary, needed = loader.exported(sizes)
+        entries |= of_binary
+        needs.update(needed)
+    Package(loader.target.name, needs, entries).write(file)
     return file
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from accelshim.base.errors import OptionError, unknown_choice
 
 Buckets = Sequence[int] | str  # sizes, or "pow2"
+PRECISIONS = ("full", "int8")
 
 _SWITCH_VALUES = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
@@ -33,6 +34,7 @@ class Options:
     strict: bool = False
     cache_dir: str | os.PathLike[str] | None = None
     attention: str = "auto"
+    precision: str = "full"
     host_rng: bool | None = None
     text_encoders: str = "device"
     disable: Collection[str] = ()
@@ -51,6 +53,8 @@ class Options:
             value = getattr(self, name)
             if not isinstance(value, kinds):
                 raise OptionError(f"{name}={value!r} is not valid: pass {wanted}.")
+        if self.precision not in PRECISIONS:
+            raise unknown_choice("precision", self.precision, PRECISIONS)
         if self.text_encoders not in ("device", "host"):
             raise unknown_choice("text_encoders value", self.text_encoders, ("device", "host"))
         for name in ("batch_buckets", "sequence_buckets"):
@@ -87,6 +91,7 @@ _KINDS: tuple[tuple[str, Any, str], ...] = (
     ("host_rng", (bool, type(None)), "True, False or None"),
     ("target", str, "a name"),
     ("attention", str, "a name"),
+    ("precision", str, "'full' or 'int8'"),
     ("cache_dir", _PATH, "a folder"),
     ("dump_dir", _PATH, "a folder"),
     ("package", _PATH, "a file that `export` wrote"),

@@ -56,6 +56,7 @@ def add_accel_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", help="such as cpu, cuda:1 or npu (default: the best one present)")
     add("--target", default="auto", help="the compiler, such as native or torch (default: the device's)")
     add("--attention", default="auto", help="the attention kernel, such as sdpa or math (default: the device's)")
+    add("--precision", default="full", help="full, or int8, which is faster and a little less exact (default: full)")
     add("--strict", action="store_true", help="stop if anything would fall back to eager")
 
 
@@ -65,7 +66,7 @@ def accel_options(args: argparse.Namespace) -> dict[str, Any]:
     from accelshim.base.options import Options
     from accelshim.devices.selection import resolve_device
 
-    options = {"target": args.target, "attention": args.attention, "strict": args.strict}
+    options = {"target": args.target, "attention": args.attention, "precision": args.precision, "strict": args.strict}
     check_target(Options.parse(options).target)
     select_kernel(args.attention, resolve_device(args.device))
     return options

@@ -17,7 +17,7 @@ from accelshim.compiler.program import Op, Program, Value
 
 # Each name, with the position of its left operand.
 _MATMULS = {
-    **dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "mv", "dot"), 0),
+    **dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm", "mv", "dot", "library_linear"), 0),
     **dict.fromkeys(("grouped_matmul", "grouped_mm", "_grouped_mm", "grouped_mm_fallback"), 0),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), 1),
 }

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -95,6 +95,8 @@ class Compiler:
         check_additions(self.options)
         if self.options.compile:
             return self.target(place)[0].name
+        if self.options.precision != "full":
+            self.ledger.note("precision", "it stays full, because compiling is off")
         if self.options.target != "auto":
             targets.find(self.options.target)
         return None
@@ -110,7 +112,7 @@ class Compiler:
             if remark:
                 self.ledger.note("target", remark)
                 self.passed_over.add(place)
-            self._targets[place] = target, context
+            self._targets[place] = target, dataclasses.replace(context, precision=self._precision(target))
         self.ledger.target = self._targets[place][0].name
         return self._targets[place]
 
@@ -131,6 +133,16 @@ class Compiler:
             yield
         finally:
             self.ledger.add("compile_seconds", time.perf_counter() - start)
+
+    def _precision(self, target: Target | Delegate) -> str:
+        """The one that was asked for, if the target can do it."""
+        if self.options.precision == "full" or (reason := target.lacks_int8()) is None:
+            return self.options.precision
+        if self.options.strict:
+            raise StrictError(f"precision='int8' cannot be used, because {reason}. Leave it out, or strict=True.")
+        self.ledger.note("precision", f"it stays full, because {reason}")
+        targets.warn_once(f"accelshim keeps full precision in place of int8, because {reason}.")
+        return "full"
 
     def _package_target(self, package: Package, context: Context) -> tuple[Target | Delegate, str | None]:
         target = targets.find(package.target if self.options.target == "auto" else self.options.target)
@@ -186,6 +198,8 @@ class ProgramLoader:
         library = [op.attrs["op"] for op in program.ops if op.kind == "call" and op.attrs["role"] == "library"]
         kernels = collections.Counter(library) + collections.Counter(executable.library_kernels)
         compiler.ledger.tally(compiler.ledger.library_kernels, kernels)
+        for place, note in located(where, [(origin._replace(line=""), note) for origin, note in executable.notes]):
+            compiler.ledger.note(place, note)
         if executable.fusions and not self._counted:
             self._counted = True
             compiler.ledger.tally(compiler.ledger.fusions, executable.fusions)
@@ -202,11 +216,12 @@ class ProgramLoader:
         with contextlib.suppress(AccelError), _as_compile_error(), self.compiler.working(f"building {where}"):
             self.target.measure(self.program.specialize(sizes), self.context)
 
-    def exported(self, sizes: tuple[int, ...]) -> dict[tuple[str, str], bytes]:
-        """A package's entries for the binary at these sizes."""
+    def exported(self, sizes: tuple[int, ...]) -> tuple[dict[tuple[str, str], bytes], Collection[str]]:
+        """A package's entries for the binary at these sizes, and what a machine needs to run it."""
         program = self.program.specialize(sizes)
         binary, _ = self._binary(program, "the package")
-        return {("binary", self._portable_key(program)): binary, **self.target.shared_entries(binary, self.context)}
+        entries = {("binary", self._portable_key(program)): binary, **self.target.shared_entries(binary, self.context)}
+        return entries, self.target.needs(binary, self.context)
 
     def _loaded(self, program: Program, executable: Executable, flops: Flops) -> Loaded:
         binding = self.binding
@@ -249,7 +264,7 @@ class ProgramLoader:
     def _portable_key(self, program: Program) -> str:
         """What decides a binary, other than the toolchain, the machine and our release."""
         switches = sorted(set(self.compiler.options.disable) & set(self.target.switches))
-        return repr((self.target.name, self.context.device, switches, program.digest))
+        return repr((self.target.name, self.context.device, switches, self.context.precision, program.digest))
 
 
 class ForbiddenError(CompileError):
@@ -262,7 +277,8 @@ def _flops(program: Program, executable: Executable, on_torch: str) -> Flops:
     flops = collections.Counter({"ours": ours, "torch_faster": faster, on_torch: handed_over})
     for op in program.ops:
         if op.kind == "call":
-            flops["torch_lacking" if op.attrs["role"] == "fallback" else "torch_requested"] += arithmetic.of_op(op)
+            lacking = op.attrs["role"] == "fallback" or op.attrs["op"].startswith("accelshim.library_")
+            flops["torch_lacking" if lacking else "torch_requested"] += arithmetic.of_op(op)
     return dict(+flops)
 
 

@@ -1,4 +1,4 @@
-"""The ops that fusions leave in a graph, as `torch.ops.accelshim`.
+"""The ops that fusions and quantized layers leave in a graph, as `torch.ops.accelshim`.
 
 Each is functional and is defined by the plain ATen function here, which serves every device and fake tensors alike, so
 a fused graph can still be run. Half-precision operands are computed on in float32 and rounded once.
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from accelshim._torch_private import aten as private
+from accelshim.compiler.unpacking import unpacked
 
 _LIBRARY = torch.library.Library("accelshim", "FRAGMENT")
 
@@ -76,6 +77,12 @@ def chosen_sdpa(
     """SDPA on the kernel that the user chose with `sdpa_kernel`. No pass or target replaces it."""
     with choosing(backends):
         return F.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+
+
+@_op("Tensor data, Tensor? scales, str format, bool in_half, ScalarType dtype")
+def unpack(data: Tensor, scales: Tensor | None, format: str, in_half: bool, dtype: torch.dtype) -> Tensor:
+    """The values of a quantized weight. A target may read them where they are needed, with no dense copy."""
+    return unpacked(data, scales, format, in_half, dtype)
 
 
 @_op("Tensor x, Tensor? weight, float eps")

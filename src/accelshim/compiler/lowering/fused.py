@@ -64,6 +64,17 @@ def chosen_sdpa(b: Context, *args: Any) -> Any:
     return call(b, b.node.target, args, {}, "library", "it is the kernel that sdpa_kernel selects")
 
 
+@rule(fused_ops.unpack)
+def unpack(b: Context, data: Value, scales: Value | None, format: str, in_half: bool, dtype: torch.dtype) -> Value:
+    operands = (data,) if scales is None else (data, scales)
+    return b.emit("unpack", operands, dtype, b.shape, format=format, in_half=in_half)
+
+
+@rule("accelshim.library_linear.default", "accelshim.library_embedding.default")
+def library_layer(b: Context, *args: Any) -> Any:
+    return call(b, b.node.target, args, {}, "library", "only its own library can read its weight")
+
+
 @rule(fused_ops.rms_norm)
 def rms_norm(b: Context, x: Value, weight: Value | None, eps: float) -> Value:
     normed = b.emit("rms_norm", (x,), x.dtype, x.shape, eps=eps)

@@ -50,6 +50,8 @@ def _index_put(b: Context, x: Value, indices: Sequence[Value | None], values: Va
 
 @rule(aten.embedding.default)
 def _embedding(b: Context, table: Value, ids: Value, *options: Any) -> Value:
+    if (cast := b.producer(table, "cast")) and cast.operands[0].dtype.itemsize == 1:  # widen only the rows that are read
+        table = cast.operands[0]
     return b.index(table, [ids], 0, wrap=False)
 
 

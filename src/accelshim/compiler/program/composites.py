@@ -11,6 +11,7 @@ import torch
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.ir import Op, Output, Program, Value
 from accelshim.compiler.program.ops import COMPOSITES
+from accelshim.compiler.program.unpacking import unpack
 
 
 def expand(program: Program, kinds: Collection[str] | Callable[[Op], bool] = COMPOSITES) -> Program:
@@ -124,4 +125,5 @@ SPELLINGS: dict[str, Callable[..., Value]] = {
     "attention": _attention,
     "upsample_nearest": _upsample_nearest,
     "grouped_matmul": _grouped_matmul,
+    "unpack": unpack,
 }

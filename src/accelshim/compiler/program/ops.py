@@ -37,6 +37,7 @@ REDUCERS = frozenset({"sum", "prod", "max", "min", "argmax", "argmin"})
 # `composites.py` spells each of these in the other ops, for a target that has nothing better.
 COMPOSITES = frozenset(
     {"softmax", "layer_norm", "rms_norm", "group_norm", "rope", "attention", "upsample_nearest", "grouped_matmul"}
+    | {"unpack"}
 )
 
 SIGNATURES: dict[str, Signature] = {
@@ -93,6 +94,10 @@ SIGNATURES: dict[str, Signature] = {
     "rope": Signature("x cos sin", "interleaved"),
     # Repeats each element `factors[i]` times along the i-th of the last len(factors) dimensions.
     "upsample_nearest": Signature("x", "factors"),
+    # The values of a quantized weight. The last dimension of `data` is bytes that make whole blocks of `format`, a name
+    # in formats.py. `scales`, float32 and 1-d, multiply equal shares of all the values. With `in_half`, each product
+    # and sum is rounded to float16.
+    "unpack": Signature("data scales?", "format in_half"),
     # A torch operator such as "aten.median.dim", with any number of operands and results. `args` and `kwargs` (pairs)
     # hold ("%", i) where the i-th operand goes. `role` is "fallback", "library" or "boundary"; `reason` says why.
     # Three attributes list operands by number: those that must be passed `contiguous`; those that are pairs of reals

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from accelshim.base.errors import CompileError
+from accelshim.compiler.program.formats import FORMATS
 from accelshim.compiler.program.ir import Op, Program, Sym, Value
 from accelshim.compiler.program.ops import COMPARISONS, ELEMENTWISE, REDUCERS, SIGNATURES
 
 _FLOAT_ONLY = {"exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "silu", "div"}
-_FLOAT_ONLY |= {"gelu", "gelu_tanh", "softmax", "layer_norm", "rms_norm", "group_norm", "rope", "attention"}
-_MIXED = ELEMENTWISE | {"constant", "literal", "iota", "reduce", "argsort"}  # the dtype is not the first operand's
+_FLOAT_ONLY |= {"gelu", "gelu_tanh", "softmax", "layer_norm", "rms_norm", "group_norm", "rope", "attention", "unpack"}
+# The result's dtype is not the first operand's.
+_MIXED = ELEMENTWISE | {"constant", "literal", "iota", "reduce", "argsort", "unpack"}
 
 
 def verify(program: Program) -> None:
@@ -225,6 +227,18 @@ def _grouped_matmul(result: Value, a: Value, b: Value, ends: Value) -> Sequence[
     return (a.shape[0], b.shape[2])
 
 
+def _unpack(result: Value, data: Value, *scales: Value, format: str, in_half: bool) -> Sequence[Any]:
+    _need(format in FORMATS and data.dtype in (torch.uint8, torch.int8), "it takes bytes of a known format")
+    record, size = FORMATS[format], data.shape[-1]
+    _need(len(scales) == (record.scale is None), "it takes scales exactly if the format has none")
+    _need(not _known(size) or size % record.bytes == 0, "a row is not whole blocks")
+    for each in scales:
+        _need(each.dtype is torch.float32 and len(each.shape) == 1, "the scales must be a list of float32")
+        sizes = (*each.shape, *result.shape)
+        _need(not _known(*sizes) or math.prod(result.shape) % each.shape[0] == 0, "the scales do not fit")
+    return (*data.shape[:-1], size // record.bytes * record.values if _known(size) else size)
+
+
 def _conv(result: Value, x: Value, weight: Value, *bias: Value, **attrs: Any) -> Sequence[Any]:
     _alike(x, weight, *bias)
     _need(3 <= len(x.shape) == len(weight.shape) <= 5, "it takes one to three dimensions")
@@ -288,6 +302,7 @@ _SHAPES: dict[str, Callable[..., Sequence[Any]]] = {
     "index_put": _index_put,
     "matmul": _matmul,
     "grouped_matmul": _grouped_matmul,
+    "unpack": _unpack,
     "argsort": _argsort,
     "conv": _conv,
     "attention": _attention,

@@ -17,13 +17,17 @@ from accelshim.store.cache import Cache
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What a target is told. `cache` is for parts that programs share; `dump(name, text)` saves a debugging file."""
+    """What a target is told. `cache` is for parts that programs share; `dump(name, text)` saves a debugging file.
+
+    `precision` is the one in force: that of the options, if the target can do it.
+    """
 
     device: Device
     place: torch.device
     options: Options
     cache: Cache
     dump: Callable[[str, str], None] = lambda name, text: None
+    precision: str = "full"
 
 
 class Arithmetic(NamedTuple):
@@ -40,7 +44,7 @@ class Executable:
 
     `library_kernels` counts the torch kernels that the target chose to call. `fallbacks` lists the ops, other than
     `call`, that it could not build and runs on ATen. `fusions` counts, by name, the work that it folded into its
-    kernels. `arithmetic` may be left out by a target that builds every op itself.
+    kernels. `arithmetic` may be left out by a target that builds every op itself. `notes` go to the report.
     """
 
     run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
@@ -48,6 +52,7 @@ class Executable:
     fallbacks: Sequence[tuple[Origin, str]] = ()
     fusions: Mapping[str, int] = dataclasses.field(default_factory=dict)
     arithmetic: Arithmetic | None = None
+    notes: Sequence[tuple[Origin, str]] = ()
 
 
 class TargetBase(abc.ABC):
@@ -57,6 +62,10 @@ class TargetBase(abc.ABC):
     def unavailable(self, context: Context) -> str | None:
         """Why this target cannot be used, and what to install; None if it can."""
         return None
+
+    def lacks_int8(self) -> str | None:
+        """Why it cannot multiply in 8-bit integers here; None if it can."""
+        return f"the {self.name} target has no integer kernels; the native target, on a CPU, has"
 
     def takes_whole(self, op: str, args: Sequence[Any]) -> bool:
         """Whether this call of a higher-order operator, on fake tensors, stays one node. Only a delegate can say so."""
@@ -86,6 +95,10 @@ class Target(TargetBase):
     def machine(self, context: Context) -> Collection[str]:
         """What binaries built here may rely on. An exported one runs where all of that is found. Needs no compiler."""
         return [self.fingerprint(context)]
+
+    def needs(self, binary: bytes, context: Context) -> Collection[str]:
+        """The part of `machine` that this binary does rely on."""
+        return self.machine(context)
 
     def shared_entries(self, binary: bytes, context: Context) -> Mapping[tuple[str, str], bytes]:
         """What `load` takes from the cache for this binary, by kind and key. It is exported with the binary."""

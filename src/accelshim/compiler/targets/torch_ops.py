@@ -15,6 +15,7 @@ from accelshim.base.errors import CompileError
 from accelshim.compiler.aten.operators import COLLECTIVES, lookup
 from accelshim.compiler.program import Op
 from accelshim.compiler.program.ops import BINARY, COMPARISONS, UNARY
+from accelshim.compiler.unpacking import unpacked
 from accelshim.devices import get_device
 
 Kernel = Callable[..., Any]
@@ -124,6 +125,10 @@ def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return result
 
 
+def _unpack(op: Op, dtype: torch.dtype, shape: Any, format: str, in_half: bool) -> Kernel:
+    return lambda data, scales=None: unpacked(data, scales, format, in_half, dtype)
+
+
 def _conv(op: Op, dtype: torch.dtype, shape: Any, **attrs: Any) -> Kernel:
     return lambda x, weight, bias=None: torch.convolution(x, weight, bias, **attrs)
 
@@ -227,6 +232,7 @@ _BUILT: dict[str, Callable[..., Kernel]] = {
     "index_put": _index_put,
     "argsort": _argsort,
     "grouped_matmul": lambda op, dtype, shape: _grouped_matmul,
+    "unpack": _unpack,
     "conv": _conv,
     "attention": _attention,
     "rope": _rope,

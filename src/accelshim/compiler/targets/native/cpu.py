@@ -27,6 +27,21 @@ def extensions() -> tuple[str, ...]:
     return tuple(name for known_as, name in level.items() if present.get(known_as))
 
 
+@functools.cache
+def integer_dot() -> str | None:
+    """The instruction that int8 matmuls use, as csrc/int8/dot.h names it. None where they would not beat floats."""
+    present = torch.cpu.get_capabilities()
+    if "avx512f" in extensions():
+        return "avx512vnni" if present.get("avx512_vnni") else "avx2"
+    if "avx2" in extensions():
+        return "avxvnni" if present.get("avx_vnni") else "avx2"
+    return "dotprod" if present.get("dot") else None
+
+
+def has_matrix_units() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "sme")))
+
+
 def computes_in(dtype: torch.dtype) -> bool:
     """Whether the CPU has arithmetic in this type. Where it has not, torch's kernels are many times slower."""
     return dtype not in _ARITHMETIC_IN or any(map(torch.cpu.get_capabilities().get, _ARITHMETIC_IN[dtype]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Collection, Mapping
 
 from accelshim.base.errors import UnavailableError
@@ -16,6 +17,7 @@ from accelshim.compiler.targets.native.ir import codegen
 from accelshim.compiler.targets.native.ir.steps import Plan
 from accelshim.compiler.targets.native.planning.autotune import Tuner
 from accelshim.compiler.targets.native.planning.planner import make_plan
+from accelshim.compiler.targets.native.planning.precision import Precision
 from accelshim.compiler.targets.native.running import runtime
 
 
@@ -41,6 +43,9 @@ class NativeTarget(Target):
             return str(error)
         return None
 
+    def lacks_int8(self) -> str | None:
+        return None if cpu.integer_dot() else "this CPU has neither AVX2 nor Arm's dot product"
+
     def prepare(self, context: Context) -> None:
         with contextlib.suppress(UnavailableError):
             libraries.start_kernels(context.cache)
@@ -49,20 +54,26 @@ class NativeTarget(Target):
         return libraries.kernels_key(find_toolchain(context.cache))
 
     def build(self, program: Program, context: Context) -> bytes:
-        plan = make_plan(program, context.options.disable, self._choices(program, context))
+        plan = make_plan(program, context.options.disable, self._choices(program, context), context.precision)
         context.dump("plan.txt", str(plan))
-        context.dump("loops.c", codegen.translation_unit(loop_functions(plan)))
+        context.dump("loops.c", codegen.files(loop_functions(plan))["loops.c"])
         return self._encode(plan, context).to_bytes()
 
     def load(self, binary: bytes, program: Program, context: Context) -> Executable:
         decoded = Binary.from_bytes(binary)
-        return runtime.load(decoded, program, libraries.open_kernels(context.cache, decoded.header["kernels"]))
+        executable = runtime.load(decoded, program, libraries.open_kernels(context.cache, decoded.header["kernels"]))
+        if context.precision == "full":
+            return executable
+        return dataclasses.replace(executable, notes=Precision(program, context.precision).kept)
 
     def measure(self, program: Program, context: Context) -> None:
         self._choices(program, context)
 
     def machine(self, context: Context) -> Collection[str]:
-        return cpu.requirements()
+        return {*cpu.requirements(), *filter(None, [cpu.integer_dot()])}
+
+    def needs(self, binary: bytes, context: Context) -> Collection[str]:
+        return [*cpu.requirements(), *Binary.from_bytes(binary).header["instructions"]]
 
     def shared_entries(self, binary: bytes, context: Context) -> Mapping[tuple[str, str], bytes]:
         key = Binary.from_bytes(binary).header["kernels"]
@@ -72,10 +83,10 @@ class NativeTarget(Target):
         return encode(plan, self.fingerprint(context), libraries.fetch_loops(context.cache, loop_functions(plan)))
 
     def _choices(self, program: Program, context: Context) -> dict[int, int]:
-        def prepare(trial: Program, choices: Mapping[int, int]) -> Executable:
-            return runtime.load(self._encode(make_plan(trial, (), choices), context), trial, kernels)
+        def prepare(trial: Program, choices: Mapping[int, int], precision: str) -> Executable:
+            return runtime.load(self._encode(make_plan(trial, (), choices, precision), context), trial, kernels)
 
         if "native_autotune" in context.options.disable:
             return {}
         kernels = libraries.open_kernels(context.cache, key := self.fingerprint(context))
-        return Tuner(context.cache, key, kernels, prepare).choices(program)
+        return Tuner(context.cache, key, kernels, prepare).choices(program, context.precision)

@@ -51,10 +51,10 @@ class Binary:
         return cls(json.loads(parts[0]), parts[1:])
 
 
-def loop_functions(plan: Plan) -> dict[str, str]:
-    """The source of each generated function that the plan calls, by name."""
-    bodies = (step.args.fields.get("body") for step in plan.steps if isinstance(step, NativeStep))
-    return {loop_name(body.source): body.source for body in dict.fromkeys(bodies) if isinstance(body, Body)}
+def loop_functions(plan: Plan) -> dict[str, Body]:
+    """Each generated function that the plan calls, by name."""
+    words = (word for step in plan.steps if isinstance(step, NativeStep) for word in step.args.words)
+    return {loop_name(body.source): body for body in dict.fromkeys(word for word in words if type(word) is Body)}
 
 
 def encode(plan: Plan, kernels: str, loops: Mapping[str, bytes]) -> Binary:
@@ -91,7 +91,7 @@ def encode(plan: Plan, kernels: str, loops: Mapping[str, bytes]) -> Binary:
     binary.header.update(kernels=kernels, slots=slots, stages=entries, literals=binary.add(bytes(literals)))
     binary.header.update(loops={name: numbers[library] for name, library in loops.items()})
     fusions = (name for step in plan.steps if isinstance(step, NativeStep) for name in step.fusions)
-    binary.header.update(fusions=collections.Counter(fusions))
+    binary.header.update(fusions=collections.Counter(fusions), instructions=sorted(plan.instructions))
     return binary
 
 

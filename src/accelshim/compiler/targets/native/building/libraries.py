@@ -15,6 +15,7 @@ from accelshim.base.errors import CompileError
 from accelshim.compiler.targets.native.building.toolchain import Toolchain, find_toolchain
 from accelshim.compiler.targets.native.declarations import SOURCES, static_checks
 from accelshim.compiler.targets.native.ir import codegen
+from accelshim.compiler.targets.native.ir.steps import Body
 from accelshim.store.cache import Cache
 
 KERNELS = "kernels"  # the kind of their entry in the cache
@@ -74,13 +75,13 @@ def loop_name(source: str) -> str:
     return f"loop_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
 
 
-def fetch_loops(cache: Cache, functions: Mapping[str, str]) -> dict[str, bytes]:
+def fetch_loops(cache: Cache, functions: Mapping[str, Body]) -> dict[str, bytes]:
     """For each function, by name, a library that holds it. Those that are new are built in one run of the compiler."""
     toolchain = find_toolchain(cache)
     keys = {name: f"{kernels_key(toolchain)} {name}" for name in functions}
     found = {name: _built.get(key) or cache.get("loop", key) for name, key in keys.items()}
     if missing := {name: functions[name] for name, library in found.items() if library is None}:
-        built = toolchain.build({"loops.c": codegen.translation_unit(missing)})
+        built = toolchain.build(codegen.files(missing))
         for name in missing:
             found[name] = _built[keys[name]] = built
             cache.put("loop", keys[name], built)

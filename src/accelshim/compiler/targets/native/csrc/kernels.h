@@ -44,18 +44,48 @@ typedef struct {
     as_epilogue_op ops[AS_MAX_EPILOGUE_OPS];
 } as_epilogue;
 
-/* b is [k, n], read in place: b_k_stride is 1 for a Linear's weight. With b_group_stride not 0, each group of a's rows
-   has a b of its own. */
+/* Functions that are compiled for one format when a plan needs them. packed/packed.h says what they do. */
+struct as_packed_rows;
+struct as_few_rows;
+typedef void as_unpacker(const struct as_packed_rows *from, void *to, int64_t row_step, int64_t dtype);
+typedef void as_packed_dot(const struct as_packed_rows *b, const struct as_few_rows *a, float *sums, int64_t row_step);
+
+/* How to read a weight whose dtype is AS_PACKED. Its values are numbered through all its blocks. Strides count them,
+   and `first` is the number of the one at index 0. A format that keeps its scales apart has one for each `span` values.
+   `dot` may be null, and serves up to `dot_rows` rows. */
+typedef struct {
+    as_unpacker *unpack;
+    as_packed_dot *dot;
+    const float *scales;
+    int64_t dot_rows, span, first, block_values, block_bytes;
+} as_packing;
+
+/* b is [k, n], read in place: b_k_stride is 1 for a Linear's weight, and must be for a packed one. With b_group_stride
+   not 0, each group of a's rows has a b of its own. */
 typedef struct {
     const void *b;
     int64_t n, b_dtype, b_k_stride, b_n_stride, b_group_stride;
+    as_packing packing;
     as_epilogue epilogue;
 } as_product;
 
+/* The inner loops of a matmul in 8-bit integers, compiled when a plan needs them. int8/int8.h says what they do. */
+struct as_quantizing;
+struct as_integer_factors;
+typedef void as_quantizer(const struct as_quantizing *job);
+typedef void as_integer_multiplier(float *sums, int64_t row_step, int add, const struct as_integer_factors *factors);
+typedef struct {
+    as_quantizer *quantize;
+    as_integer_multiplier *multiply;
+    int64_t lane_values;
+} as_integer_loops;
+
 /* `count` products of one [m, k] matrix. No output overlaps a, and no product reads another's. With a and b both in
-   bfloat16, a CPU's paired instruction may be used, which takes subnormal numbers for 0. */
+   bfloat16, a CPU's paired instruction may be used, which takes subnormal numbers for 0. With `integers`, it
+   multiplies in those; then k is not 0, and there is one b for all rows. */
 typedef struct {
     int64_t m, k, variant;
+    as_integer_loops integers;
     as_matrix a;
     int64_t count;
     as_product products[AS_MAX_PRODUCTS];
@@ -99,18 +129,28 @@ typedef struct {
 /* A 2-d convolution with one group. x is [batch, channels, height, width] and the weight [filters, channels, kernel_h,
    kernel_w], both with any strides. Before padding, x goes through x * scale + shift (unless scale is null), SiLU (if
    `silu`) and nearest upsampling by `upsample`. Padding below and to the right is whatever out_h and out_w imply.
-   The epilogue's rows are output pixels, a group to an image, and its columns are filters. */
+   The epilogue's rows are output pixels, a group to an image, and its columns are filters. A packed weight has a byte
+   for each value, and is dense in torch's order or channels last. */
 typedef struct {
     int64_t batch, channels, height, width, filters, kernel_h, kernel_w, out_h, out_w;
     int64_t stride_h, stride_w, pad_top, pad_left, dilation_h, dilation_w, variant;
     const float *scale, *shift;
     int64_t silu, upsample;
     as_tensor4 x, weight;
+    as_packing packing;
     as_epilogue epilogue;
 } as_conv_args;
 
+/* Writes the first `count` values of a packed weight to `out`. */
+typedef struct {
+    int64_t count;
+    const void *data;
+    as_packing packing;
+    float *out;
+} as_unpack_args;
+
 /* Variant 0 lets the kernel choose by shape. as_*_variants gives how many others, from 1, suit these arguments. */
-as_step as_matmul, as_grouped_matmul, as_attention, as_group_stats, as_conv;
+as_step as_matmul, as_grouped_matmul, as_attention, as_group_stats, as_conv, as_unpack;
 as_workspace_bytes as_matmul_workspace, as_grouped_matmul_workspace, as_attention_workspace;
 as_workspace_bytes as_group_stats_workspace, as_conv_workspace;
 int64_t as_matmul_variants(const void *args), as_conv_variants(const void *args);

@@ -1,6 +1,6 @@
-/* The formats in which the kernels read weights. Activations are read through the same table.
+/* The floating-point types in which the kernels read weights and activations. Quantized weights are in packed/.
 
-   To add a format, add a row and its two functions. The dtype codes, the dispatch below and the planner (through
+   To add a type, add a row and its two functions. The dtype codes, the dispatch below and the planner (through
    declarations.py) all follow the table. */
 #pragma once
 
@@ -23,10 +23,12 @@ AS_INLINE as_vec as_read_float16(const void *p, int64_t i) { return as_widen_f16
 
 /* Only loops and masks use the types after the formats. A counter has no memory: an element's value is its address. */
 #define AS_CODE(code, ...) code,
-enum as_dtype { AS_WEIGHT_FORMATS(AS_CODE, ) AS_BOOL, AS_F64, AS_I64, AS_I32, AS_I16, AS_I8, AS_U8, AS_COUNTER };
+enum as_dtype {
+    AS_WEIGHT_FORMATS(AS_CODE, ) AS_BOOL, AS_F64, AS_I64, AS_I32, AS_I16, AS_I8, AS_U8, AS_COUNTER, AS_PACKED
+};
 
 /* Matmul and convolution refuse any other weight before a plan starts, so the dispatch need not test its last case. */
-AS_INLINE int as_is_weight_format(int64_t dtype) { return dtype >= 0 && dtype < AS_BOOL; }
+AS_INLINE int as_is_weight_format(int64_t dtype) { return (dtype >= 0 && dtype < AS_BOOL) || dtype == AS_PACKED; }
 #define AS_IS(dtype, code) (code == AS_BOOL - 1 || dtype == code)
 
 #define AS_IF_BYTES(code, name, block, bytes, dtype) AS_IS(dtype, code) ? bytes :

@@ -8,6 +8,7 @@ import torch
 
 from accelshim.compiler.program.ops import COMPARISONS
 from accelshim.compiler.targets.native.ir.expressions import ROW_OPS, Expression, Kind, Term, dtype_of, kind_of, nodes
+from accelshim.compiler.targets.native.ir.steps import Body
 from accelshim.compiler.targets.native.ir.views import View
 
 _VECTORS = {Kind.FLOAT: "as_floats", Kind.DOUBLE: "as_doubles", Kind.INTEGER: "as_integers"}
@@ -90,10 +91,11 @@ _ON_INTEGERS = {
 }
 
 
-def translation_unit(functions: Mapping[str, str]) -> str:
-    """A C file of these functions, by name."""
-    parts = (f"void {name}(const as_tile *tile) {source}" for name, source in functions.items())
-    return "\n".join(['#include "loops/body.h"\n', *parts])
+def files(functions: Mapping[str, Body]) -> dict[str, str]:
+    """The C files of these functions, by name. All the loops are in loops.c."""
+    found = {f"{name}.c": f"#define AS_NAME {name}\n{body.source}" for name, body in functions.items() if body.is_file}
+    loops = [f"void {name}(const as_tile *tile) {body.source}" for name, body in functions.items() if not body.is_file]
+    return {"loops.c": "\n".join(['#include "loops/body.h"\n', *loops]), **found}
 
 
 def function(expression: Expression, operands: Sequence[View], uniform: Sequence[bool]) -> tuple[str, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -25,9 +25,19 @@ class Address(NamedTuple):
 
 
 class Body(NamedTuple):
-    """The address of a generated C function, which is known by its source."""
+    """The address of a generated C function, which is known by its source.
+
+    That is the body of a loop; or with `is_file`, a whole file, which defines the function as AS_NAME.
+    """
 
     source: str
+    is_file: bool = False
+
+    @classmethod
+    def of_template(cls, header: str, **parameters: object) -> Body:
+        """The function of a template in csrc/. A parameter `rows` becomes the macro AS_ROWS."""
+        lines = (f"#define AS_{name.upper()} {value}\n" for name, value in parameters.items())
+        return cls(f'{"".join(lines)}#include "{header}"\n', is_file=True)
 
 
 def address(view: View) -> int | Address:
@@ -104,6 +114,7 @@ class Plan:
     inputs: list[Buffer]
     outputs: list[Buffer]
     steps: list[Step]
+    instructions: Collection[str] = ()  # those that it needs beyond `cpu.requirements`
 
     def __str__(self) -> str:
         return "".join(f"{step.label}\n" for step in self.steps)

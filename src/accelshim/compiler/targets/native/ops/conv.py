@@ -10,7 +10,7 @@ import torch
 
 from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op
-from accelshim.compiler.targets.native.declarations import Struct, pack
+from accelshim.compiler.targets.native.declarations import CONSTANTS, Struct, pack
 from accelshim.compiler.targets.native.ir.expressions import Expression
 from accelshim.compiler.targets.native.ir.schedule import (
     Deferred,
@@ -24,6 +24,7 @@ from accelshim.compiler.targets.native.ir.views import CHANNELS_LAST, View
 from accelshim.compiler.targets.native.ops.assembly import Pad
 from accelshim.compiler.targets.native.ops.epilogue import WithEpilogue
 from accelshim.compiler.targets.native.ops.matmul import as_pairs, grouped_matrix, is_paired, prefers_pairs
+from accelshim.compiler.targets.native.ops.packed import Unpack
 
 _MANY_CHANNELS = 16
 
@@ -46,27 +47,39 @@ def conv(schedule: Schedule, operands: list[Item], op: Op, variant: int) -> Item
     if len(shape) == 3:
         x, weight = (schedule.reshape(item, (*item.shape[:2], 1, item.shape[2])) for item in (x, weight))
         stride, padding, dilation, shape = (1, *stride), (0, *padding), (1, *dilation), (*shape[:2], 1, shape[2])
-    kernel = schedule.plain(weight)
+    kernel, packed = _weight(schedule, weight)
     filters, channels, *window = kernel.shape
     pointwise = window == [1, 1] and tuple(stride) == (1, 1) and not any(padding)
-    if pointwise and prefers_pairs(dtype, math.prod(shape) // filters) and is_paired(kernel, 1):
+    if pointwise and prefers_pairs(dtype, math.prod(shape) // filters) and (packed or is_paired(kernel, 1)):
         x = as_pairs(schedule, x, 1, CHANNELS_LAST)
     image, low, args, notes = _input_stage(schedule, x)
     if 1 < stride[1] < window[1] and channels >= _MANY_CHANNELS and image.strides[1] != 1:
         image = schedule.dense(image, CHANNELS_LAST)  # the kernel would gather each pixel's channels several times
     args.update(x=tensor4(image), weight=tensor4(kernel, weight_format), variant=variant)
+    if packed:
+        stored = {"data": address(packed.data), "dtype": CONSTANTS["AS_PACKED"]}
+        args.update(weight=pack("as_tensor4", **args["weight"].fields | stored), packing=packed.packing())
     args.update(batch=shape[0], channels=channels, height=image.shape[2], width=image.shape[3], filters=filters)
     args.update(kernel_h=window[0], kernel_w=window[1], out_h=shape[2], out_w=shape[3])
     args.update(stride_h=stride[0], stride_w=stride[1], dilation_h=dilation[0], dilation_w=dilation[1])
     args.update(pad_top=padding[0] + low[0], pad_left=padding[1] + low[1])
     label = " ".join([f"conv {list(image.shape)} x {list(kernel.shape)}", *notes])
-    fusions = tuple(f"conv_input_{note}" for note in notes)
+    fusions = tuple(f"conv_input_{note}" for note in notes) + ("packed_weight",) * bool(packed)
     producer: WithEpilogue | None = _Conv(args, label=label, flops=arithmetic.of_op(op), fusions=fusions)
     if bias and producer:
         offsets = schedule.plain(schedule.reshape(bias[0], (1, filters, 1, 1)))
         producer = producer.then("add", operand=offsets.broadcast(shape))
     assert producer is not None
     return schedule.reshape(defer(producer, torch.float32, shape, CHANNELS_LAST), op.results[0].shape)
+
+
+def _weight(schedule: Schedule, weight: Item) -> tuple[View, Unpack | None]:
+    """Where its values lie; and if they are quantized, and the kernel can read them so, what they lie in."""
+    if isinstance(weight, Deferred) and isinstance(packed := weight.producer, Unpack) and packed.unpacking.has_bytes:
+        layouts = (allocate(torch.float32, weight.shape, order).dims for order in (None, CHANNELS_LAST))
+        if weight.view.dims in layouts:
+            return weight.view, packed
+    return schedule.plain(weight), None
 
 
 def _input_stage(schedule: Schedule, x: Item) -> tuple[View, tuple[int, ...], dict[str, Any], list[str]]:

@@ -3,26 +3,45 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 
 import torch
 
 from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op
-from accelshim.compiler.targets.native.cpu import extensions
-from accelshim.compiler.targets.native.declarations import Struct, pack
+from accelshim.compiler.targets.native.cpu import extensions, integer_dot
+from accelshim.compiler.targets.native.declarations import CONSTANTS, Struct, pack
 from accelshim.compiler.targets.native.ir.expressions import FLOATS, Expression, filled
 from accelshim.compiler.targets.native.ir.schedule import (
+    Deferred,
     Item,
     Schedule,
     defer,
     memory_order,
 )
-from accelshim.compiler.targets.native.ir.steps import address, dtype_code, weight_format
+from accelshim.compiler.targets.native.ir.steps import Body, address, dtype_code, weight_format
 from accelshim.compiler.targets.native.ir.views import View
 from accelshim.compiler.targets.native.ops.epilogue import WithEpilogue
+from accelshim.compiler.targets.native.ops.packed import FLOAT_DOT_ROWS, INT8_DOT_ROWS, RUN, Unpack
 
 _GEMV_ROWS = 12  # up to here a matmul is bound by reading its weight, whatever the arithmetic
+
+
+class Integers(enum.Enum):
+    """The ways to multiply in 8-bit integers, each with its name among the report's fusions."""
+
+    ROTATED = "int8_matmul"  # both operands are rotated and rounded, as csrc/int8/int8.h describes
+    BLOCKS = "int8_blocks"  # a few rows are rounded, and meet a quantized weight's own codes
+    EXACT = "int8_operands"  # both operands are int8 already
+
+
+def integer_loops(dot: str, exact: bool) -> Struct:
+    """`dot` is as `cpu.integer_dot` gives it."""
+    instruction = f"AS_DOT_{dot.upper()}"
+    quantize = Body.of_template("int8/quantize.h", dot=instruction, exact=int(exact))
+    multiply = Body.of_template("int8/multiply.h", dot=instruction)
+    return pack("as_integer_loops", quantize=quantize, multiply=multiply, lane_values=2 if dot == "avx2" else 4)
 
 
 def _as_matrix(view: View, rows: int, group_stride: int, row_stride: int, col_stride: int) -> Struct:
@@ -57,40 +76,76 @@ def grouped_matrix(view: View, groups: int) -> Struct | None:
     return _as_matrix(view, rows, group_stride, row_stride, column_stride)
 
 
-def _product(b: View, epilogue: Struct) -> Struct:
-    (_, k, n), (group_stride, k_stride, n_stride) = b.shape, b.strides
-    k_stride, n_stride = k_stride if k > 1 else 1, n_stride if n > 1 else k * k_stride
-    strides = {"b_k_stride": k_stride, "b_n_stride": n_stride, "b_group_stride": group_stride}
-    return pack("as_product", b=address(b), n=n, b_dtype=weight_format(b), **strides, epilogue=epilogue)
+@dataclasses.dataclass(frozen=True)
+class _Weight:
+    """The right operand, [groups, k, n]. If it is `packed`, the view only says where in that each value lies."""
+
+    view: View
+    packed: Unpack | None = None
+    packing: Struct | None = None
+    fusions: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, schedule: Schedule, b: Item, rows: int, in_integers: bool) -> _Weight:
+        """`rows` is how many it is likely to be multiplied by."""
+        if not isinstance(b, Deferred) or not isinstance(packed := b.producer, Unpack):
+            return cls(schedule.plain(b))
+        unpacking, (_, k, _), (group_stride, k_stride, n_stride) = packed.unpacking, b.shape, b.view.strides
+        common = math.gcd(k, group_stride, n_stride)
+        if not b.view.plain or k_stride != 1 or (common % RUN and not unpacking.has_bytes):
+            return cls(schedule.plain(b))
+        most = INT8_DOT_ROWS if in_integers else FLOAT_DOT_ROWS
+        if rows > most or common % unpacking.block[0]:
+            return cls(b.view, packed, packed.packing(), ("packed_weight",))
+        fusions = ("packed_weight", Integers.BLOCKS.value) if in_integers else ("packed_weight",)
+        return cls(b.view, packed, packed.packing(unpacking.dot(rows, in_integers), most), fusions)
+
+    @property
+    def takes_pairs(self) -> bool:
+        return self.packed is not None or is_paired(self.view, 1)
+
+    @property
+    def label(self) -> str:
+        return f"{self.view.shape[2]}{f' {self.packed.unpacking.name}' if self.packed else ''}"
+
+    def product(self, epilogue: Struct) -> Struct:
+        (_, k, n), (group_stride, k_stride, n_stride) = self.view.shape, self.view.strides
+        k_stride, n_stride = k_stride if k > 1 else 1, n_stride if n > 1 else k * k_stride
+        fields = {"n": n, "b_k_stride": k_stride, "b_n_stride": n_stride, "b_group_stride": group_stride}
+        if self.packed is None:
+            return pack("as_product", b=address(self.view), b_dtype=weight_format(self.view), **fields, epilogue=epilogue)
+        data, dtype = address(self.packed.data), CONSTANTS["AS_PACKED"]
+        return pack("as_product", b=data, b_dtype=dtype, packing=self.packing, **fields, epilogue=epilogue)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Matmul(WithEpilogue):
     a: Struct
-    b: View  # [groups, k, n]
+    b: _Weight
     m: int
     variant: int
+    integers: Struct
 
     def matrix(self, view: View) -> Struct | None:
         return _matrix(view)
 
     def call(self, epilogue: Struct) -> tuple[str, Struct]:
-        k, b = self.b.shape[1], _product(self.b, epilogue)
-        return "matmul", pack("as_matmul_args", m=self.m, k=k, variant=self.variant, a=self.a, count=1, products=[b])
+        fields = {"m": self.m, "k": self.b.view.shape[1], "variant": self.variant, "integers": self.integers}
+        return "matmul", pack("as_matmul_args", **fields, a=self.a, count=1, products=[self.b.product(epilogue)])
 
 
 @dataclasses.dataclass(frozen=True)
 class _GroupedMatmul(WithEpilogue):
     a: View
-    b: View
+    b: _Weight
     ends: View
 
     def matrix(self, view: View) -> Struct | None:
         return grouped_matrix(view, 1)
 
     def call(self, epilogue: Struct) -> tuple[str, Struct]:
-        sizes = {"m": self.a.shape[0], "k": self.a.shape[1], "groups": self.b.shape[0]}
-        operands = {"ends": address(self.ends), "a": self.matrix(self.a), "product": _product(self.b, epilogue)}
+        sizes = {"m": self.a.shape[0], "k": self.a.shape[1], "groups": self.b.view.shape[0]}
+        operands = {"ends": address(self.ends), "a": self.matrix(self.a), "product": self.b.product(epilogue)}
         return "grouped_matmul", pack("as_grouped_matmul_args", **sizes, **operands)
 
 
@@ -108,7 +163,7 @@ def as_pairs(schedule: Schedule, x: Item, depth: int, order: tuple[int, ...] | N
     return x if isinstance(x, View) and is_paired(x, depth) else schedule.dense(x, order, torch.bfloat16)
 
 
-def matmul(schedule: Schedule, a: Item, b: Item, op: Op, variant: int) -> Item:
+def matmul(schedule: Schedule, a: Item, b: Item, op: Op, variant: int, integers: Integers | None) -> Item:
     (k, n), (_, dtype, shape) = b.shape[-2:], op.results[0]
     if k == 0:
         return filled(0, torch.float32, shape)
@@ -116,21 +171,26 @@ def matmul(schedule: Schedule, a: Item, b: Item, op: Op, variant: int) -> Item:
     pairs = prefers_pairs(dtype, m)
     if pairs and isinstance(b, Expression):  # such as a weight under autocast
         b = schedule.dense(b, memory_order(b), torch.bfloat16)
-    right = schedule.plain(schedule.reshape(b, (groups, k, n)))
-    if pairs and is_paired(right, 1):
+    right = _Weight.of(schedule, schedule.reshape(b, (groups, k, n)), m, integers is Integers.BLOCKS)
+    loops, label, fusions = pack("as_integer_loops"), f"matmul [{m}, {k}] x {right.label}", right.fusions
+    if integers in (Integers.ROTATED, Integers.EXACT) and (dot := integer_dot()):
+        loops, fusions = integer_loops(dot, integers is Integers.EXACT), (*fusions, integers.value)
+        label += " in int8"
+    elif pairs and right.takes_pairs and integers is None:
         a = as_pairs(schedule, a, -1)
     describe = (lambda view: grouped_matrix(view, groups)) if groups > 1 else _matrix
     left = describe(schedule.suited(a, describe))
     assert left is not None
-    producer = _Matmul(left, right, m, variant, label=f"matmul [{m}, {k}] x {n}", flops=arithmetic.of_op(op))
+    producer = _Matmul(left, right, m, variant, loops, label=label, flops=arithmetic.of_op(op), fusions=fusions)
     return defer(producer, torch.float32, shape)
 
 
-def grouped_matmul(schedule: Schedule, operands: list[Item], op: Op) -> Item:
+def grouped_matmul(schedule: Schedule, operands: list[Item], op: Op, integers: Integers | None) -> Item:
     (a, b, ends), (_, dtype, shape) = operands, op.results[0]
-    weights = schedule.plain(b)
-    if prefers_pairs(dtype, shape[0] // max(b.shape[0], 1)) and is_paired(weights, 1):
+    weights = _Weight.of(schedule, b, 1, integers is Integers.BLOCKS)  # when decoding, most experts get one row or none
+    if prefers_pairs(dtype, shape[0] // max(b.shape[0], 1)) and weights.takes_pairs:
         a = as_pairs(schedule, a, -1)
     rows, ends = schedule.suited(a, lambda view: grouped_matrix(view, 1)), schedule.dense(ends, dtype=torch.int64)
-    label = f"matmul {list(a.shape)} x {shape[1]} in {b.shape[0]} groups"
-    return defer(_GroupedMatmul(rows, weights, ends, label=label, flops=arithmetic.of_op(op)), torch.float32, shape)
+    label = f"matmul {list(a.shape)} x {weights.label} in {b.shape[0]} groups"
+    producer = _GroupedMatmul(rows, weights, ends, label=label, flops=arithmetic.of_op(op), fusions=weights.fusions)
+    return defer(producer, torch.float32, shape)

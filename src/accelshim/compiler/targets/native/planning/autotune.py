@@ -16,10 +16,11 @@ import torch
 
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Executable
-from accelshim.compiler.targets.native.cpu import computes_in
+from accelshim.compiler.targets.native.cpu import computes_in, has_matrix_units
 from accelshim.compiler.targets.native.declarations import SIZES
 from accelshim.compiler.targets.native.ir.steps import NativeStep
 from accelshim.compiler.targets.native.planning.planner import LIBRARY, make_plan
+from accelshim.compiler.targets.native.planning.precision import Precision
 from accelshim.compiler.targets.native.planning.trials import trials
 from accelshim.compiler.targets.native.running.process import return_free_memory
 from accelshim.store.cache import Cache
@@ -36,34 +37,38 @@ _known: dict[str, bytes] = {}  # keeps this process's choices stable even if the
 
 @dataclasses.dataclass(frozen=True)
 class Tuner:
-    """`prepare` builds and loads a program under given choices. `machine` names the kernels and the CPU."""
+    """`prepare` builds and loads a program under given choices and precision. `machine` names the kernels and the CPU."""
 
     cache: Cache
     machine: str
     kernels: ctypes.CDLL
-    prepare: Callable[[Program, Mapping[int, int]], Executable]
+    prepare: Callable[[Program, Mapping[int, int], str], Executable]
 
-    def choices(self, program: Program) -> dict[int, int]:
-        """For `make_plan`: by op number, a variant or LIBRARY."""
-        found = dict(trials(program))
-        best = {text: self._choice(trial) for text, trial in {t.text: t for t in found.values()}.items()}
-        return {index: best[trial.text] for index, trial in found.items()}
+    def choices(self, program: Program, precision: str) -> dict[int, int]:
+        """For `make_plan`: by op number, a variant or LIBRARY. Only matrix units can beat our integers."""
+        integers, found = Precision(program, precision).integers, {}
+        best: dict[tuple[str, str], int] = {}
+        for index, trial in trials(program):
+            if index not in integers or has_matrix_units():
+                key = trial.text, "int8" if index in integers else "full"
+                found[index] = best[key] = best[key] if key in best else self._choice(trial, key[1])
+        return found
 
-    def _choice(self, trial: Program) -> int:
+    def _choice(self, trial: Program, precision: str) -> int:
         def decide() -> bytes:
             with self.cache.lock("timing", self.machine):  # one race at a time, of all who share the cache
-                return _known.get(key) or str(self._race(trial)).encode()
+                return _known.get(key) or str(self._race(trial, precision)).encode()
 
-        key = f"{self.machine} {trial.text}"
+        key = f"{self.machine} {precision} {trial.text}"
         _known[key] = choice = self.cache.fetch("choice", key, decide)
         return int(choice)
 
-    def _race(self, trial: Program) -> int:
+    def _race(self, trial: Program, precision: str) -> int:
         library = [LIBRARY] if computes_in(trial.inputs[0].value.dtype) else []
-        choices = [*range(1 + self._variants(trial)), *library]
+        choices = [*range(1 + self._variants(trial, precision)), *library]
         if len(choices) == 1:
             return 0
-        entrants = {choice: self.prepare(trial, {len(trial.ops) - 1: choice}) for choice in choices}
+        entrants = {choice: self.prepare(trial, {len(trial.ops) - 1: choice}, precision) for choice in choices}
         return_free_memory()  # for a small model, the trial's buffers set the peak memory
         arguments = [_filled(item.value.dtype, *item.value.shape) for item in trial.inputs]
         for choice in (0, *library):  # the first calls set up scratch memory and the library's kernel
@@ -77,8 +82,8 @@ class Tuner:
         executable.run(arguments)
         return time.perf_counter() - start
 
-    def _variants(self, trial: Program) -> int:
-        for step in make_plan(trial).steps:
+    def _variants(self, trial: Program, precision: str) -> int:
+        for step in make_plan(trial, precision=precision).steps:
             if isinstance(step, NativeStep) and hasattr(self.kernels, name := f"as_{step.kernel}_variants"):
                 words = [word if isinstance(word, int) else 0 for word in step.args.words]
                 return int(self.kernels[name]((ctypes.c_int64 * SIZES[step.args.name])(*words)))

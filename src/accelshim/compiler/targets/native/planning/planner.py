@@ -10,27 +10,35 @@ import torch
 
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.ops import ELEMENTWISE, VIEWS
+from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.ir.expressions import filled, leaves, literal
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
 from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, Plan, TorchStep
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
-from accelshim.compiler.targets.native.ops import conv, elementwise, layers, matmul
+from accelshim.compiler.targets.native.ops import conv, elementwise, layers, matmul, packed
 from accelshim.compiler.targets.native.ops.assembly import Cat, Gather, Overwrite, Pad
 from accelshim.compiler.targets.native.ops.support import has_kernel
+from accelshim.compiler.targets.native.planning.precision import Precision
 from accelshim.compiler.targets.native.planning.siblings import merge_siblings
 
 LIBRARY = -1  # as a variant, this means torch's kernel
 
 
-def make_plan(program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None) -> Plan:
+def make_plan(program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None, precision: str = "full") -> Plan:
     """`choices` holds, by op number, the variant of our kernel to use, or LIBRARY. The default is variant 0."""
-    return _Planner(program, disabled, choices or {}).plan()
+    return _Planner(program, disabled, choices or {}, Precision(program, precision)).plan()
 
 
 def _overwrites(op: Op) -> list[tuple[Value, Value]]:
     """Each operand that the op mutates or scatters into, with the result that holds its new value."""
     numbers = op.attrs["mutates"] if op.kind == "call" else (0,) if op.kind in ("index_put", "update_slice") else ()
     return [(op.operands[n], op.results[at - len(numbers)]) for at, n in enumerate(numbers)]
+
+
+def _knows_types(op: Op) -> bool:
+    """Loops copy any type, and compute on those that have a code."""
+    only_copies = op.kind in VIEWS or (op.kind == "index" and op.results[0].dtype in packed.FLOAT8)
+    return only_copies or all(value.dtype in DTYPE_CODES for value in op.operands + op.results)
 
 
 def _only_multiplied_in_pairs(program: Program) -> set[Value]:
@@ -47,9 +55,10 @@ def _only_multiplied_in_pairs(program: Program) -> set[Value]:
 
 
 class _Planner:
-    def __init__(self, program: Program, disabled: Collection[str], choices: Mapping[int, int]) -> None:
+    def __init__(self, program: Program, disabled: Collection[str], choices: Mapping[int, int], precision: Precision) -> None:
         self.program = program
         self.choices = choices
+        self.precision = precision
         self.schedule = Schedule(disabled)
         self.items: dict[int, Item] = {}
         self.readers = collections.Counter(value.id for op in program.ops for value in set(op.operands))
@@ -74,18 +83,21 @@ class _Planner:
                 self._call(index, op, operands, in_place)
             elif self.choices.get(index) == LIBRARY or not has_kernel(op):
                 self._on_torch(index, op, operands, fallback=False)
-            elif op.kind not in VIEWS and any(value.dtype not in DTYPE_CODES for value in op.operands + op.results):
+            elif packed.is_widening(op) or op.results[0] in self.precision.byte_weights:
+                self._define(op.results[0], packed.widen(self.schedule, operands[0]))
+            elif not _knows_types(op):
                 self._on_torch(index, op, operands, fallback=True)
             elif op.results[0].id in in_place and isinstance(target := operands[0], View):
                 Overwrite(op.kind, target, operands[1:], op.attrs).assemble(self.schedule, target)
                 self._define(op.results[0], target)
             else:
-                self._define(op.results[0], self._build(op, operands, self.choices.get(index, 0)))
+                self._define(op.results[0], self._build(op, operands, index))
         self._update()
         steps = self.schedule.steps
         if "native_siblings" not in self.schedule.disabled:
             steps = merge_siblings(steps, self.schedule.overwritten)
-        return Plan(inputs, outputs, steps)
+        dot = cpu.integer_dot() if self.precision.integers else None
+        return Plan(inputs, outputs, steps, [dot] if dot else [])
 
     def _operands(self, op: Op) -> list[Item]:
         if op.kind not in ELEMENTWISE:  # only a loop can share the work of an operand that it is given twice
@@ -97,7 +109,7 @@ class _Planner:
         for out in self.outputs.get(value.id, ()):
             self.schedule.store(item, out)
             item = item if isinstance(item, View) else out
-        if self.readers[value.id] > 1 and not isinstance(item, View):
+        if self.readers[value.id] > 1 and not isinstance(item, View) and not packed.is_packed(item):
             item = self.schedule.dense(item, dtype=value.dtype) if value in self.narrow else self.schedule.realize(item)
         self.items[value.id] = item
 
@@ -175,8 +187,9 @@ class _Planner:
         self.schedule.store(item, out)
         return out
 
-    def _build(self, op: Op, operands: list[Item], variant: int) -> Item:
+    def _build(self, op: Op, operands: list[Item], index: int) -> Item:
         schedule, attrs, (_, dtype, shape) = self.schedule, op.attrs, op.results[0]
+        variant, integers = self.choices.get(index, 0), self.precision.integers.get(index)
         match op.kind:
             case "constant":
                 return filled(attrs["value"], dtype, shape)
@@ -202,9 +215,11 @@ class _Planner:
             case "cumsum":
                 return elementwise.cumsum(schedule, operands[0], attrs["dim"], dtype)
             case "matmul":
-                return matmul.matmul(schedule, operands[0], operands[1], op, variant)
+                return matmul.matmul(schedule, operands[0], operands[1], op, variant, integers)
             case "grouped_matmul":
-                return matmul.grouped_matmul(schedule, operands, op)
+                return matmul.grouped_matmul(schedule, operands, op, integers)
+            case "unpack":
+                return packed.unpack(schedule, operands, op)
             case "argsort":
                 return elementwise.argsort(schedule, operands[0], op)
             case "conv" if attrs["groups"] > 1:

@@ -10,6 +10,7 @@ import torch
 from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.builder import Builder
+from accelshim.compiler.program.ops import VIEWS
 from accelshim.compiler.program.sizes import dense_strides
 from accelshim.compiler.targets.native.ops.support import has_kernel
 
@@ -22,10 +23,11 @@ _LEAST_ROWS = 16  # with fewer, reading the other operand is the whole cost
 def trials(program: Program) -> Iterator[tuple[int, Program]]:
     """The number of each op that is worth tuning, with a program whose last op is like it."""
     permuted = {op.results[0] for op in program.ops if op.kind == "permute"}
+    packed = _packed(program)
     for index, op in enumerate(program.ops):
         if op.kind not in ("matmul", "conv", "attention") or arithmetic.of_op(op) < 2 * _LEAST_MULTIPLY_ADDS:
             continue
-        if not has_kernel(op) or op.attrs.get("groups", 1) > 1:
+        if not has_kernel(op) or op.attrs.get("groups", 1) > 1 or op.operands[1] in packed:
             continue
         b = Builder()
         if op.kind == "matmul":
@@ -34,6 +36,16 @@ def trials(program: Program) -> Iterator[tuple[int, Program]]:
             result = _conv(b, op) if op.kind == "conv" else _attention(b, op)
         if result is not None:
             yield index, b.finish([result])
+
+
+def _packed(program: Program) -> set[Value]:
+    """The quantized weights. Torch's kernels would need a dense copy of one, and a trial would not show unpacking."""
+    found: set[Value] = set()
+    for op in program.ops:
+        widens = op.kind == "cast" and op.operands[0].dtype.itemsize == 1 and op.operands[0].dtype is not torch.bool
+        if widens or op.kind == "unpack" or (op.kind in VIEWS and op.operands[0] in found):
+            found.add(op.results[0])
+    return found
 
 
 def _input(b: Builder, dtype: torch.dtype, *shape: int) -> Value:

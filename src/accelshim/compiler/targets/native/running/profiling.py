@@ -17,7 +17,7 @@ class StepTime(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """matmul, conv, attention, group_norm, rows, elementwise, reduction, copy, index, sort or torch."""
+        """matmul, conv, attention, group_norm, rows, elementwise, reduction, copy, index, sort, unpack or torch."""
         return self.label.partition(" ")[0]
 
 

@@ -111,7 +111,7 @@ static as_matmul_args matmul_of(const as_conv_args *args) {
         .a = {args->x.data, args->x.dtype, pixels, x[0], x[3], x[1]},
         .count = 1,
         .products = {{args->weight.data, args->filters, args->weight.dtype, 1, args->weight.strides[0], 0,
-                      args->epilogue}},
+                      args->packing, args->epilogue}},
     };
 }
 

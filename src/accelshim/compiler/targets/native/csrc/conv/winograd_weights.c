@@ -4,6 +4,7 @@
    the narrow form takes one vector of filters at a time and finishes evaluating them in registers. Weights are
    evaluated without the usual factors 1/4, -1/6, -1/6, 1/24, 1/24 and 1, which are free at the output. */
 #include "conv/winograd.h"
+#include "packed/packed.h"
 
 enum { FETCH_CHANNELS = 16 / AS_NR_VECTORS };
 static const float POINT[SIDE] = {0, 1, -1, 2, -2, 0};
@@ -17,33 +18,54 @@ typedef struct {
     int add;
 } slice;
 
-/* As [channel and tap][filter], in the weight's own order. */
-static as_view weights_at(const as_conv_args *args, int64_t filter, int64_t channel) {
+static int64_t width_of(const as_winograd_plan *plan) { return plan->narrow ? AS_LANES : AS_NR; }
+
+/* A slice of a filter lies in one run in torch's order, and in a run for each tap with channels last. */
+static int64_t runs_of(const as_conv_args *args) { return args->weight.strides[1] == TAPS ? 1 : TAPS; }
+
+/* One run of each filter of a panel. The rows describe a weight of floats too. */
+static as_packed_rows run_at(const as_winograd_plan *plan, int64_t filter, int64_t channel, int64_t run) {
+    const as_conv_args *args = plan->args;
     const int64_t *strides = args->weight.strides;
-    return (as_view){as_offset(args->weight.data, filter * strides[0] + channel * strides[1], args->weight.dtype),
-                     args->weight.dtype, 1, strides[0]};
+    int64_t first = args->packing.first + filter * strides[0] + channel * strides[1] + run * args->channels;
+    return (as_packed_rows){args->weight.data, &args->packing, first, strides[0],
+                            as_min(width_of(plan), args->filters - filter),
+                            as_slice_depth(plan, channel) * TAPS / runs_of(args)};
 }
 
-static int64_t width_of(const as_winograd_plan *plan) { return plan->narrow ? AS_LANES : AS_NR; }
+/* As [channel and tap][filter]. */
+static as_view as_floats(as_packed_rows rows, int64_t dtype) {
+    return (as_view){as_offset(rows.data, rows.first, dtype), dtype, 1, rows.stride};
+}
 
 /* Writes [channel][tap][filter]. */
 static void read_taps(const as_winograd_plan *plan, float *to, int64_t filter, int64_t channel) {
     const as_conv_args *args = plan->args;
-    as_view from = weights_at(args, filter, channel);
-    int64_t depth = as_slice_depth(plan, channel), width = width_of(plan);
-    int64_t filters = as_min(width, args->filters - filter);
-    int64_t runs = args->weight.strides[1] == TAPS ? 1 : TAPS, filled = as_round_up(filters, AS_LANES);
-    as_zero_block(to + filled, width, depth * TAPS, width - filled);
-    for (int64_t run = 0; run < runs; run++, from = as_view_from(from, args->channels, 0))
-        as_read_block(to + run * width, runs * width, &from, depth * TAPS / runs, filters);
+    int64_t width = width_of(plan), runs = runs_of(args);
+    int64_t filled = as_round_up(as_min(width, args->filters - filter), AS_LANES);
+    as_zero_block(to + filled, width, as_slice_depth(plan, channel) * TAPS, width - filled);
+    for (int64_t run = 0; run < runs; run++, to += width) {
+        as_packed_rows rows = run_at(plan, filter, channel, run);
+        if (args->weight.dtype == AS_PACKED) {
+            as_unpack_transposed(to, runs * width, rows, 0);
+        } else {
+            as_view from = as_floats(rows, args->weight.dtype);
+            as_read_block(to, runs * width, &from, rows.length, rows.count);
+        }
+    }
 }
 
 static void fetch_taps(const as_winograd_plan *plan, as_lookahead *ahead, int64_t filter, int64_t channel) {
     const as_conv_args *args = plan->args;
-    as_view from = weights_at(args, filter, channel);
-    int64_t runs = args->weight.strides[1] == TAPS ? 1 : TAPS, filters = as_min(width_of(plan), args->filters - filter);
-    for (int64_t run = 0; run < runs; run++, from = as_view_from(from, args->channels, 0))
-        as_prefetch_later(ahead, &from, as_slice_depth(plan, channel) * TAPS / runs, filters);
+    for (int64_t run = 0; run < runs_of(args); run++) {
+        as_packed_rows rows = run_at(plan, filter, channel, run);
+        if (args->weight.dtype == AS_PACKED) {
+            as_prefetch_packed(ahead, rows);
+        } else {
+            as_view from = as_floats(rows, args->weight.dtype);
+            as_prefetch_later(ahead, &from, rows.length, rows.count);
+        }
+    }
 }
 
 /* A column of the filter, whose taps are `step` apart, at x. */

@@ -23,6 +23,16 @@ as_column_block as_columns_of(const as_blocking *plan, int64_t task) {
     }
 }
 
+void as_prefetch_weights(const as_blocking *plan, as_lookahead *ahead, as_row_block span, as_column_block columns,
+                         int64_t start) {
+    if (as_is_packed(columns.product)) {
+        as_prefetch_packed(ahead, as_packed_at(plan, span, columns, start));
+    } else {
+        as_view slice = as_weights_at(span, columns, start);
+        as_prefetch_later(ahead, &slice, as_min(plan->slice_depth, plan->args->k - start), columns.cols);
+    }
+}
+
 static int64_t staging_step(int64_t k) { return as_round_up(k, AS_LANES) + AS_LANES; }
 
 int64_t as_staging_floats(const as_blocking *plan, int64_t rows) {
@@ -44,19 +54,20 @@ as_view as_view_rows(const as_blocking *plan, float *staging, int64_t row, int64
 
 void as_cut_blocks(as_blocking *plan, as_block_limits limits, int64_t threads) {
     const as_matmul_args *args = plan->args;
-    int64_t pieces = 0, whole_tasks = 0, k = as_round_up(args->k, AS_LANES);
+    int64_t pieces = 0, whole_tasks = 0, k = as_round_up(args->k, AS_LANES), depth_grain = AS_PREFETCH_DEPTH;
     int64_t wide_pieces = limits.wide_cols / limits.narrow_cols;
     plan->group_rows = args->m, plan->wide_cols = limits.wide_cols, plan->narrow_cols = limits.narrow_cols;
     for (const as_product *product = args->products; product < args->products + args->count; product++) {
         pieces += as_ceil_div(product->n, limits.narrow_cols);
         whole_tasks += product->n / limits.wide_cols;
+        if (as_is_packed(product)) depth_grain = AS_RUN;
         if (product->b_group_stride) plan->group_rows = as_min(args->m, args->a.group_rows);
     }
     int64_t most_rows = as_min(limits.most_rows, BLOCK_FLOATS / as_max(k, 1));
     most_rows = as_min(most_rows, args->m * pieces / (4 * threads)); /* few columns: share out rows instead */
     plan->block_rows = as_even_pieces(plan->group_rows, as_max(most_rows, LEAST_BLOCK_ROWS), limits.row_grain);
     plan->blocks_per_group = as_ceil_div(plan->group_rows, plan->block_rows);
-    plan->slice_depth = as_even_pieces(k, limits.most_depth, AS_PREFETCH_DEPTH);
+    plan->slice_depth = as_even_pieces(k, limits.most_depth, depth_grain);
 
     plan->stages.blocks = as_ceil_div(args->m, plan->group_rows) * plan->blocks_per_group;
     int64_t narrow = threads == 1 || plan->stages.blocks >= 8 * threads ? 0 : threads * wide_pieces;

@@ -28,6 +28,18 @@ static void pack_rows(const as_stages *stages, int64_t block, int64_t part, floa
         }
 }
 
+static void pack_columns(float *panel, const as_blocking *plan, as_row_block span, as_column_block columns,
+                         int64_t start, int64_t depth) {
+    if (as_is_packed(columns.product)) {
+        int64_t filled = as_round_up(columns.cols, AS_LANES);
+        as_unpack_transposed(panel, AS_NR, as_packed_at(plan, span, columns, start), (int)plan->paired);
+        as_zero_block(panel + filled, AS_NR, depth, AS_NR - filled);
+    } else {
+        as_view slice = as_weights_at(span, columns, start);
+        as_pack_b(panel, &slice, depth, columns.cols);
+    }
+}
+
 static void multiply_columns(const as_stages *stages, int64_t block, int64_t task, int64_t next, const float *packed,
                              float *own) {
     const as_blocking *plan = (const as_blocking *)stages;
@@ -42,8 +54,8 @@ static void multiply_columns(const as_stages *stages, int64_t block, int64_t tas
         int64_t depth = as_min(plan->slice_depth, k - start);
         int is_last = start + depth == k;
         for (int64_t col = 0; col < width; col += AS_NR) {
-            as_view slice = as_view_from(as_weights_at(span, columns, start), 0, col);
-            as_pack_b(panels + col * depth, &slice, depth, as_min(AS_NR, columns.cols - col));
+            as_column_block part = {columns.product, columns.col + col, as_min(AS_NR, columns.cols - col)};
+            pack_columns(panels + col * depth, plan, span, part, start, depth);
         }
         for (int64_t row = 0; row < span.rows; row += strip) {
             int64_t rows = as_min(strip, span.rows - row), is_bottom = row + rows == span.rows;

@@ -1,5 +1,5 @@
 /* GEMM of the transposes, for tens of rows and a b whose columns are dense, as a Linear's weight is. The operands swap
-   roles: a is packed into B panels, and b is read unpacked (half types are only widened). So a and the result are
+   roles: a is packed into B panels, and b is read unpacked (other types are only widened). So a and the result are
    transposed instead of the weights, which with few rows is far less to move. */
 #include "matmul/matmul.h"
 
@@ -36,6 +36,20 @@ static void finish_panel(float *sums, as_column_block columns, int64_t row, int6
     }
 }
 
+/* A slice of some columns of b as rows of floats: where it is, or else widened into `room`. */
+static as_view as_floats(float *room, const as_blocking *plan, as_row_block span, as_column_block columns,
+                         int64_t start, int64_t depth) {
+    if (as_is_packed(columns.product)) {
+        as_packed_rows rows = as_packed_at(plan, span, columns, start);
+        rows.packing->unpack(&rows, room, WIDENED_STEP << plan->paired, plan->paired ? AS_BF16 : AS_F32);
+    } else {
+        as_view weights = as_transposed(as_weights_at(span, columns, start));
+        if (weights.dtype == AS_F32) return weights;
+        as_read_block(room, WIDENED_STEP, &weights, columns.cols, depth);
+    }
+    return (as_view){room, AS_F32, WIDENED_STEP, 1};
+}
+
 static void multiply_columns(const as_stages *stages, int64_t block, int64_t task, int64_t next, const float *packed,
                              float *own) {
     const as_blocking *plan = (const as_blocking *)stages;
@@ -46,11 +60,7 @@ static void multiply_columns(const as_stages *stages, int64_t block, int64_t tas
     int64_t k = plan->args->k, height = panel_rows(span), panels = as_ceil_div(span.rows, height);
     for (int64_t start = 0; start < k; start += plan->slice_depth) {
         int64_t depth = as_min(plan->slice_depth, k - start), is_last = start + depth == k;
-        as_view weights = as_transposed(as_weights_at(span, columns, start));
-        if (weights.dtype != AS_F32) {
-            as_read_block(own, WIDENED_STEP, &weights, columns.cols, depth);
-            weights = (as_view){own, AS_F32, WIDENED_STEP, 1};
-        }
+        as_view weights = as_floats(own, plan, span, columns, start, depth);
         as_column_block coming = !is_last ? columns : next >= 0 ? as_columns_of(plan, next) : (as_column_block){0};
         int64_t share = as_ceil_div(coming.cols, panels); /* of the next weights, fetched in each panel's turn */
         for (int64_t p = 0; p < panels; p++) {

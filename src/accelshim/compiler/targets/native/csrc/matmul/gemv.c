@@ -4,23 +4,25 @@
 
 #include "team/team.h"
 
-enum { MOST_ROWS = 32, ROW_TILE = 4, SUM_FLOATS = 16384, SWEEP_STREAMS = 8, SWEEP_PARTS = 8, LONG_ROW = 16384 };
+enum { MOST_ROWS = 32, ROW_TILE = AS_DOT_ROWS, SUM_FLOATS = 16384, SWEEP_STREAMS = 8, SWEEP_PARTS = 8, LONG_ROW = 16384 };
 enum { TALL_TILE = 6, TALL_COLS = AS_LANES == 16 ? 4 : 2 }; /* takes five or six beams in one pass */
 enum { FETCH_AHEAD_BYTES = 512, FAR_FETCH_AHEAD_BYTES = 2048 };
 
 int as_gemv_suits(const as_matmul_args *args) {
-    if (args->m == 0 || args->m > MOST_ROWS || args->k == 0) return 0;
+    if (args->m == 0 || args->m > MOST_ROWS || args->k == 0 || args->integers.multiply) return 0;
     for (const as_product *product = args->products; product < args->products + args->count; product++) {
         if (product->b_group_stride && args->a.group_rows < args->m) return 0;
         if (product->b_k_stride != 1 && product->b_n_stride != 1) return 0;
+        if (as_is_packed(product) && args->m > product->packing.dot_rows) return 0;
     }
     return 1;
 }
 
 static int64_t row_step(const as_matmul_args *args) { return as_round_up(args->k, 16) + 16; }
-static int64_t own_floats(const as_matmul_args *args) {
-    return as_round_up(args->m, ROW_TILE) * row_step(args) + SUM_FLOATS;
-}
+static int64_t a_floats(const as_matmul_args *args) { return as_round_up(args->m, ROW_TILE) * row_step(args); }
+
+/* The sums, the copy of a, and as much again for an as_packed_dot. */
+static int64_t own_floats(const as_matmul_args *args) { return SUM_FLOATS + 2 * a_floats(args); }
 
 /* Where b's rows are dense and short, threads share out its rows, in parts that do not depend on their number. */
 static int64_t parts_of(const as_matmul_args *args, const as_product *product) {
@@ -41,6 +43,7 @@ int64_t as_gemv_bytes(const as_matmul_args *args, int64_t threads) {
 typedef struct {
     const float *a;
     int64_t a_step, m, k;
+    char *room;
 } a_rows;
 
 /* The columns of a tile are `gap` apart, so that each is followed in memory by the same column of the next tile. */
@@ -101,20 +104,28 @@ AS_OUTLINE void dot_spread(float *sums, int64_t step, const a_rows *x, as_view b
     AS_WITH_DTYPE(b.dtype, dot_tiles, sums, x, (dot_tile){b.data, gap * stride, gap, step}, stride, count);
 }
 
+static void dot_floats(float *sums, int64_t step, const a_rows *x, as_view b, int64_t count) {
+    int64_t tiles = count / tile_cols(x), done = tiles * tile_cols(x);
+    dot_spread(sums, step, x, b, tiles, tiles);
+    dot_spread(sums + done, step, x, as_view_from(b, 0, done), 0, count - done);
+    for (int64_t at = x->k / AS_LANES * AS_LANES; at < x->k; at++)
+        for (int64_t col = 0; col < count; col++) {
+            float weight = as_get(b.data, col * b.col_stride + at, b.dtype);
+            for (int64_t i = 0; i < x->m; i++) sums[i * step + col] += x->a[i * x->a_step + at] * weight;
+        }
+}
+
 /* For a b whose columns are dense, as a Linear's weight is. */
 static void dot_columns(const as_product *product, const a_rows *x, as_range range, float *sums) {
-    int64_t step = SUM_FLOATS / as_round_up(x->m, ROW_TILE) / 48 * 48;
+    int64_t step = SUM_FLOATS / as_round_up(x->m, ROW_TILE) / 48 * 48, stride = product->b_n_stride;
+    const as_packing *packing = &product->packing;
     for (int64_t first = range.begin; first < range.end; first += step) {
-        int64_t count = as_min(step, range.end - first), tiles = count / tile_cols(x), done = tiles * tile_cols(x);
-        as_view b = as_view_from(as_weights(product, 0), 0, first);
+        int64_t count = as_min(step, range.end - first);
         as_zero_block(sums + count / AS_LANES * AS_LANES, step, x->m, count % AS_LANES);
-        dot_spread(sums, step, x, b, tiles, tiles);
-        dot_spread(sums + done, step, x, as_view_from(b, 0, done), 0, count - done);
-        for (int64_t at = x->k / AS_LANES * AS_LANES; at < x->k; at++)
-            for (int64_t col = 0; col < count; col++) {
-                float weight = as_get(b.data, col * b.col_stride + at, b.dtype);
-                for (int64_t i = 0; i < x->m; i++) sums[i * step + col] += x->a[i * x->a_step + at] * weight;
-            }
+        if (as_is_packed(product))
+            packing->dot(&(as_packed_rows){product->b, packing, packing->first + first * stride, stride, count, x->k},
+                         &(as_few_rows){x->a, x->a_step, x->m, x->room}, sums, step);
+        else dot_floats(sums, step, x, as_view_from(as_weights(product, 0), 0, first), count);
         as_run_epilogue(&product->epilogue, sums, step, 0, first, x->m, count);
     }
 }
@@ -184,7 +195,7 @@ static void add_parts(const as_team *team, const as_product *product, int64_t m,
 void as_gemv(const as_team *team, const as_matmul_args *args) {
     const as_product *products = args->products, *end = products + args->count;
     float *sums = (float *)team->workspace + team->id * own_floats(args), *a = sums + SUM_FLOATS;
-    a_rows x = {a, row_step(args), args->m, args->k};
+    a_rows x = {a, row_step(args), args->m, args->k, (char *)(a + a_floats(args))};
     as_read_matrix(a, x.a_step, &args->a, 0, x.m, x.k);
     if (x.m > 1) as_zero_block(a + x.m * x.a_step, x.a_step, as_round_up(x.m, ROW_TILE) - x.m, x.k);
 

@@ -11,9 +11,10 @@ static void skip_rows(as_matrix *matrix, int64_t rows) {
 
 /* The matmul of some rows by one group's b. Past the last group the depth is 0, which gives zeros. */
 static as_matmul_args part_of(const as_grouped_matmul_args *args, int64_t group, int64_t first, int64_t rows) {
-    as_matmul_args part = {rows, group < args->groups ? args->k : 0, 0, args->a, 1, {args->product}};
+    as_matmul_args part = {rows, group < args->groups ? args->k : 0, 0, {0}, args->a, 1, {args->product}};
     as_product *product = part.products;
-    if (group < args->groups) product->b = as_weights(product, group).data;
+    if (as_is_packed(product)) product->packing.first += group * product->b_group_stride;
+    else if (group < args->groups) product->b = as_weights(product, group).data;
     product->b_group_stride = 0;
     skip_rows(&part.a, first), skip_rows(&product->epilogue.out, first);
     for (as_epilogue_op *op = product->epilogue.ops; op < product->epilogue.ops + product->epilogue.count; op++)

@@ -1,15 +1,16 @@
-/* Chooses among GEMM, transposed GEMM and GEMV. */
+/* Chooses among GEMM, transposed GEMM and GEMV, unless the plan asks for integers. */
 #include "matmul/matmul.h"
 
 enum { GEMM = 1, TRANSPOSED = 2, GEMV = 3 }; /* the variants; GEMM never uses the bfloat16 dot product */
 enum { MOST_TRANSPOSED_ROWS = 256 };
 
-/* Whether both operands are bfloat16 that lie two by two along the depth. */
+/* Whether both operands are bfloat16 that lie two by two along the depth. A packed b can be unpacked so. */
 static int can_pair(const as_matmul_args *args) {
     const as_matrix *a = &args->a;
     int can = as_holds_pairs(&(as_view){a->data, a->dtype, a->row_stride, a->col_stride});
     can = can && (args->k | a->group_stride) % 2 == 0;
     for (const as_product *p = args->products; p < args->products + args->count; p++) {
+        if (as_is_packed(p)) continue;
         as_view weight = as_transposed(as_weights(p, 0));
         can = can && as_holds_pairs(&weight) && p->b_group_stride % 2 == 0;
     }
@@ -32,7 +33,8 @@ static int can_transpose(const as_matmul_args *args) {
 static int is_transposed(const as_matmul_args *args) {
     if (!can_transpose(args) || args->variant) return can_transpose(args) && args->variant == TRANSPOSED;
     const as_product *first = args->products;
-    double transposing = 9, widening = first->b_dtype == AS_F32 ? 0 : 4, rows = (double)rows_of(args);
+    double transposing = 9, rows = (double)rows_of(args);
+    double widening = first->b_dtype == AS_F32 || as_is_packed(first) ? 0 : 4; /* both forms have to unpack */
     double a_and_result = rows / (double)as_max(first->n, 1) + rows / (double)args->k; /* their size, over b's */
     double multiplying = 1.05 * (double)as_round_up(rows_of(args), AS_NR / 2);
     return multiplying + widening + a_and_result * transposing < rows + transposing;
@@ -41,16 +43,17 @@ static int is_transposed(const as_matmul_args *args) {
 /* `copy` gets the arguments with each pair described as one float, if they are paired. */
 static as_blocking plan_blocks(as_matmul_args *copy, const as_matmul_args *args, const as_row_source *source,
                                int64_t threads) {
-    int paired = !source && args->variant != GEMM && can_pair(args);
+    int paired = !source && !args->integers.multiply && args->variant != GEMM && can_pair(args);
     as_blocking plan = {.args = args, .source = source, .paired = paired};
     if (args->m == 0) return plan;
     if (plan.paired) {
         *copy = *args, plan.args = copy;
         copy->k /= 2, copy->a.dtype = AS_F32, copy->a.row_stride /= 2, copy->a.group_stride /= 2;
         for (as_product *p = copy->products; p < copy->products + copy->count; p++)
-            p->b_dtype = AS_F32, p->b_n_stride /= 2, p->b_group_stride /= 2;
+            if (!as_is_packed(p)) p->b_dtype = AS_F32, p->b_n_stride /= 2, p->b_group_stride /= 2;
     }
-    if (is_transposed(plan.args)) as_plan_transposed(&plan, threads);
+    if (args->integers.multiply) as_plan_int8(&plan, threads);
+    else if (is_transposed(plan.args)) as_plan_transposed(&plan, threads);
     else as_plan_gemm(&plan, threads);
     return plan;
 }
@@ -69,6 +72,7 @@ void as_gemm(const as_team *team, const as_matmul_args *args, const as_row_sourc
 
 /* The most rows for which GEMV is the faster. */
 static int64_t gemv_rows(const as_matmul_args *args) {
+    if (as_is_packed(args->products)) return args->products[0].packing.dot_rows;
     return args->products[0].b_k_stride != 1 ? 8 : can_pair(args) ? 12 : 24;
 }
 
@@ -78,7 +82,7 @@ static int is_gemv(const as_matmul_args *args) {
 
 int64_t as_matmul_variants(const void *pointer) {
     const as_matmul_args *args = pointer;
-    if (args->m <= 4) return 0;
+    if (args->m <= 4 || args->integers.lane_values) return 0;
     return as_gemv_suits(args) ? GEMV : can_transpose(args) ? TRANSPOSED : can_pair(args) ? GEMM : 0;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul/microkernel.h"
+#include "packed/packed.h"
 #include "team/stages.h"
 
 #pragma GCC visibility push(hidden)
@@ -53,12 +54,16 @@ int64_t as_staging_floats(const as_blocking *plan, int64_t rows);
 
 /* Each completes a plan that has its arguments. */
 void as_plan_gemm(as_blocking *plan, int64_t threads), as_plan_transposed(as_blocking *plan, int64_t threads);
+void as_plan_int8(as_blocking *plan, int64_t threads);
 
 /* GEMV, for a few rows, which is bound by reading b. */
 int as_gemv_suits(const as_matmul_args *args);
 int64_t as_gemv_bytes(const as_matmul_args *args, int64_t threads);
 void as_gemv(const as_team *team, const as_matmul_args *args);
 
+AS_INLINE int as_is_packed(const as_product *product) { return product->b_dtype == AS_PACKED; }
+
+/* Of a b that is not packed. */
 AS_INLINE as_view as_weights(const as_product *product, int64_t group) {
     return (as_view){as_offset(product->b, group * product->b_group_stride, product->b_dtype), product->b_dtype,
                      product->b_k_stride, product->b_n_stride};
@@ -69,10 +74,16 @@ AS_INLINE as_view as_weights_at(as_row_block span, as_column_block columns, int6
     return as_view_from(as_weights(columns.product, span.group), start, columns.col);
 }
 
-AS_INLINE void as_prefetch_weights(const as_blocking *plan, as_lookahead *ahead, as_row_block span,
-                                as_column_block columns, int64_t start) {
-    as_view slice = as_weights_at(span, columns, start);
-    as_prefetch_later(ahead, &slice, as_min(plan->slice_depth, plan->args->k - start), columns.cols);
+/* The same of a packed b, whose columns are the packed rows. Where the plan is paired, its depths count pairs. */
+AS_INLINE as_packed_rows as_packed_at(const as_blocking *plan, as_row_block span, as_column_block columns,
+                                      int64_t start) {
+    const as_product *p = columns.product;
+    int64_t first = p->packing.first + span.group * p->b_group_stride + columns.col * p->b_n_stride;
+    int64_t depth = as_min(plan->slice_depth, plan->args->k - start), together = plan->paired ? 2 : 1;
+    return (as_packed_rows){p->b, &p->packing, first + start * together, p->b_n_stride, columns.cols, depth * together};
 }
+
+void as_prefetch_weights(const as_blocking *plan, as_lookahead *ahead, as_row_block span, as_column_block columns,
+                         int64_t start);
 
 #pragma GCC visibility pop

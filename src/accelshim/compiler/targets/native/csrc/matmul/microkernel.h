@@ -18,16 +18,21 @@
 enum { AS_MR = 6, AS_NR = AS_NR_VECTORS * AS_LANES, AS_CHUNK = AS_MR * AS_LANES, AS_PREFETCH_DEPTH = 16 };
 
 /* Whether one instruction multiplies two bfloat16s by two others and adds both products to a float. */
+#ifndef AS_PAIRS
 #if defined(__AVX512BF16__) && AS_X86
 #define AS_PAIRS 1
 #else
 #define AS_PAIRS 0
 #endif
+#endif
 
 /* In assembly on x86, because compilers reorder these into a loop that needs more registers than there are. */
 AS_INLINE as_vec as_multiply_add(as_vec sum, as_vec a, as_vec b, int paired) {
-#if AS_PAIRS
+#if AS_PAIRS && defined(__AVX512BF16__)
     if (paired) __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif AS_PAIRS /* so that tests reach the paired paths on any CPU */
+    as_uvec x = (as_uvec)a, y = (as_uvec)b;
+    if (paired) return sum + (as_vec)(x << 16) * (as_vec)(y << 16) + (as_vec)(x >> 16 << 16) * (as_vec)(y >> 16 << 16);
 #endif
 #if AS_X86 && defined(__FMA__)
     if (!paired) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

@@ -1,0 +1,41 @@
+/* The dot product that the templates in this folder are built on. Whoever includes one of those first defines AS_NAME,
+   the function that it makes, and AS_DOT, one of the instructions below. They are named in assembly, so the compiler
+   needs no flag for them. On a CPU of another family or width the same sums are made portably, for the tests. */
+#pragma once
+
+#include "int8/int8.h"
+
+#define AS_DOT_AVX512VNNI 1
+#define AS_DOT_AVXVNNI 2
+#define AS_DOT_DOTPROD 3 /* Arm's */
+#define AS_DOT_AVX2 4    /* multiplies 16-bit numbers: the instruction for bytes saturates, and is no faster */
+
+/* VNNI takes the weights as unsigned, so they are stored with 128 added. The tokens' offsets take that off again. */
+enum {
+    IS_BIASED = AS_DOT == AS_DOT_AVX512VNNI || AS_DOT == AS_DOT_AVXVNNI,
+    LANE_VALUES = AS_DOT == AS_DOT_AVX2 ? 2 : 4,
+    VALUE_BITS = 32 / LANE_VALUES,
+    CHUNK_LANES = AS_ROTATED / LANE_VALUES,
+};
+
+/* Each lane of `sum` gains the products of its values. Volatile keeps compilers from reordering a tile into a loop that
+   needs more registers than there are. */
+AS_INLINE as_ivec add_dot(as_ivec sum, as_ivec weights, as_ivec tokens) {
+#if AS_X86 && AS_DOT == AS_DOT_AVX512VNNI && AS_LANES == 16
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(tokens));
+#elif AS_X86 && AS_DOT == AS_DOT_AVXVNNI && AS_LANES == 8 && !defined(AS_PORTABLE_DOT)
+    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(tokens));
+#elif AS_X86 && AS_DOT == AS_DOT_AVX2
+    as_ivec products;
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(weights), "v"(tokens));
+#elif defined(__aarch64__) && AS_DOT == AS_DOT_DOTPROD && AS_LANES == 4
+    __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(tokens));
+#else
+    AS_UNROLL for (int shift = 0; shift < 32; shift += VALUE_BITS) {
+        as_uvec w = (as_uvec)weights << shift;
+        as_ivec token = (as_ivec)((as_uvec)tokens << shift) >> (32 - VALUE_BITS);
+        sum += token * (IS_BIASED ? (as_ivec)(w >> (32 - VALUE_BITS)) : (as_ivec)w >> (32 - VALUE_BITS));
+    }
+#endif
+    return sum;
+}

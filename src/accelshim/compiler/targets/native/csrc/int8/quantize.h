@@ -1,0 +1,85 @@
+/* The template of an as_quantizer. The weights go through it on every call. With AS_EXACT, both operands are whole
+   numbers from -128 to 127 already, and are neither rotated nor scaled. */
+#include "int8/dot.h"
+
+enum { VECTORS = AS_ROTATED / AS_LANES, LANE_VECTORS = VECTORS / LANE_VALUES };
+
+/* The rotation is six rounds of butterflies, one for each bit of a value's index. A value becomes its partner plus or
+   minus itself. With these signs a row's mean is spread out too; the usual ones would gather it in a single value. */
+#define IS_SUBTRACTED(index, bit) (((bit) % 2 ? (index) >> (bit) : (index) >> (bit) ^ (index) >> ((bit) + 1)) & 1)
+
+AS_INLINE as_vec partners(as_vec x, int bit) {
+    if (bit < 2) return bit ? AS_SHUFFLE(x, x, AS_FLIP_2) : AS_SHUFFLE(x, x, AS_FLIP_1);
+    return bit == 2 ? AS_SHUFFLE(x, x, AS_FLIP_4) : AS_SHUFFLE(x, x, AS_FLIP_8);
+}
+
+AS_INLINE void rotate(as_vec x[VECTORS]) {
+    AS_UNROLL for (int bit = 0; bit < 6; bit++) {
+        as_vec y[VECTORS];
+        AS_UNROLL for (int i = 0; i < VECTORS; i++) {
+            if (1 << bit < AS_LANES) {
+                as_ivec index = as_lane_index() + i * AS_LANES;
+                y[i] = partners(x[i], bit) + x[i] * __builtin_convertvector(1 - 2 * IS_SUBTRACTED(index, bit), as_vec);
+            } else {
+                as_vec partner = x[i ^ (1 << bit) / AS_LANES];
+                y[i] = IS_SUBTRACTED(i * AS_LANES, bit) ? partner - x[i] : partner + x[i];
+            }
+        }
+        AS_UNROLL for (int i = 0; i < VECTORS; i++) x[i] = y[i];
+    }
+}
+
+/* Returns the greatest magnitude after the rotation, which is NaN unless the row is finite. */
+AS_INLINE float rotate_row(as_vec *to, const void *from, int64_t chunks, int64_t dtype) {
+    as_vec largest = {0}, nan_or_zero = {0};
+    for (int64_t chunk = 0; chunk < chunks; chunk++, to += VECTORS) {
+        as_vec x[VECTORS];
+        AS_UNROLL for (int i = 0; i < VECTORS; i++) x[i] = as_read(from, chunk * AS_ROTATED + i * AS_LANES, dtype);
+        if (!AS_EXACT) rotate(x);
+        AS_UNROLL for (int i = 0; i < VECTORS; i++) to[i] = x[i];
+        nan_or_zero += x[0] * 0.0f; /* every value of the chunk has reached x[0] */
+        AS_UNROLL for (int i = 0; i < VECTORS; i += 2)
+            largest = as_greater(largest, as_greater(as_abs(x[i]), as_abs(x[i + 1])));
+    }
+    return as_max_lanes(largest + nan_or_zero);
+}
+
+/* Adding 1.5 * 2^23 rounds a number, and leaves it in a float's lowest bits. A lane takes values that are not
+   neighbours, which is the same for both operands. Returns what the weights' bias adds to a sum of these tokens. */
+AS_INLINE int32_t round_row(int32_t *to, int64_t chunk_step, const as_vec *x, int64_t chunks, float factor,
+                            int is_weight) {
+    as_ivec excess = {0}, bias = (as_ivec)((as_uvec){0} + 0x80808080u);
+    for (; chunks--; x += VECTORS, to += chunk_step)
+        AS_UNROLL for (int i = 0; i < LANE_VECTORS; i++) {
+            as_ivec lanes = {0};
+            AS_UNROLL for (int part = 0; part < LANE_VALUES; part++) {
+                as_uvec bits = (as_uvec)(x[i + part * LANE_VECTORS] * factor + 0x1.8p23f);
+                lanes |= (as_ivec)((bits & ((1u << VALUE_BITS) - 1)) << part * VALUE_BITS);
+            }
+            ((as_ivec *)to)[i] = IS_BIASED && is_weight ? lanes ^ bias : lanes;
+            if (IS_BIASED && !is_weight) excess = add_dot(excess, bias, lanes);
+        }
+    return (int32_t)as_sum_lanes(__builtin_convertvector(excess, as_vec)); /* exact: 128 times a number below 2^24 */
+}
+
+/* Each row is rounded after the next one is rotated, which hides the time that it takes to work out its scale. */
+void AS_NAME(const as_quantizing *job) {
+    as_vec rotated[2][AS_INT8_SLICE / AS_LANES];
+    float factors[2];
+    for (int64_t i = 0; i <= job->rows; i++) {
+        if (i < job->rows) {
+            const void *row = as_offset(job->from, i * job->stride, job->dtype);
+            float largest = job->dtype == AS_BF16 ? rotate_row(rotated[i % 2], row, job->chunks, AS_BF16)
+                                                  : rotate_row(rotated[i % 2], row, job->chunks, AS_F32);
+            int is_zero = largest < 0x1p-100f;
+            /* The rotation makes a row 8 times longer, which its scale undoes. */
+            job->scales[i] = AS_EXACT ? 1 : is_zero ? 0 : largest * (1.0f / (8 * 127));
+            factors[i % 2] = AS_EXACT ? 1 : is_zero ? 0 : 127 / largest;
+        }
+        if (i == 0) continue;
+        int64_t last = i - 1;
+        int32_t *to = job->lanes + last * job->row_step;
+        if (!job->offsets) round_row(to, job->chunk_step, rotated[last % 2], job->chunks, factors[last % 2], 1);
+        else job->offsets[last] = -round_row(to, job->chunk_step, rotated[last % 2], job->chunks, factors[last % 2], 0);
+    }
+}
