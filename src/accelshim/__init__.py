@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from accelshim.api.enable import accel_report, disable_accel, enable_accel
     from accelshim.api.export import export
+    from accelshim.api.load_gguf import load_gguf
     from accelshim.api.warmup import warmup
     from accelshim.base.errors import AccelError, AccelWarning, StrictError
     from accelshim.compiler.boundary import boundary
@@ -20,6 +21,7 @@ _HOMES = {
     "api.enable": ("accel_report", "disable_accel", "enable_accel"),
     "base.errors": ("AccelError", "AccelWarning", "StrictError"),
     "api.export": ("export",),
+    "api.load_gguf": ("load_gguf",),
     "api.warmup": ("warmup",),
 }
 
@@ -35,6 +37,7 @@ __all__ = [
     "enable_accel",
     "export",
     "get_device",
+    "load_gguf",
     "randn_tensor",
     "register_device",
     "synchronize",

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import ConstantVariable, DeletedVariable, UserDefinedObjectVariable
+
+_ABSENT = object()
 
 
 def forget_undone_changes() -> None:
-    """End a trace with this. A flag that was set and then put back, as by a context manager, is no side effect."""
+    """End a trace with this. A flag that was set and put back, or an attribute set and deleted, is no side effect."""
     comptime(_forget)
 
 
@@ -20,11 +23,17 @@ def _forget(context: Any) -> None:
     for variable, stores in list(changes.items()):
         if isinstance(variable, UserDefinedObjectVariable) and variable.source is not None:
             before = getattr(variable.value, "__dict__", {})
-            if all(name in before and _is(value.realize(), before[name]) for name, value in stores.items()):
+            if all(_is(value.realize(), before.get(name, _ABSENT)) for name, value in stores.items()):
                 for name in stores:  # with another value to begin with, the same code would change it
-                    install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
+                    if name in before:
+                        install_guard(AttrSource(variable.source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
+                    else:
+                        absent = functools.partial(GuardBuilder.NOT_PRESENT_IN_GENERIC_DICT, attr=name)
+                        install_guard(variable.source.make_guard(absent))
                 del changes[variable]
 
 
 def _is(variable: Any, value: object) -> bool:
+    if value is _ABSENT:
+        return isinstance(variable, DeletedVariable)
     return isinstance(variable, ConstantVariable) and isinstance(value, bool | None) and variable.value is value

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from accelshim.adapters import interception
+from accelshim.adapters import interception, weights  # noqa: F401  (importing `weights` registers its stand-ins)
 from accelshim.adapters.base import Adapter, Subject, Undo, subject_of
 from accelshim.adapters.components import Kind, components, find_kind, inner_models, kind_of
 from accelshim.adapters.diffusion.buckets import Bucketing

@@ -161,9 +161,6 @@ class Dispatcher:
         limit = MOST_STATIC_TRACES if context.device.static_shapes else MOST_TRACES
         if len(self._used) >= limit:
             raise ForbiddenError(f"it has been compiled for {limit} shapes and states already; further ones run eager")
-        for weight in call.module.parameters():
-            if type(weight) not in (torch.nn.Parameter, torch.Tensor):
-                raise CompileError(f"its weights are of the tensor subclass {type(weight).__name__}")
         with compiler.working(f"tracing {self.where}"):
             target.prepare(context)
             variables = dynamo.Variables(() if context.device.static_shapes else self._varying)

@@ -21,6 +21,7 @@ from accelshim.adapters.compat.transformers import KVSharingDict, active_collect
 from accelshim.adapters.generate.cache import traced_layers as traced
 from accelshim.adapters.generate.cache.traced_layers import Pair, State
 from accelshim.adapters.stock import is_stock
+from accelshim.adapters.weights.layers import is_quantized
 from accelshim.base.thread_state import PerThread
 from accelshim.dispatch.intercept import intercept
 from accelshim.dispatch.model_call import ALL_EAGER
@@ -30,7 +31,8 @@ from accelshim.dispatch.region import Region
 
 BLOCK_VARYING = (r"L\['(kw)?args'\]",)
 _LAYER_NUMBER = ("layer_idx", "layer_id")
-_STOCK = ("transformers.", "torch.", "peft.", "kernels.")  # transformers wraps some of its layers with the last
+# transformers wraps some of its layers with `kernels`. The last two have quantized layers.
+_STOCK = ("transformers.", "torch.", "peft.", "kernels.", "bitsandbytes.", "accelshim.adapters.weights.")
 
 
 _by_blocks = PerThread(False)
@@ -137,10 +139,10 @@ class _Block:
 
 
 class _Head(_Block):
-    """The output head. For one token, eager is as good as a trace is worth."""
+    """The output head. For one token, eager is as good as a trace is worth, unless it would have to unpack a weight."""
 
     def __call__(self, proceed: Callable[..., Any], block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-        if args and args[0].ndim == 3 and args[0].shape[1] > 1:
+        if args and args[0].ndim == 3 and (args[0].shape[1] > 1 or is_quantized(block)):
             return super().__call__(proceed, block, args, kwargs)
         return proceed(*args, **kwargs)
 

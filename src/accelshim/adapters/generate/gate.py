@@ -36,7 +36,8 @@ def why_not_model(model: Any, options: Options) -> str | None:
         return f"its attention is {attention}; sdpa and eager are compiled"
     if not getattr(config, "is_causal", True):
         return "its attention is not causal, so the prompt cannot be padded or split"
-    if (quantizer := getattr(model, "hf_quantizer", None)) is not None and not quantizer.is_compileable:
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is not None and not quantizer.is_compileable and not getattr(model, "is_loaded_in_4bit", False):
         return "its quantization cannot be compiled"
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1 or place.type == "meta":
         return "it is offloaded, or spread over several devices"

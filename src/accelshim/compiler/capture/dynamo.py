@@ -22,6 +22,7 @@ from torch.fx import GraphModule
 from accelshim._torch_private import capture as private
 from accelshim._torch_private.shapes import fewer_guards
 from accelshim.base.errors import CompileError
+from accelshim.compiler.capture import stand_ins
 from accelshim.compiler.capture.coverage import Coverage
 from accelshim.compiler.capture.guard_collector import GuardCollector
 from accelshim.compiler.capture.guards import Change, GuardSet
@@ -81,6 +82,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     """Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line."""
     from accelshim._torch_private.calls import as_in_python
     from accelshim._torch_private.misses import guarding_misses
+    from accelshim._torch_private.stand_ins import standing_in
     from accelshim._torch_private.touched import recording
     from accelshim._torch_private.traceable import tracing_more
 
@@ -101,6 +103,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
             as_in_python(is_pinned),
             recording() as touched,
             tracing_more(),
+            standing_in(stand_ins.FINDERS, stand_ins.find),
             private.metrics_context(),
             private.function_modes_lifted,
         ):
@@ -110,6 +113,9 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     if output.backend_input is None:
         raise CompileError("it computes nothing")
     graph = output.backend_input.graph_module
+    for tensor in output.backend_input.example_inputs:
+        if isinstance(tensor, torch.nn.Parameter) and type(tensor) is not torch.nn.Parameter:
+            raise CompileError(f"it computes on a weight of the tensor subclass {type(tensor).__name__}")
     indices = range(len(graph.graph.output_node().args[0]))
     try:
         result = output.forward_callable(compiled_fn=lambda *_: indices, extra_globals=namespace)(module, args, kwargs)

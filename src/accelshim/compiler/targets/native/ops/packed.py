@@ -49,9 +49,10 @@ class Unpacking:
 
     def dot(self, rows: int, in_integers: bool) -> Body:
         tile = 4 if rows > 2 else rows
-        if in_integers:
-            return self._instance("packed/gemv_int8.h", rows=tile, arm_dot=int(cpu.integer_dot() == "dotprod"))
-        return self._instance("packed/gemv_float.h", rows=tile)
+        if not in_integers and (not self.has_codes or self.in_half or self.has_bytes or tile > 2):
+            return self._instance("packed/gemv_float.h", rows=tile)
+        arm_dot = in_integers and cpu.integer_dot() == "dotprod"
+        return self._instance("packed/gemv_codes.h", rows=tile, integers=in_integers, arm_dot=arm_dot)
 
     def _instance(self, template: str, **more: int) -> Body:
         """With the parameters that csrc/packed/values.h lists."""

@@ -21,8 +21,8 @@ int as_gemv_suits(const as_matmul_args *args) {
 static int64_t row_step(const as_matmul_args *args) { return as_round_up(args->k, 16) + 16; }
 static int64_t a_floats(const as_matmul_args *args) { return as_round_up(args->m, ROW_TILE) * row_step(args); }
 
-/* The sums, the copy of a, and as much again for an as_packed_dot. */
-static int64_t own_floats(const as_matmul_args *args) { return SUM_FLOATS + 2 * a_floats(args); }
+/* The sums, the copy of a, and the room of an as_packed_dot. */
+static int64_t own_floats(const as_matmul_args *args) { return SUM_FLOATS + 3 * a_floats(args); }
 
 /* Where b's rows are dense and short, threads share out its rows, in parts that do not depend on their number. */
 static int64_t parts_of(const as_matmul_args *args, const as_product *product) {

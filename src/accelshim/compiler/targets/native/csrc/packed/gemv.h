@@ -3,16 +3,20 @@
 
 #include "packed/values.h"
 
-#ifndef FA
-#define FA 512
-#endif
 /* A tile of sums has ROWS rows of a, and COLS packed rows. */
-enum { ROWS = AS_ROWS, COLS = ROWS == 1 ? 4 : 2, FETCH_AHEAD_BYTES = FA };
+enum { ROWS = AS_ROWS, COLS = ROWS == 1 ? 4 : 2, FETCH_AHEAD_BYTES = 1024 };
 
 typedef struct {
     const uint8_t *blocks[COLS];
     int64_t numbers[COLS]; /* of their first values */
 } tile_rows;
+
+/* Without this, compilers put off the sums of an unrolled block, and keep their terms on the stack. */
+#if AS_X86
+#define KEEP_IN_ORDER(sum) __asm__ volatile("" : "+v"(sum))
+#else
+#define KEEP_IN_ORDER(sum) (void)0
+#endif
 
 /* The template's own. It leaves each row's sums in the first lanes of its total. `step` counts bytes. */
 AS_INLINE void multiply_tile(as_vec totals[ROWS], const as_packed_rows *b, const tile_rows *weights, const char *a,

@@ -1,4 +1,4 @@
-/* The template of an as_packed_dot that unpacks the weights into registers, and multiplies floats. */
+/* The template of an as_packed_dot that unpacks the weights into registers. It serves what gemv_codes.h cannot. */
 #include "packed/gemv.h"
 
 AS_INLINE void multiply_tile(as_vec totals[ROWS], const as_packed_rows *b, const tile_rows *weights, const char *a,
@@ -17,6 +17,7 @@ AS_INLINE void multiply_tile(as_vec totals[ROWS], const as_packed_rows *b, const
                 AS_UNROLL for (int v = 0; v < RUN_VECTORS; v++)
                     AS_UNROLL for (int i = 0; i < ROWS; i++)
                         sums[i][j] += values[v] * as_load((const float *)(a + i * step) + run * AS_RUN + v * AS_LANES);
+                AS_UNROLL for (int i = 0; i < ROWS; i++) KEEP_IN_ORDER(sums[i][j]);
             }
     }
     AS_UNROLL for (int i = 0; i < ROWS; i++) totals[i] = as_sum_four(sums[i]);

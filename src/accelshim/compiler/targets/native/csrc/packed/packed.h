@@ -25,7 +25,7 @@ typedef struct as_packed_rows {
 typedef struct as_few_rows {
     const float *data;
     int64_t step, count;
-    char *room; /* 64-byte aligned, as large as the rows and those zeros */
+    char *room; /* 64-byte aligned, twice as large as the rows and those zeros */
 } as_few_rows;
 
 enum { AS_DOT_ROWS = 4 };

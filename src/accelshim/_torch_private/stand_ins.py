@@ -1,0 +1,61 @@
+"""Tracing one method in place of another. Import this only to trace."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import types
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables import UserDefinedObjectVariable, UserFunctionVariable
+from torch._dynamo.variables.base import VariableTracker
+from torch._guards import ChainedSource
+
+from accelshim._torch_private.misses import wrapping
+
+
+def standing_in(
+    names: Collection[str], find: Callable[[types.FunctionType, Any], Any]
+) -> contextlib.AbstractContextManager[None]:
+    """For each call of a method with one of these names, `find(function, self)` may give a stand-in.
+
+    That is a pair of module-level functions (method, describe); see compiler/capture/stand_ins.py. Hold Dynamo's lock.
+    """
+
+    def call(variable: Any, original: Callable[..., Any], tx: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(variable.fn, "__name__", "") not in names or not (given := [*variable.self_args(), *args]):
+            return original(variable, tx, args, kwargs)
+        owner = given[0].realize()
+        has_path = isinstance(owner, UserDefinedObjectVariable) and owner.source is not None
+        if not has_path or (found := find(variable.fn, owner.value)) is None:
+            return original(variable, tx, args, kwargs)
+        method, describe = found
+        if describe is not None:
+            source = _AppliedSource(owner.source, _source_of(tx, describe).name, describe)
+            given.insert(1, VariableTracker.build(tx, describe(owner.value), source))
+        return VariableTracker.build(tx, method, _source_of(tx, method)).call_function(tx, given, kwargs)
+
+    return wrapping((UserFunctionVariable, "call_function", call))
+
+
+def _source_of(tx: Any, function: Callable[..., Any]) -> Any:
+    return AttrSource(tx.import_source(function.__module__), function.__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AppliedSource(ChainedSource):
+    """What a function gives for `base`. `text` is Dynamo's expression for that function."""
+
+    text: str
+    function: Callable[[Any], Any]
+
+    def reconstruct(self, codegen: Any) -> None:
+        codegen.add_push_null(lambda: codegen.append_output(codegen.create_load_const_unchecked(self.function)))
+        codegen(self.base)
+        codegen.call_function(1, False)
+
+    @property
+    def _name_template(self) -> str:
+        return self.text + "({0})"
