@@ -74,19 +74,28 @@ class _Positional(torch.nn.Module):
         return Case(self.model, pytree.tree_unflatten(tensors, self.structure), self.method).step()
 
 
-def openvino(case: Case, row: str, cache: Path) -> Step:
-    """Fixed shapes, and fp32 arithmetic unless the weights are bf16 and the CPU has instructions for that."""
+def openvino(case: Case, row: str, cache: Path, int8: bool = False) -> Step:
+    """Fixed shapes, and fp32 arithmetic unless the weights are bf16 and the CPU has instructions for that.
+
+    With `int8`, NNCF quantizes weights and activations, calibrated on the very input that is then timed.
+    """
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # importing it would otherwise report to its makers
     import openvino as ov
 
     module = _Positional(in_fp32(case)).eval()
     versions = [importlib.metadata.version(name) for name in ("openvino", "torch", "diffusers")]
     key = hashlib.sha256(f"{versions}{Path(workloads.__file__).read_text()}".encode()).hexdigest()[:12]
-    folder = cache / "openvino" / f"{row}-{key}"
+    folder = cache / "openvino" / f"{row}{'-int8' * int8}-{key}"
     if not folder.exists():
         shapes = [ov.PartialShape(tensor.shape) for tensor in module.tensors]
         with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):  # the shapes are fixed anyway
             converted = ov.convert_model(module, example_input=tuple(module.tensors), input=shapes)
+        if int8:
+            os.environ["NNCF_CI"] = "1"  # which turns its reporting off
+            import nncf
+
+            sample = nncf.Dataset([[tensor.numpy() for tensor in module.tensors]])
+            converted = nncf.quantize(converted, sample, subset_size=1, model_type=nncf.ModelType.TRANSFORMER)
         ov.save_model(converted, folder.with_suffix(".partial") / "model.xml", compress_to_fp16=False)
         folder.with_suffix(".partial").rename(folder)
         del converted

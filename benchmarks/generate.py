@@ -87,19 +87,19 @@ def contest(row: Row, peers: list[str], cache: Path, rounds: int) -> dict[str, A
         "same_tokens": {name: int((t == tokens["eager"]).cumprod(1).sum(1).min()) for name, t in tokens.items()},
         "read_gb_per_s": max(bandwidth, machine.read_bandwidth()),
         "weights_gb": sum(weight.nbytes for weight in model.parameters()) / 1e9,
-        "profile": _profile(ours, ids),
+        "profile": profile(ours, ids),
     }
 
 
-def _profile(model: Any, ids: torch.Tensor) -> dict[str, Any]:
+def profile(model: Any, ids: torch.Tensor) -> dict[str, Any]:
     """Milliseconds up to the first token, for a later token, and for its parts. One call gives a time and its parts."""
 
-    def parts(count: int) -> dict[str, float]:
-        with native.profile() as profile:
+    def measure(count: int) -> dict[str, float]:
+        with native.profile() as steps:
             seconds = timed(call(model, ids, count, cache_implementation="static"))[1]
-        return {**profile.seconds, _OUTSIDE: seconds - sum(profile.seconds.values())}
+        return {**steps.seconds, _OUTSIDE: seconds - sum(steps.seconds.values())}
 
-    first, whole = (min((parts(count) for _ in range(3)), key=lambda p: sum(p.values())) for count in (1, NEW_TOKENS))
+    first, whole = (min((measure(count) for _ in range(3)), key=lambda p: sum(p.values())) for count in (1, NEW_TOKENS))
     later = {kind: 1000 * (seconds - first.get(kind, 0)) / (NEW_TOKENS - 1) for kind, seconds in whole.items()}
     return {"first": 1000 * sum(first.values()), "token": sum(later.values()), "parts": later}
 
@@ -131,7 +131,7 @@ def write_page(folder: Path) -> Path:
             [label, name, str(row.prompt), *rates, *(speed_up(seconds, who) for who in (*PEERS, "accelshim"))]
         )
         share = 1000 * found["weights_gb"] / spent["token"] / found["read_gb_per_s"]
-        times = [f"{spent['first']:.0f}", f"{spent['token']:.2f}", _parts(spent["parts"])]
+        times = [f"{spent['first']:.0f}", f"{spent['token']:.2f}", parts(spent["parts"])]
         tokens.append([label, name, *times, f"{found['read_gb_per_s']:.0f}", f"{share:.0%}"])
         for state, start in found.get("starts", {}).items():
             peak, eager = start["peak_mb"], found["starts"]["eager"]["peak_mb"]
@@ -146,10 +146,10 @@ def write_page(folder: Path) -> Path:
     return record.rewrite_page(folder, tables)
 
 
-def _parts(parts: dict[str, float]) -> str:
+def parts(spent: dict[str, float]) -> str:
     """Kernel times with no rest beside them come from another call than the token's time: only their shares hold."""
-    ordered, total = sorted(parts.items(), key=lambda part: -part[1]), sum(parts.values())
-    if _OUTSIDE in parts:
+    ordered, total = sorted(spent.items(), key=lambda part: -part[1]), sum(spent.values())
+    if _OUTSIDE in spent:
         return ", ".join(f"{kind} {ms:.2f}" for kind, ms in ordered if abs(ms) >= 0.005)
     return ", ".join(f"{kind} {ms / total:.0%}" for kind, ms in ordered if ms >= 0.005 * total) + " †"
 

@@ -73,7 +73,6 @@ def language_writer(model: Any, path: Path, architecture: str) -> tuple[gguf.GGU
     if hasattr(config, "rms_norm_eps"):
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
         writer.add_rope_freq_base(config.rope_parameters.get("rope_theta", 10000.0))
-    writer.add_tokenizer_model("none")
     code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors = gguf.get_tensor_name_map(code, config.num_hidden_layers), {}
     for name, weight in model.named_parameters():
@@ -87,4 +86,6 @@ def language_writer(model: Any, path: Path, architecture: str) -> tuple[gguf.GGU
 
 
 def write_llama(model: Any, path: Path, format: str) -> None:
-    write(*language_writer(model, path, "llama"), format)
+    writer, tensors = language_writer(model, path, "llama")
+    writer.add_tokenizer_model("none")
+    write(writer, tensors, format)

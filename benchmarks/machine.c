@@ -1,5 +1,5 @@
-/* The two limits of a CPU: multiply-adds that need no memory, and reads that need no arithmetic. */
-#include "vec.h"
+/* The limits of a CPU: multiply-adds that need no memory, and reads that need no arithmetic. */
+#include "int8/dot.h"
 
 enum { CHAINS = 12, STREAMS = 4, LINE_FLOATS = 16, FETCH_AHEAD_FLOATS = 128 };
 
@@ -12,6 +12,17 @@ float multiply_add(int64_t rounds, float factor) {
         AS_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = sums[i] * factor + factor;
     AS_UNROLL for (int i = 0; i < CHAINS; i++) total += sums[i];
     return as_sum_lanes(total);
+}
+
+int64_t integer_ops_per_round(void) { return 2 * CHAINS * AS_LANES * LANE_VALUES; }
+
+int32_t integer_dots(int64_t rounds, int32_t factor) {
+    as_ivec sums[CHAINS], factors = as_lane_index() + factor, total = {0};
+    AS_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = factors + i;
+    for (int64_t round = 0; round < rounds; round++)
+        AS_UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = add_dot(sums[i], factors, factors);
+    AS_UNROLL for (int i = 0; i < CHAINS; i++) total += sums[i];
+    return total[0];
 }
 
 /* Several streams at once keep more reads in flight than one does. */

@@ -13,6 +13,7 @@ import torch
 
 from accelshim.compiler.targets.native.building.libraries import open_library
 from accelshim.compiler.targets.native.building.toolchain import find_toolchain
+from accelshim.compiler.targets.native.cpu import integer_dot
 
 _ROUNDS = 5_000_000
 _READ_BYTES = 1_000_000_000  # far more than any cache holds
@@ -21,7 +22,8 @@ _ATTEMPTS = 10
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return open_library(find_toolchain().build({"machine.c": Path(__file__).with_suffix(".c").read_text()}))
+    dot = f"#define AS_DOT AS_DOT_{(integer_dot() or 'dotprod').upper()}\n"
+    return open_library(find_toolchain().build({"machine.c": dot + Path(__file__).with_suffix(".c").read_text()}))
 
 
 def _best_seconds(work: Callable[[int], object], threads: int) -> float:
@@ -39,6 +41,13 @@ def fma_peak() -> float:
     library, threads = _library(), torch.get_num_threads()
     seconds = _best_seconds(lambda _: library.multiply_add(ctypes.c_int64(_ROUNDS), ctypes.c_float(0.5)), threads)
     return threads * _ROUNDS * library.flops_per_round() / seconds / 1e9
+
+
+def int8_peak() -> float:
+    """GOP/s of the int8 matmul's multiply-adds, in registers."""
+    library, threads = _library(), torch.get_num_threads()
+    seconds = _best_seconds(lambda _: library.integer_dots(ctypes.c_int64(_ROUNDS), 3), threads)
+    return threads * _ROUNDS * library.integer_ops_per_round() / seconds / 1e9
 
 
 def read_bandwidth() -> float:

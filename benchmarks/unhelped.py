@@ -89,42 +89,11 @@ def _with_recording_hooks(model: Any) -> Any:
     return model
 
 
-def _with_gguf(model: Any) -> Any:
-    """The Linears of the blocks, as `from_single_file` leaves those of a Q8_0 file."""
-    import gguf
-    from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
-
-    kind = gguf.GGMLQuantizationType.Q8_0
-    for name, layer in list(model.transformer_blocks.named_modules()):
-        if isinstance(layer, torch.nn.Linear):
-            packed = GGUFLinear(layer.in_features, layer.out_features, compute_dtype=torch.float32)
-            blocks = torch.from_numpy(gguf.quantize(layer.weight.detach().numpy(), kind))
-            packed.weight, packed.bias = GGUFParameter(blocks, quant_type=kind), layer.bias
-            model.transformer_blocks.set_submodule(name, packed)
-    return model
-
-
-def _with_int8(model: Any) -> Any:
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
-    quantize_(model, Int8WeightOnlyConfig())
-    return model
-
-
-def _with_fp8(model: Any) -> Any:
-    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
-    return model
-
-
 ROWS = {
     "dora": Row(lambda width: _with_dora(_denoiser(width), "to_q", "to_k", "to_v"), _denoise),
     "dora-generate": Row(lambda width: _with_dora(_language_model(width), "q_proj", "v_proj"), _generate_static),
     "hooks": Row(lambda width: _with_recording_hooks(_denoiser(width)), _denoise),
     "blip": Row(_captioner, _caption),
-    "gguf": Row(lambda width: _with_gguf(_denoiser(width)), _denoise),
-    "torchao": Row(lambda width: _with_int8(_denoiser(width)), _denoise),
-    "torchao-generate": Row(lambda width: _with_int8(_language_model(width)), _generate_static),
-    "fp8-storage": Row(lambda width: _with_fp8(_denoiser(width)), _denoise),
     "gradients": Row(_denoiser, _denoise, torch.enable_grad),
     "function-mode": Row(lambda width: _denoiser(width).requires_grad_(False), _denoise, BaseTorchFunctionMode),
     "compile-off": Row(_language_model, _generate, options={"compile": False}),

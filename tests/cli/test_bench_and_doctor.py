@@ -2,6 +2,7 @@ import re
 
 import pytest
 import torch
+from PIL import Image
 
 from accelshim.cli import contest, slow_targets
 from accelshim.store.cache import Cache
@@ -28,6 +29,14 @@ def test_a_target_slower_than_eager_is_named_by_bench_and_then_by_doctor(accelsh
 
     assert "Slower than eager" not in bench(0.5)
     assert slow_targets.recall(Cache()) == {}
+
+
+def test_bench_in_int8_shows_the_two_pictures_and_their_distance(accelshim):
+    words = ("bench", "tiny:flux2-klein", "--no-inductor", "--rounds", 1, "--size", 64)
+    out = accelshim(*words, "--precision", "int8").out
+    assert float(re.search(r"PSNR (\S+) dB", out)[1]) > 30 and "kept in full precision" in out
+    with Image.open("out/full-and-int8.png") as picture:
+        assert picture.size == (128, 64)
 
 
 def test_bench_says_when_nothing_was_compiled(accelshim, monkeypatch, own_cache):

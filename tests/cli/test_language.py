@@ -45,6 +45,12 @@ def test_run_and_bench_compile(accelshim):
     assert re.search(r"accelshim .* 5 of 5", out) and re.search(r"[1-9]\d* compiled, 0 eager", out)
 
 
+def test_bench_in_int8_gives_the_kl_divergence(accelshim):
+    saved()
+    flags = ("--prompt", "w5 w9", "--max-new-tokens", 40, "--no-inductor", "--rounds", 1, "--precision", "int8")
+    assert 0 < float(re.search(r"the 44 tokens .* mean KL (\S+),", accelshim("bench", "model", *flags).out)[1]) < 0.01
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

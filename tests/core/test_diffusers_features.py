@@ -7,7 +7,7 @@ import torch
 from diffusers.hooks import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig, apply_group_offloading
 from diffusers.models.attention_processor import IPAdapterAttnProcessor2_0
 
-from accelshim import AccelWarning, StrictError, enable_accel
+from accelshim import AccelWarning
 from accelshim.testing.pipelines import tiny_pipeline
 from tests.core.twins import Twins, picture, report
 
@@ -49,13 +49,13 @@ OFFLOADS = {
 
 
 @both_orders
-@pytest.mark.parametrize("kind", ["model", "blocks"])
-def test_offloading_whole_models_or_blocks(kind, order):
+@pytest.mark.parametrize("kind", ["model", "blocks", "layerwise casting"])
+def test_offloading_whole_models_or_blocks_and_layerwise_casting(kind, order):
     assert check_thrice(switched_on("pixart-sigma", OFFLOADS[kind], order))["compiled_share"] > 0.9
 
 
 @both_orders
-@pytest.mark.parametrize("kind", ["sequential", "leaves", "layerwise casting"])
+@pytest.mark.parametrize("kind", ["sequential", "leaves"])
 def test_what_wraps_each_layer_runs_eager_and_says_so(kind, order):
     with pytest.warns(AccelWarning, match="did not compile"):
         twins = switched_on("pixart-sigma", OFFLOADS[kind], order, strict=False)
@@ -143,12 +143,7 @@ def test_freeu_a_controlnet_and_an_image_prompt_adapter():
 
 
 @both_orders
-@pytest.mark.parametrize("config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig"])
-def test_torchao(config, order):
+def test_torchao(order):
     quantization = pytest.importorskip("torchao.quantization")
-    feature = lambda pipe: quantization.quantize_(pipe.transformer, getattr(quantization, config)())  # noqa: E731
-    with pytest.warns(AccelWarning, match="tensor subclass"):
-        twins = switched_on("flux2-klein", feature, order, strict=False)
-        twins.check(compiled=False)
-    with pytest.raises(StrictError, match="tensor subclass"):
-        twins.run(enable_accel(twins.ours, target="torch", strict=True))
+    feature = lambda pipe: quantization.quantize_(pipe.transformer, quantization.Int8WeightOnlyConfig())  # noqa: E731
+    assert check_thrice(switched_on("flux2-klein", feature, order))["fusions"]["packed_weight"] > 0

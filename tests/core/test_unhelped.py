@@ -28,9 +28,8 @@ def _no_search_by_the_clock(monkeypatch):
     monkeypatch.setattr(failures, "_LONGEST_SECONDS", 1e6)
 
 
-@pytest.mark.parametrize("name", ["hooks", "gguf", "torchao", "fp8-storage", "gradients", "function-mode"])
+@pytest.mark.parametrize("name", ["hooks", "gradients", "function-mode"])
 def test_the_work_that_we_add(name):
-    pytest.importorskip({"gguf": "gguf", "torchao": "torchao"}.get(name, "peft"))
     row = unhelped.ROWS[name]._replace(options={"target": "torch"})
     ours, twin = unhelped.twins(row, 32)
     with row.context():

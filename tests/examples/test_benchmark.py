@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from benchmarks import against, denoisers, generate, measurements, publish, record, workloads
+from benchmarks import against, denoisers, generate, low_bits, measurements, publish, record, workloads
 
 
 def published(folder, rows):
@@ -96,11 +96,12 @@ def test_the_manual_shows_the_stored_results(tmp_path, monkeypatch):
     monkeypatch.setattr(record, "RESULTS", tmp_path / "benchmarks/results")
     monkeypatch.setattr(record, "_MANUAL", page)
     assert publish.write(record.RESULTS) == generate.write_page(record.RESULTS) == page
+    assert low_bits.write_page(record.RESULTS) == page
     assert page.read_bytes() == committed
 
 
 def test_a_negative_rest_of_a_token_is_shown():
-    assert generate._parts({"matmul": 3, "outside kernels": -0.5}) == "matmul 3.00, outside kernels -0.50"
+    assert generate.parts({"matmul": 3, "outside kernels": -0.5}) == "matmul 3.00, outside kernels -0.50"
 
 
 def test_a_checkout_that_fails_stops_a_comparison(tmp_path):

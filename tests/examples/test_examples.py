@@ -11,7 +11,9 @@ from PIL import Image
 
 from accelshim import accel_report
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
+from benchmarks import gguf_files
 from tests.cli.support import free_port, levels_apart, python, stock
+from tests.generate.models import tiny
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -53,6 +55,20 @@ def test_a_folder_a_size_and_a_dtype(example, monkeypatch):
     assert str(example("sdxl.py", *words)["pipe"].unet.dtype) == "torch.bfloat16"
     with Image.open("out/sdxl.png") as picture:
         assert picture.size == (24, 16)
+
+
+def test_a_gguf_denoiser_and_a_gguf_language_model(example):
+    pipe = tiny_pipeline("flux")
+    pipe.save_pretrained("pipe")
+    gguf_files.write_denoiser(pipe.transformer, Path("denoiser.gguf"), "q8_0")
+    writer, tensors = gguf_files.language_writer(tiny("llama"), Path("llama.gguf"), "llama")
+    writer.add_tokenizer_model("gpt2"), writer.add_token_merges(["a b"]), writer.add_bos_token_id(0)
+    writer.add_token_list([*map(chr, range(33, 127)), "Ġ", "Ċ", "ab"]), writer.add_token_types([1] * 97)
+    writer.add_eos_token_id(0)
+    gguf_files.write(writer, tensors, "q4_0")
+    for words in (("denoiser", "denoiser.gguf", "--pipeline", "pipe", "--size", "32"), ("language", ".", "llama.gguf")):
+        report = accel_report(example("quantized.py", *words)["enabled"]).to_dict()
+        assert report["fusions"]["packed_weight"] > 0 and report["fallbacks"] == []
 
 
 def test_a_missing_folder_is_explained(example, capsys):

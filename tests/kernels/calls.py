@@ -49,26 +49,41 @@ def epilogue(out, ops, describe):
     return pack("as_epilogue", out=describe(out), count=len(ops), ops=packed)
 
 
+class Packed(NamedTuple):
+    """A quantized weight. `values` is what it stands for, and is laid out as `data` is."""
+
+    values: torch.Tensor
+    data: torch.Tensor
+    packing: Struct
+
+
 def product(b, out, ops):
+    if isinstance(b, Packed):
+        fields = product(b.values, out, ops).fields
+        return pack("as_product", **fields | {"b": b.data, "b_dtype": CONSTANTS["AS_PACKED"], "packing": b.packing})
     strides = named("b_k_stride b_n_stride b_group_stride", [*b.stride()[-2:], b.stride(0) if b.dim() == 3 else 0])
     fields = {"b": b, "n": b.shape[-1], "b_dtype": DTYPE_CODES[b.dtype], **strides}
     return pack("as_product", **fields, epilogue=epilogue(out, ops, matrix))
 
 
-def matmul(a, products, variant=0):
+def matmul(a, products, variant=0, **fields):
     """`a` is [groups, rows, k]. A product is (b, out, ops), where b is [k, n] or [groups, k, n]."""
     sizes = {"m": a.shape[0] * a.shape[1], "k": a.shape[2], "count": len(products)}
     packed = [product(*each) for each in products]
-    return Call("matmul", pack("as_matmul_args", **sizes, variant=variant, a=matrix(a), products=packed))
+    return Call("matmul", pack("as_matmul_args", **sizes, **fields, variant=variant, a=matrix(a), products=packed))
 
 
 def conv(
     x, weight, out, ops=(), *, stride=(1, 1), padding=(0, 0), dilation=(1, 1), affine=(0, 0), upsample=1, **fields
 ):
+    stored = tensor4(weight.values if isinstance(weight, Packed) else weight)
+    if isinstance(weight, Packed):
+        stored = pack("as_tensor4", **stored.fields | {"data": weight.data, "dtype": CONSTANTS["AS_PACKED"]})
+        weight, fields["packing"] = weight.values, weight.packing
     fields |= named("batch channels height width", x.shape)
     fields |= named("filters kernel_h kernel_w out_h out_w", [weight.shape[0], *weight.shape[2:], *out.shape[2:]])
     fields |= named("stride_h stride_w pad_top pad_left dilation_h dilation_w", [*stride, *padding, *dilation])
-    fields |= named("scale shift upsample x weight", [*affine, upsample, tensor4(x), tensor4(weight)])
+    fields |= named("scale shift upsample x weight", [*affine, upsample, tensor4(x), stored])
     return Call("conv", pack("as_conv_args", **fields, epilogue=epilogue(out, ops, pixels)))
 
 

@@ -15,9 +15,10 @@ import torch
 
 from accelshim.compiler.targets.native.building.toolchain import find_toolchain
 from accelshim.compiler.targets.native.declarations import CONSTANTS, SIZES, SOURCES
+from accelshim.compiler.targets.native.ir.steps import Body
 from tests.kernels.calls import is_address
 
-KERNELS = ("matmul", "conv", "attention", "group_stats")  # as in runner.c
+KERNELS = ("matmul", "conv", "attention", "group_stats", "unpack")  # as in runner.c
 WIDTHS = {
     "AVX512": {"avx512": [], "avx2": ["-mno-avx512f"], "portable": ["-mno-avx"]},
     "AVX2": {"avx2": [], "portable": ["-mno-avx"]},
@@ -40,30 +41,41 @@ def build(folder, flags):
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda source: run("-c", source), sources))
-    run(*folder.glob("*.o"), "-o", "runner", "-lm")
-    return [*shlex.split(os.environ.get("KERNEL_TEST_EMULATOR", "")), folder / "runner"]
+    run(*folder.glob("*.o"), "-o", "runner", "-rdynamic", "-lm", "-ldl")
+    return Runner([*shlex.split(os.environ.get("KERNEL_TEST_EMULATOR", "")), folder / "runner"], folder, run)
 
 
 class Runner:
-    def __init__(self, command):
-        self.command, self.process = command, None
+    def __init__(self, command, folder, compiler):
+        self.command, self.folder, self.compiler, self.process, self.libraries = command, folder, compiler, None, {}
+
+    def library(self, body):
+        """Builds a template's function, and returns its number."""
+        if body not in self.libraries:
+            number = self.libraries[body] = len(self.libraries)
+            (self.folder / f"{number}.c").write_text(body.source)
+            self.compiler("-DAS_NAME=function", "-fPIC", "-shared", f"{number}.c", "-o", f"{number}.so")
+        return self.libraries[body]
 
     def __call__(self, call, threads, status="AS_OK"):
         """Runs the call on its tensors, and returns how many variants it has."""
         if self.process is None:
             environment = {**os.environ, "OMP_WAIT_POLICY": "passive"}
             self.process = subprocess.Popen(
-                self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+                self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=self.folder
             )
         words, relocations, buffers = call.args.words + [0] * (SIZES[call.args.name] - len(call.args.words)), [], {}
+        functions = [index for index, word in enumerate(words) if type(word) is Body]
         for index, word in enumerate(words):
-            if is_address(word):
+            if type(word) is Body:
+                words[index] = self.library(word)
+            elif is_address(word):
                 storage = word.untyped_storage()
                 buffers.setdefault(storage.data_ptr(), torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
                 relocations += [index, list(buffers).index(storage.data_ptr())]
                 words[index] = word.storage_offset() * word.element_size()
-        header = [KERNELS.index(call.kernel), threads, len(words), len(relocations) // 2, len(buffers)]
-        request = array.array("q", [*header, *words, *relocations, *map(len, buffers.values())])
+        header = [KERNELS.index(call.kernel), threads, len(words), len(relocations) // 2, len(functions), len(buffers)]
+        request = array.array("q", [*header, *words, *relocations, *functions, *map(len, buffers.values())])
         self.process.stdin.writelines([request, *buffers.values()])
         self.process.stdin.flush()
         reply = array.array("q", self.process.stdout.read(16))
@@ -84,6 +96,6 @@ class Runner:
 
 @pytest.fixture(scope="session", params=WIDTHS)
 def run(request, tmp_path_factory):
-    runner = Runner(build(tmp_path_factory.mktemp(request.param), WIDTHS[request.param]))
+    runner = build(tmp_path_factory.mktemp(request.param), WIDTHS[request.param])
     yield runner
     assert runner.close() == 0

@@ -30,8 +30,12 @@ def write(folder, kind="llama", format="q4_0", **settings):
         writer.add_expert_count(4), writer.add_expert_used_count(2), writer.add_expert_feed_forward_length(768)
         for number, layer in enumerate(model.model.layers):
             experts = layer.mlp.experts
-            parts = dict(zip(("gate", "up", "down"), (*experts.gate_up_proj.chunk(2, 1), experts.down_proj), strict=True))
-            tensors = {name: x for name, x in tensors.items() if x is not experts.gate_up_proj and x is not parts["down"]}
+            parts = dict(
+                zip(("gate", "up", "down"), (*experts.gate_up_proj.chunk(2, 1), experts.down_proj), strict=True)
+            )
+            tensors = {
+                name: x for name, x in tensors.items() if x is not experts.gate_up_proj and x is not parts["down"]
+            }
             tensors |= {f"blk.{number}.ffn_{name}_exps.weight": x for name, x in parts.items()}
     if kind == "lfm2":  # which transformers reads with its newer loader
         del writer.kv_data[0]["lfm2.attention.head_count_kv"]
@@ -81,7 +85,10 @@ def test_it_gives_the_dense_models_logits_eager_and_compiled(tmp_path, kind, for
 
 
 def test_decoding_in_int8_multiplies_the_blocks(llama):
-    model, expected = enable_accel(load_gguf(llama.parent, llama.name), strict=True, precision="int8"), logits(dense(llama))
+    model, expected = (
+        enable_accel(load_gguf(llama.parent, llama.name), strict=True, precision="int8"),
+        logits(dense(llama)),
+    )
     assert 1e-4 < error(logits(model)[:2], expected[:2]) < 5e-2
     assert report(model)["fusions"]["int8_blocks"] > 10
 
@@ -105,7 +112,8 @@ def test_a_lora_and_changed_weights(llama):
         for model in models:
             torch.manual_seed(0)
             change(model)
-        assert error(now := logits(models[0]), logits(models[1])) < 1e-4 < error(now, last)
+        now = logits(models[0])
+        assert error(now, logits(models[1])) < 1e-4 < error(now, last)
         last = now
     assert not report(models[0])["fallbacks"]
     with pytest.raises(AccelError, match="Leave a LoRA unmerged"):
@@ -128,7 +136,9 @@ def test_a_file_of_floats_keeps_their_type(tmp_path):
 
 
 def another(path, architecture, **tensors):
-    gguf_files.write(gguf.GGUFWriter(path, architecture), {"a.weight": torch.ones(2, 256)}, tensors.get("format", "f32"))
+    gguf_files.write(
+        gguf.GGUFWriter(path, architecture), {"a.weight": torch.ones(2, 256)}, tensors.get("format", "f32")
+    )
 
 
 def without_a_tensor(path, llama):

@@ -34,7 +34,9 @@ def load_gguf(repo_or_folder: str | os.PathLike[str], filename: str, *, dtype: A
 def _locate(repo_or_folder: str | os.PathLike[str], filename: str, hub: dict[str, Any]) -> Path:
     given = Path(repo_or_folder).expanduser()
     if given.is_file():
-        raise AccelError(f"{given} is a file. Pass its folder and its name: load_gguf({str(given.parent)!r}, {given.name!r})")
+        raise AccelError(
+            f"{given} is a file. Pass its folder and its name: load_gguf({str(given.parent)!r}, {given.name!r})"
+        )
     if given.is_dir():
         if not (path := given / hub.get("subfolder", "") / filename).is_file():
             others = ", ".join(sorted(file.name for file in path.parent.glob("*.gguf"))) or "none"
@@ -45,4 +47,6 @@ def _locate(repo_or_folder: str | os.PathLike[str], filename: str, hub: dict[str
     try:
         return Path(hf_hub_download(os.fspath(repo_or_folder), filename, **hub))
     except (OSError, ValueError) as error:
-        raise AccelError(f"{repo_or_folder} is no folder, and {filename} could not be fetched from it: {error}") from error
+        raise AccelError(
+            f"{repo_or_folder} is no folder, and {filename} could not be fetched from it: {error}"
+        ) from error

@@ -7,12 +7,14 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import language, pipeline
+from accelshim.cli import language, outputs, pipeline
 
 _NEW_TOKENS = 64
+_PICTURES = Path("out", "full-and-int8.png")
 
 
 class _Work(NamedTuple):
@@ -24,6 +26,7 @@ class _Work(NamedTuple):
     with_inductor: Callable[[Any], None]
     columns: Callable[[Any, Any, float], dict[str, str]]
     unit: str
+    distance: Callable[[Any, Any], str]  # of the whole result, from the enabled twin and eager's output
 
 
 class _Reached(Exception):
@@ -35,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pipeline.add_accel_arguments(parser)
     language.add_arguments(parser, _NEW_TOKENS)
     parser.add_argument("--rounds", type=pipeline.positive, default=7, metavar="N", help="default: %(default)s")
+    wording = f"where a pipeline's two pictures go, with --precision int8 (default: {_PICTURES})"
+    parser.add_argument("--out", type=pipeline.expanded, metavar="FILE", help=wording)
     parser.add_argument("--no-inductor", action="store_true", help="leave out Inductor, whose compile takes long")
 
 
@@ -48,6 +53,8 @@ def run(args: argparse.Namespace) -> int:
     from accelshim.store.cache import Cache
 
     options, place = pipeline.accel_options(args), resolve_device(args.device)
+    if args.out and args.precision == "full":
+        raise OptionError("--out is for the pictures of --precision int8. To make a picture, use `accelshim run`.")
     work = (_generate_call if language.is_language_model(args) else _denoiser_step)(args, place)
 
     @torch.no_grad()
@@ -85,9 +92,12 @@ def run(args: argparse.Namespace) -> int:
     ]
     report = accel_report(ours)
     shape = "x".join(map(str, first["eager"][0].shape))
-    case = f"target {report.to_dict()['target']} on {place}, with {args.model} ({shape}, {args.dtype})"
+    types = args.dtype if args.precision == "full" else f"{args.dtype}, precision {args.precision}"
+    case = f"target {report.to_dict()['target']} on {place}, with {args.model} ({shape}, {types})"
     title = f"{work.title}: {case}, {torch.get_num_threads()} threads, {args.rounds} rounds"
     print_table(rows, header=("", "first call", work.unit, "spread", "speed-up", *extra["eager"]), title=title)
+    if args.precision != "full":
+        print(work.distance(ours, first["eager"][0]), end="\n\n")
     print(report)
     if not report.to_dict()["compiled_calls"]:
         print("Nothing was compiled, so the accelshim row times eager code; the report says why.")
@@ -126,13 +136,33 @@ def _generate_call(args: argparse.Namespace, place: Any) -> _Work:
         same = next((index for index, (a, b) in enumerate(pairs) if a != b), min(ours.shape[1], eager.shape[1]))
         return {"tokens/s": f"{ours.numel() / seconds:.1f}", "same tokens": f"{same} of {eager.shape[1]}"}
 
-    return _Work(f"One generate call of {type(model).__name__}", model, call, with_inductor, columns, "call")
+    @torch.no_grad()
+    def distance(ours: Any, tokens: torch.Tensor) -> str:
+        """Both read the prompt and eager's answer in one pass."""
+        from accelshim.cli.quality import mean_kl
+
+        ids, tokens = inputs["input_ids"].to(place), tokens.to(place)
+        text = {"input_ids": ids, "labels": tokens}
+        text = text if model.config.is_encoder_decoder else {"input_ids": torch.cat([ids, tokens], 1)}
+        lossy, full = (each(**text, use_cache=False).logits for each in (ours, model))
+        same = int((lossy.argmax(-1) == full.argmax(-1)).sum())
+        return (
+            f"Distance from full precision, over the {full.shape[1]} tokens of the prompt and the answer: "
+            f"mean KL {mean_kl(lossy, full):.4f}, and the same next token for {same}."
+        )
+
+    return _Work(f"One generate call of {type(model).__name__}", model, call, with_inductor, columns, "call", distance)
 
 
 def _denoiser_step(args: argparse.Namespace, place: Any) -> _Work:
     from accelshim.cli import contest
 
-    denoiser, positional, keywords = _first_denoiser_call(args, place)
+    if args.precision != "full":
+        outputs.check_file(args.out or _PICTURES)
+    pipe = pipeline.load_pipeline(args)
+    call = pipeline.call_arguments(pipe, args, default_prompt="a lighthouse at dusk")
+    pipe.set_progress_bar_config(disable=True)
+    denoiser, positional, keywords = _first_denoiser_call(pipe, call, args, place)
     return _Work(
         f"One step of {type(denoiser).__name__}",
         denoiser,
@@ -140,10 +170,37 @@ def _denoiser_step(args: argparse.Namespace, place: Any) -> _Work:
         contest.compile_with_inductor,
         lambda ours, eager, _: {"error": f"{contest.relative_error(ours, eager):.1e}"},
         "step",
+        lambda *_: _compare_pictures(pipe, call, args),
     )
 
 
-def _first_denoiser_call(args: argparse.Namespace, place: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def _compare_pictures(pipe: Any, call: dict[str, Any], args: argparse.Namespace) -> str:
+    """Runs the whole pipeline at each precision, from the same noise."""
+    import torch
+
+    from accelshim import disable_accel, enable_accel
+    from accelshim.cli import quality
+
+    keywords = {**call, "output_type": "pil"}
+
+    def picture(precision: str) -> Any:
+        enable_accel(pipe, device=args.device, **{**pipeline.accel_options(args), "precision": precision})
+        try:
+            return outputs.pictures_of(pipe(**keywords, generator=torch.Generator().manual_seed(args.seed))[0])[0]
+        finally:
+            disable_accel(pipe)
+
+    full, lossy = picture("full"), picture(args.precision)
+    (path,) = outputs.save([quality.side_by_side(full, lossy)], args.out or _PICTURES, fps=8)
+    return (
+        f"Distance from full precision, for the whole call: PSNR {quality.psnr(lossy, full):.1f} dB. "
+        f"{path} has full precision on the left, and {args.precision} on the right."
+    )
+
+
+def _first_denoiser_call(
+    pipe: Any, call: dict[str, Any], args: argparse.Namespace, place: Any
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """The stock denoiser on `place`, and the arguments that the pipeline gives it."""
     import torch
 
@@ -152,10 +209,7 @@ def _first_denoiser_call(args: argparse.Namespace, place: Any) -> tuple[Any, tup
     def stop(module: Any, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         raise _Reached(module, positional, keywords)
 
-    pipe = pipeline.load_pipeline(args)
     denoisers = [part for name, part in pipe.components.items() if name.startswith(("unet", "transformer")) and part]
-    call = pipeline.call_arguments(pipe, args, default_prompt="a lighthouse at dusk")
-    pipe.set_progress_bar_config(disable=True)
     with contextlib.ExitStack() as undo, pipeline.refusals_explained(pipe):
         undo.callback(disable_accel, enable_accel(pipe, device=place, compile=False))
         for denoiser in denoisers:

@@ -34,15 +34,21 @@ def check_folder(folder: Path) -> None:
         raise OptionError(f"Nothing can be saved in {folder}: {error.strerror}. Change --out.") from error
 
 
-def save(results: Any, path: Path, fps: int) -> list[Path]:
-    """Save each picture, or each list of frames, of a batch: the first as `path`, the next as NAME-2 and so on."""
+def pictures_of(results: Any) -> list[Any]:
+    """A batch of pictures, or of lists of frames. Raises for anything else."""
     from PIL import Image
 
-    paths = []
-    for number, result in enumerate(results, start=1):
-        first, *rest = result if isinstance(result, list) else [result]
-        if not isinstance(first, Image.Image):
+    for result in results:
+        if not isinstance(first := result[0] if isinstance(result, list) else result, Image.Image):
             raise OptionError(f"The pipeline returned {type(first).__name__}; only pictures and videos can be saved.")
+    return list(results)
+
+
+def save(results: Any, path: Path, fps: int) -> list[Path]:
+    """Save each picture, or each list of frames, of a batch: the first as `path`, the next as NAME-2 and so on."""
+    paths = []
+    for number, result in enumerate(pictures_of(results), start=1):
+        first, *rest = result if isinstance(result, list) else [result]
         paths.append(path if number == 1 else path.with_stem(f"{path.stem}-{number}"))
         with replacing(paths[-1]) as partial:
             if rest:

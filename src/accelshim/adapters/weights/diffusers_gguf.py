@@ -23,7 +23,9 @@ def parts(layer: Any) -> tuple[Any, ...]:
     """The format and the data; nothing if diffusers would do anything but unpack them by its own code."""
     weight, native = layer.weight, getattr(layer.forward_native, "__func__", None)
     name = getattr(getattr(weight, "quant_type", None), "name", "").lower()
-    if not is_library_code(native, "diffusers", "GGUFLinear.forward_native") or (name not in FORMATS and name != "bf16"):
+    if not is_library_code(native, "diffusers", "GGUFLinear.forward_native") or (
+        name not in FORMATS and name != "bf16"
+    ):
         return ()
     data, scope = without_subclass(weight), layer.forward_native.__globals__
     if not is_library_code(scope.get("dequantize_gguf_tensor"), "diffusers", "dequantize_gguf_tensor"):

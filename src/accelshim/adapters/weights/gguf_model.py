@@ -91,7 +91,10 @@ class _Quantizer(compat.GgufQuantizer):
                 raise AccelError(f"{file.path} has a tensor for {name} whose shape does not fit its own config.")
 
     def get_state_dict(self, checkpoint_file: str, model: Any) -> Any:
-        return super().get_state_dict(checkpoint_file, model) if self.supported else vars(self).pop("_tensors")
+        if self.supported:
+            return super().get_state_dict(checkpoint_file, model)
+        tensors, self._tensors = self._tensors, {}  # the model keeps its quantizer
+        return tensors
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         for name, (format, is_transposed) in self.packed_modules.items():
@@ -122,7 +125,9 @@ def _read_all(file: GgufFile, model: Any, dtype: torch.dtype) -> tuple[dict[str,
             is_packed, result = False, None
         if result is None:
             kind = gguf.GGMLQuantizationType[entry.format.upper()]
-            result = process(gguf.dequantize(data.numpy(), kind) if entry.format in FORMATS else data.float().numpy(), name)
+            result = process(
+                gguf.dequantize(data.numpy(), kind) if entry.format in FORMATS else data.float().numpy(), name
+            )
         is_transposed = is_packed and data.ndim == 2 and result.weights.strides[0] < result.weights.strides[1]
         if result.name in names:
             tensors[names[result.name]] = torch.from_numpy(result.weights.T if is_transposed else result.weights)

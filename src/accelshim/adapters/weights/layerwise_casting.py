@@ -17,7 +17,9 @@ from accelshim.compiler.capture.stand_ins import StandIn
 def find(function: types.FunctionType, hook: Any) -> StandIn | None:
     if is_library_code(function, "diffusers", "LayerwiseCastingHook.pre_forward"):
         return StandIn(_pre_forward)
-    return StandIn(_post_forward) if is_library_code(function, "diffusers", "LayerwiseCastingHook.post_forward") else None
+    return (
+        StandIn(_post_forward) if is_library_code(function, "diffusers", "LayerwiseCastingHook.post_forward") else None
+    )
 
 
 def _pre_forward(hook: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

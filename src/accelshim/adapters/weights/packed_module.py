@@ -27,12 +27,13 @@ _METADATA |= {"requires_grad", "is_cuda", "is_cpu", "is_meta", "grad_fn"}
 
 
 def show_values(module: torch.nn.Module, name: str, format: str, dtype: torch.dtype, is_transposed: bool) -> None:
-    """The module's parameter `name` holds bytes of this format. With `is_transposed`, its rows are the weight's columns."""
+    """The module's parameter `name` holds bytes of this format. With `is_transposed`, a row is a column of it."""
     place = own_weights(module)[name].device
     formats = vars(module).setdefault("packed_formats", {})
     formats[name] = format, is_transposed
     module.register_buffer("packed_like", torch.empty(0, dtype=dtype, device=place), persistent=False)  # follows `to`
-    module.__class__ = _packed_class(getattr(type(module), "dense_class", type(module)), tuple(formats))
+    cls: Any = type(module)
+    module.__class__ = _packed_class(getattr(cls, "dense_class", cls), tuple(formats))
 
 
 @functools.cache
@@ -98,7 +99,9 @@ class _Values(torch.Tensor):
         if name in ("data", "detach"):
             return args[0]
         writes = name in ("__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
-        if (writes and isinstance(args[0] if args else kwargs.get("tensor"), cls)) or isinstance(kwargs.get("out"), cls):
+        if (writes and isinstance(args[0] if args else kwargs.get("tensor"), cls)) or isinstance(
+            kwargs.get("out"), cls
+        ):
             raise AccelError(
                 "This weight is packed, and its values cannot be written to. Leave a LoRA unmerged, or put a dense "
                 "weight in its place: layer.weight = torch.nn.Parameter(layer.weight.clone())"

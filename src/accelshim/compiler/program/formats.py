@@ -33,7 +33,7 @@ class Numbers(NamedTuple):
     levels: tuple[float, ...] = ()
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         first = self.parts[0]
         return len(first.pick) or first.size * 8 // first.width
 

@@ -113,7 +113,9 @@ class _Weight:
         k_stride, n_stride = k_stride if k > 1 else 1, n_stride if n > 1 else k * k_stride
         fields = {"n": n, "b_k_stride": k_stride, "b_n_stride": n_stride, "b_group_stride": group_stride}
         if self.packed is None:
-            return pack("as_product", b=address(self.view), b_dtype=weight_format(self.view), **fields, epilogue=epilogue)
+            return pack(
+                "as_product", b=address(self.view), b_dtype=weight_format(self.view), **fields, epilogue=epilogue
+            )
         data, dtype = address(self.packed.data), CONSTANTS["AS_PACKED"]
         return pack("as_product", b=data, b_dtype=dtype, packing=self.packing, **fields, epilogue=epilogue)
 

@@ -62,7 +62,7 @@ class Unpacking:
             traits |= {"zero": codes.zero, "signed": codes.signed or bool(codes.levels), "scaled": scale is None}
             traits["has_min"] = bool(record.shift or record.minimum)
             if scale is not None and scale.factors is not None:
-                traits["group"] = record.values // scale.factors.count
+                traits["group"] = record.values // scale.factors.length
         numbers = {name: int(value) for name, value in {**traits, "in_half": self.in_half, **more}.items()}
         return Body.of_template(template, format=self.name, values=self.block[0], bytes=self.block[1], **numbers)
 

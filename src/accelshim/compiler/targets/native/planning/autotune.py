@@ -37,7 +37,7 @@ _known: dict[str, bytes] = {}  # keeps this process's choices stable even if the
 
 @dataclasses.dataclass(frozen=True)
 class Tuner:
-    """`prepare` builds and loads a program under given choices and precision. `machine` names the kernels and the CPU."""
+    """`prepare` builds and loads a program, given choices and a precision. `machine` names the kernels and CPU."""
 
     cache: Cache
     machine: str

@@ -24,7 +24,9 @@ from accelshim.compiler.targets.native.planning.siblings import merge_siblings
 LIBRARY = -1  # as a variant, this means torch's kernel
 
 
-def make_plan(program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None, precision: str = "full") -> Plan:
+def make_plan(
+    program: Program, disabled: Collection[str] = (), choices: Mapping[int, int] | None = None, precision: str = "full"
+) -> Plan:
     """`choices` holds, by op number, the variant of our kernel to use, or LIBRARY. The default is variant 0."""
     return _Planner(program, disabled, choices or {}, Precision(program, precision)).plan()
 
@@ -55,7 +57,9 @@ def _only_multiplied_in_pairs(program: Program) -> set[Value]:
 
 
 class _Planner:
-    def __init__(self, program: Program, disabled: Collection[str], choices: Mapping[int, int], precision: Precision) -> None:
+    def __init__(
+        self, program: Program, disabled: Collection[str], choices: Mapping[int, int], precision: Precision
+    ) -> None:
         self.program = program
         self.choices = choices
         self.precision = precision

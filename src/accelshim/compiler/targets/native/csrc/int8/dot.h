@@ -1,6 +1,7 @@
 /* The dot product that the templates in this folder are built on. Whoever includes one of those first defines AS_NAME,
    the function that it makes, and AS_DOT, one of the instructions below. They are named in assembly, so the compiler
-   needs no flag for them. On a CPU of another family or width the same sums are made portably, for the tests. */
+   needs no flag for them. For the tests, the same sums are made portably on a CPU of another family or width, and
+   with AS_PORTABLE_DOT. */
 #pragma once
 
 #include "int8/int8.h"
@@ -21,7 +22,7 @@ enum {
 /* Each lane of `sum` gains the products of its values. Volatile keeps compilers from reordering a tile into a loop that
    needs more registers than there are. */
 AS_INLINE as_ivec add_dot(as_ivec sum, as_ivec weights, as_ivec tokens) {
-#if AS_X86 && AS_DOT == AS_DOT_AVX512VNNI && AS_LANES == 16
+#if AS_X86 && AS_DOT == AS_DOT_AVX512VNNI && AS_LANES == 16 && !defined(AS_PORTABLE_DOT)
     __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(tokens));
 #elif AS_X86 && AS_DOT == AS_DOT_AVXVNNI && AS_LANES == 8 && !defined(AS_PORTABLE_DOT)
     __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(tokens));

@@ -5,15 +5,12 @@
    rounded to -127..127 with one scale. The sums within a slice are exact, so every CPU gives the same ones.
 
    A 32-bit lane holds four such values where the CPU has a dot product of bytes, and else two. The library has the
-   blocking (gemm.c). The loops that depend on the instruction are compiled from the templates in this folder. */
+   blocking (gemm_int8.c). The loops that depend on the instruction are compiled from the templates in this folder. */
 #pragma once
 
 #include "matmul/microkernel.h"
 
-#ifndef SD
-#define SD 768
-#endif
-enum { AS_ROTATED = 64, AS_INT8_SLICE = SD };
+enum { AS_ROTATED = 64, AS_INT8_SLICE = 768 };
 
 /* A slice of AS_MR rows of a: `lanes` is [chunk][row][lane]. Each sum starts at its row's offset. */
 typedef struct {

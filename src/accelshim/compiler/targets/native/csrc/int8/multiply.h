@@ -1,10 +1,7 @@
 /* The template of an as_integer_multiplier: a lane of each token is broadcast, and meets a lane of each column. */
 #include "int8/dot.h"
 
-#ifndef UR
-#define UR 8
-#endif
-enum { LOOKAHEAD_BYTES = 1536, UNROLL = AS_LANES == 16 ? 2 : UR, LINE_LANES = AS_LINE / 4 };
+enum { LOOKAHEAD_BYTES = 1536, UNROLL = AS_LANES == 16 ? 2 : 8, LINE_LANES = AS_LINE / 4 };
 
 typedef as_ivec accumulators[AS_MR][AS_NR_VECTORS];
 

@@ -23,6 +23,11 @@ typedef struct {
     quad_floats scales[GROUP_VECTORS], sums[GROUP_VECTORS];
 } a_block;
 
+#define HAS_OWN_TILE (AS_X86 && AS_INTEGERS && AS_ROWS == 1 && AS_BYTES == 18 && AS_ZERO == 8)
+#if HAS_OWN_TILE
+#include "packed/q4_0_tile.h"
+#endif
+
 /* `a` is from -127 to 127. Weights without a sign are below 128. */
 AS_INLINE quad_floats dot_bytes(as_bytes weights, as_bytes a, int is_signed) {
     quad_ints sums = {0};
@@ -33,7 +38,7 @@ AS_INLINE quad_floats dot_bytes(as_bytes weights, as_bytes a, int is_signed) {
     }
     __asm__("vpmaddubsw %2, %1, %0" : "=x"(sums) : "x"(weights), "x"(a));
     __asm__("vpmaddwd %2, %1, %0" : "=x"(sums) : "x"(sums), "x"((quad_ints){0} + 0x10001));
-#elif AS_ARM_DOT
+#elif defined(__aarch64__) && AS_ARM_DOT
     union { as_bytes whole; as_half_bytes halves[2]; } x = {weights}, y = {a}, z = {{0}};
     AS_UNROLL for (int i = 0; i < 2; i++)
         __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
@@ -84,6 +89,10 @@ static void prepare_block(a_block *to, const float *from) {
     for (int run = 0; run < RUNS; run++) {
         float scale = prepare_run(&to->runs[run], from + run * AS_RUN);
         quad_floats sums = dot_quads((as_bytes){0} + 1, &to->runs[run]) * scale;
+        if (HAS_OWN_TILE) { /* which takes what the zero comes to, in two halves */
+            float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+            sums = sum * (AS_ZERO / 2) - (quad_floats){0};
+        }
         if (RUNS == 1) to->scales[0] = scale - (quad_floats){0}, to->sums[0] = sums;
         AS_UNROLL for (int quad = 0; RUNS > 1 && quad < 8; quad += AS_GROUP / 4) {
             int group = (run * AS_RUN + 4 * quad) / AS_GROUP;
@@ -137,6 +146,10 @@ AS_INLINE quad_floats add_offsets(quad_floats sum, quad_floats *scales, const as
 
 AS_INLINE void multiply_tile(as_vec totals[ROWS], const as_packed_rows *b, const tile_rows *weights, const char *a,
                              int64_t step) {
+#if HAS_OWN_TILE
+    totals[0] = multiply_q4_0(weights->blocks, (const a_block *)a, b->length / AS_RUN);
+    return;
+#endif
     quad_floats sums[ROWS][4] = {0};
     for (int64_t at = 0, byte = 0; at < b->length; at += AS_VALUES, byte += AS_BYTES, a += sizeof(a_block)) {
         quad_floats scales[COLS][ROWS][GROUP_VECTORS];

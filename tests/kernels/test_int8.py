@@ -1,0 +1,83 @@
+"""The int8 matmul with each instruction. One that this CPU lacks is spelt portably, with the same layout and bias."""
+
+import random
+
+import pytest
+import torch
+
+from accelshim.compiler.targets.native import cpu
+from accelshim.compiler.targets.native.declarations import pack
+from accelshim.compiler.targets.native.ops.matmul import integer_loops
+from tests.kernels import calls
+from tests.kernels.tensors import THREADS, noise
+from tests.kernels.test_packed import multiply, weight
+
+DOTS = ("avx512vnni", "avxvnni", "avx2", "dotprod")
+_FEATURES = {"avx512vnni": "avx512_vnni", "avxvnni": "avx_vnni"}
+
+
+def loops(dot, exact=False):
+    fields = integer_loops(dot, exact).fields
+    if dot in _FEATURES and not torch.cpu.get_capabilities().get(_FEATURES[dot]):
+        for name in ("quantize", "multiply"):
+            fields[name] = fields[name]._replace(source="#define AS_PORTABLE_DOT\n" + fields[name].source)
+    return pack("as_integer_loops", **fields)
+
+
+def product(run, dot, a, b, threads=2):
+    out = torch.empty(*a.shape[:2], b.shape[1])
+    run(calls.matmul(a, [(b, out, [])], integers=loops(dot)), threads)
+    return out
+
+
+def error(got, expected):
+    return float((got - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 7, 100, 77), (1, 50, 1600, 130), (1, 1100, 64, 5)], ids=str)
+def test_any_layout_is_near_the_product_and_the_same_with_each_instruction(run, shape):
+    rng, (groups, rows, k, n) = random.Random(0), (1, *shape)[-4:]
+    for order in ((0, 1, 2), (0, 2, 1)):
+        a, b = noise(rng, (groups, rows, k), order), noise(rng, (1, k, n), order)[0]
+        first, *others = (product(run, dot, a, b, rng.choice(THREADS)) for dot in DOTS)
+        assert error(first, a.float() @ b.float()) < 1.3e-2
+        assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("dot", DOTS)
+def test_operands_that_are_int8_already_are_multiplied_exactly(run, dot):
+    b = weight("int8", (70, 1600))
+    a = torch.randint(-128, 128, (1, 13, 1600), generator=torch.Generator().manual_seed(0)).float()
+    a[0, 0], a[0, 1], b.data[0], b.values[0] = -128, 127, -128, -128
+    multiply(run, random.Random(0), b, 13, a=a, tolerance=2e-7, integers=loops(dot, exact=True))
+
+
+def test_a_packed_weight_gives_what_its_values_do(run):
+    b, a, dot = weight("q4_k", (40, 1792)), noise(random.Random(0), (1, 9, 1792)), cpu.integer_dot() or "dotprod"
+    out = torch.empty(1, 9, 40)
+    run(calls.matmul(a, [(b._replace(values=b.values.T), out, [])], integers=loops(dot)), 2)
+    assert error(out, product(run, dot, a, b.values.T)) < 1e-4
+
+
+def test_outliers_and_a_mean_are_spread_out(run):
+    """With one scale for a row and no rotation, the rest of the row is rounded to a few steps, and the error is 0.2."""
+    rng = random.Random(0)
+    a, b = noise(rng, (1, 12, 512), dtype=torch.float32), noise(rng, (512, 40), dtype=torch.float32)
+    a[..., 7], b[7] = 100, 0
+    assert error(product(run, "avx2", a, b), a @ b) < 0.06
+    a[..., 7] = 0
+    b -= b.mean(0)
+    assert error(product(run, "avx2", a + 10, b), a @ b) < 0.06
+
+
+@pytest.mark.parametrize("dot", DOTS)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30, 0.0])
+def test_one_row_reaches_no_other(run, dot, value):
+    rng = random.Random(0)
+    a, b = noise(rng, (1, 13, 900), dtype=torch.float32), noise(rng, (900, 40))
+    before = product(run, dot, a, b)
+    a[0, 4] = 0
+    a[0, 4, 801] = value
+    after, others = product(run, dot, a, b), torch.arange(13) != 4
+    assert torch.equal(after[0, others], before[0, others])
+    assert (after[0, 4].isfinite() == torch.tensor(value).isfinite()).all()
