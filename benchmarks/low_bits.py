@@ -29,7 +29,7 @@ from benchmarks.quality import chat_text
 from benchmarks.record import table
 from benchmarks.workloads import Case
 
-FORMATS = ("q4_0", "q8_0", "q4_k", "q6_k", "torchao", "torchao-dynamic", "e4m3", "nf4")
+FORMATS = ("q4_0", "q4_k", "torchao", "torchao-dynamic", "e4m3", "nf4")
 DENOISERS = ("pixart", "flux2", "sd3", "wan")
 FILES = ("Q8_0", "Q4_0", "Q4_K_M")
 ROWS = (*FORMATS, *DENOISERS, *FILES, "prompt")
