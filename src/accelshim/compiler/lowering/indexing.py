@@ -50,9 +50,8 @@ def _index_put(b: Context, x: Value, indices: Sequence[Value | None], values: Va
 
 @rule(aten.embedding.default)
 def _embedding(b: Context, table: Value, ids: Value, *options: Any) -> Value:
-    if (cast := b.producer(table, "cast")) and cast.operands[
-        0
-    ].dtype.itemsize == 1:  # widen only the rows that are read
+    """Of a quantized table, only the rows that are read are unpacked."""
+    if (cast := b.producer(table, "cast")) and cast.operands[0].dtype.itemsize == 1:
         table = cast.operands[0]
     elif (unpack := b.producer(table, "unpack")) and len(unpack.operands) == 1:
         return b.emit("unpack", [b.index(unpack.operands[0], [ids], 0, wrap=False)], b.dtype, b.shape, **unpack.attrs)
