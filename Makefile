@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 
-.PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits architectures patches-check bench
+.PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits architectures diffusers-models patches-check bench
 
 help:
 	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
@@ -14,6 +14,7 @@ help:
 	@echo "make sanitize       the C kernels and generated code under AddressSanitizer"
 	@echo "make edits          1,000 seeded edits between two starts; none may give a stale result"
 	@echo "make architectures  every model class that transformers can generate with, shrunk, against an eager twin"
+	@echo "make diffusers-models  the same for the model classes of diffusers"
 	@echo "make patches-check  each upstream patch against stock, accelshim and a patched copy"
 	@echo "make bench          eager, Inductor, OpenVINO and accelshim; rewrites the tables of docs/benchmarks.md"
 
@@ -57,8 +58,12 @@ edits: | $(VENV)/.dev
 architectures: | $(VENV)/.dev
 	$(RUN) $(BIN)/python -m tests.generate.architectures $(ARGS)
 
+diffusers-models: | $(VENV)/.dev
+	$(RUN) $(BIN)/python -m tests.diffusion.models $(ARGS)
+
 patches-check: | $(VENV)/.dev
 	$(RUN) $(BIN)/python patches/check.py $(ARGS)
 
 bench: | $(VENV)/.bench
 	$(BIN)/python -m benchmarks.denoisers $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.pipelines && $(BIN)/python -m benchmarks.ops)

@@ -27,7 +27,7 @@ from accelshim.cli.pipeline import expanded, positive
 from benchmarks import against, measurements, publish, record, workloads
 from benchmarks.contenders import CONTENDERS
 
-GROUPS = {"goals": workloads.GOALS, "held-out": workloads.HELD_OUT, "large": workloads.LARGE}
+GROUPS = {"goals": workloads.GOALS, "parts": workloads.PARTS, "held-out": workloads.HELD_OUT, "large": workloads.LARGE}
 PEERS = [name for name in CONTENDERS if name not in ("eager", "accelshim")]
 
 
@@ -70,7 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     rows = [*GROUPS, *workloads.WORKLOADS]
-    add("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(rows)} (default: goals)")
+    add("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(rows)} (default: goals parts)")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all")
     add(
         "--starts",
@@ -99,7 +99,7 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in rows]:
         parser.error(f"unknown row {unknown[0]!r}; choose from {', '.join(rows)}")
-    args.rows = [row for name in args.rows or ["goals"] for row in GROUPS.get(name, [name])]
+    args.rows = [row for name in args.rows or ["goals", "parts"] for row in GROUPS.get(name, [name])]
     if args.against:
         if not (args.against / "src/accelshim").is_dir() or not args.rounds:
             parser.error("--against takes a checkout that has src/accelshim, and cannot go with --starts-only")

@@ -85,6 +85,16 @@ def language_writer(model: Any, path: Path, architecture: str) -> tuple[gguf.GGU
     return writer, tensors
 
 
+def add_letters(writer: gguf.GGUFWriter) -> None:
+    """A tokenizer of 97 tokens."""
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list([*map(chr, range(33, 127)), "Ġ", "Ċ", "ab"])
+    writer.add_token_types([1] * 97)
+    writer.add_token_merges(["a b"])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(0)
+
+
 def write_llama(model: Any, path: Path, format: str) -> None:
     writer, tensors = language_writer(model, path, "llama")
     writer.add_tokenizer_model("none")

@@ -5,7 +5,7 @@
     output = case.step()
 
 `GOALS` are the rows we tune on. `LARGE` has ten times their tokens or pixels. `HELD_OUT` are other models and
-non-square sizes: do not tune on them, they show whether the tuning is general.
+non-square sizes: do not tune on them, they show whether the tuning is general. `PARTS` are the rest of a pipeline.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from typing import Any
 import accelerate
 import diffusers
 import torch
+import transformers
 
 DDPM_CHECKPOINT = "google/ddpm-cifar10-32"
 _POOL_SIZE = 1_000_003  # a prime, so that no two rows of a weight are alike
@@ -33,13 +34,14 @@ class Case:
     @torch.no_grad()
     def step(self) -> torch.Tensor:
         call = self.model if self.method == "forward" else getattr(self.model, self.method)
-        return call(**self.inputs, return_dict=False)[0]
+        output = call(**self.inputs, return_dict=False)[0]
+        return output if isinstance(output, torch.Tensor) else output.parameters  # an encoder gives a distribution
 
     def to(self, dtype: torch.dtype) -> Case:
         """Cast in place. Timesteps and positions stay as they are, as in a pipeline."""
         torch.nn.Module.to(self.model, dtype)
         for name, value in self.inputs.items():
-            if name.endswith("hidden_states"):
+            if name.endswith(("hidden_states", "projections")):
                 self.inputs[name] = value.to(dtype)
         return self
 
@@ -51,7 +53,7 @@ def random_model(model_class: Any, **config: Any) -> Any:
     pool = torch.empty(2 * _POOL_SIZE).uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
     pool[_POOL_SIZE:] = pool[:_POOL_SIZE]
     weights, start = {}, 0
-    for name, empty in model.named_parameters():
+    for name, empty in model.named_parameters(remove_duplicate=False):
         weight = weights[name] = torch.empty(empty.shape)
         scale = 1 / math.sqrt(empty[0].numel()) if empty.dim() > 1 else 0.05
         for piece in weight.view(-1).split(_POOL_SIZE):
@@ -129,13 +131,13 @@ def ddpm(height: int = 32, width: int = 32, batch: int = 4) -> Case:
     return Case(model, {"sample": _noise(batch, 3, height, width), "timestep": torch.tensor(500)})
 
 
-def vae(height: int = 16, width: int = 16) -> Case:
+def vae(height: int = 16, width: int = 16, layers: int = 2) -> Case:
     model = random_model(
         diffusers.AutoencoderKL,
         block_out_channels=(128, 256, 512, 512),
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
-        layers_per_block=2,
+        layers_per_block=layers,
         sample_size=1024,
     )
     return Case(model, {"z": _noise(1, 4, height, width)}, "decode")
@@ -175,6 +177,38 @@ def sd15() -> Case:
     return Case(model, inputs)
 
 
+def vae_encoder(side: int = 128) -> Case:
+    return Case(vae().model, {"x": _noise(1, 3, side, side)}, "encode")
+
+
+def video_decoder(name: str, *latents: int) -> Case:
+    """At its default config, which is the released model's, and so at full depth."""
+    return Case(random_model(getattr(diffusers, f"AutoencoderKL{name}")), {"z": _noise(1, *latents)}, "decode")
+
+
+def _text_encoder(model_class: Any, tokens: int, **config: Any) -> Case:
+    model = random_model(model_class, config=model_class.config_class(vocab_size=1000, use_cache=False, **config))
+    mask = (torch.arange(tokens) < tokens * 3 // 4).long()[None]
+    return Case(model, {"input_ids": torch.arange(tokens)[None], "attention_mask": mask})
+
+
+def t5(layers: int = 1) -> Case:
+    """T5-XXL, as PixArt calls it."""
+    sizes = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
+    return _text_encoder(transformers.T5EncoderModel, 120, num_layers=layers, **sizes)
+
+
+def qwen3(layers: int = 2, model_class: Any = None) -> Case:
+    """Qwen3-4B, which is Flux2-klein's text encoder."""
+    sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8}
+    return _text_encoder(model_class or transformers.Qwen3Model, 128, num_hidden_layers=layers, **sizes)
+
+
+def resnet(batch: int = 1) -> Case:
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    return Case(model, {"pixel_values": _noise(batch, 3, 224, 224)})
+
+
 def smoke() -> Case:
     """Small enough to try the benchmark itself in seconds."""
     return pixart(8, 12, 9, num_layers=2, num_attention_heads=2, cross_attention_dim=144, caption_channels=32)
@@ -195,6 +229,8 @@ LARGE: Builders = {
     "sdxl-10x": partial(sdxl, 100, 104),
     "ddpm-10x": partial(ddpm, 104, 104),
     "vae-10x": partial(vae, 51, 51),
+    "vae-encoder-10x": partial(vae_encoder, 408),
+    "wan-decoder-10x": partial(video_decoder, "Wan", 16, 2, 25, 26),
 }
 HELD_OUT: Builders = {
     "pixart-wide": partial(pixart, 26, 46, 77),
@@ -204,7 +240,20 @@ HELD_OUT: Builders = {
     "sd15": sd15,
     "vae-wide": partial(vae, 13, 22),
 }
-WORKLOADS: Builders = {**GOALS, **LARGE, **HELD_OUT, "smoke": smoke}
+PARTS: Builders = {
+    "t5": t5,
+    "qwen3": qwen3,
+    "vae-encoder": vae_encoder,
+    "wan-decoder": partial(video_decoder, "Wan", 16, 2, 8, 8),
+    "qwen-decoder": partial(video_decoder, "QwenImage", 16, 1, 16, 16),
+    "ltx-decoder": partial(video_decoder, "LTXVideo", 128, 2, 4, 4),
+    "hunyuan-decoder": partial(video_decoder, "HunyuanVideo", 16, 2, 6, 6),
+    "cogvideox-decoder": partial(video_decoder, "CogVideoX", 16, 2, 6, 6),
+    "mochi-decoder": partial(video_decoder, "Mochi", 12, 2, 5, 5),
+    "resnet": resnet,
+    "resnet-8": partial(resnet, 8),
+}
+WORKLOADS: Builders = {**GOALS, **PARTS, **LARGE, **HELD_OUT, "smoke": smoke}
 
 
 def build(name: str) -> Case:

@@ -24,6 +24,8 @@ def test_a_target_slower_than_eager_is_named_by_bench_and_then_by_doctor(accelsh
     assert "Slower than eager" not in accelshim("doctor").out
     table = bench(2.0)
     assert float(re.search(r"accelshim .* 0\.50x +(\S+)", table)[1]) < 1e-4
+    whole = table.partition("The whole call")[2]
+    assert all(re.search(rf"{part} .* ms .* ms .*x", whole) for part in ("text_encoder", "vae.decoder", "whole call"))
     for out in (table, accelshim("doctor").out):
         assert re.search(r"Slower than eager: target torch on cpu, with tiny:pixart-sigma .* 0\.50x", out)
 

@@ -146,20 +146,35 @@ def test_a_failed_build_is_not_ours(monkeypatch, cache_with_kernels):
     assert len(found["fallbacks"]) == 4 and all("linker is broken" in each["reason"] for each in found["fallbacks"])
 
 
-class Volume(torch.nn.Module):
+class ManyGroups(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv = torch.nn.Conv3d(1, 1, 3, padding=1)
+        self.conv = torch.nn.Conv1d(130, 65, 3, padding=1, groups=65)
 
     def forward(self, x):
-        return self.conv(x[:, None, None])[:, 0, 0]
+        return self.conv(x.flatten(1)[:, None].expand(-1, 130, -1))[:, 0].view_as(x)
+
+
+@checks("seconds")
+def test_time_by_component(monkeypatch):
+    """On a clock that moves only where this test moves it."""
+    pipe, now = enable_accel(tiny_pipeline("pixart-sigma"), target="torch"), [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def passing(seconds):
+        return lambda *_: now.__setitem__(0, now[0] + seconds)
+
+    pipe.transformer.register_forward_pre_hook(passing(3))
+    pipe.vae.decoder.register_forward_pre_hook(passing(5))
+    picture(pipe, "pixart-sigma", callback=passing(1))
+    assert report(pipe)["seconds"] == {"transformer": 6, "vae.decoder": 5, "other": 2}
 
 
 @checks("shares")
 def test_a_kernel_that_we_lack_is_apart_from_one_that_won_a_race(monkeypatch):
     def make():
         model = small()
-        model.proj_out = torch.nn.Sequential(model.proj_out, Volume())
+        model.proj_out = torch.nn.Sequential(model.proj_out, ManyGroups())
         return model
 
     counts = flops(lambda: step(make()))

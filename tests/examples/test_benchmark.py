@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from benchmarks import against, denoisers, generate, low_bits, measurements, publish, record, workloads
+from benchmarks import against, denoisers, generate, low_bits, measurements, ops, pipelines, publish, record, workloads
 
 
 def published(folder, rows):
@@ -96,7 +96,7 @@ def test_the_manual_shows_the_stored_results(tmp_path, monkeypatch):
     monkeypatch.setattr(record, "RESULTS", tmp_path / "benchmarks/results")
     monkeypatch.setattr(record, "_MANUAL", page)
     assert publish.write(record.RESULTS) == generate.write_page(record.RESULTS) == page
-    assert low_bits.write_page(record.RESULTS) == page
+    assert {each.write_page(record.RESULTS) for each in (low_bits, pipelines, ops)} == {page}
     assert page.read_bytes() == committed
 
 

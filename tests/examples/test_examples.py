@@ -62,9 +62,7 @@ def test_a_gguf_denoiser_and_a_gguf_language_model(example):
     pipe.save_pretrained("pipe")
     gguf_files.write_denoiser(pipe.transformer, Path("denoiser.gguf"), "q8_0")
     writer, tensors = gguf_files.language_writer(tiny("llama"), Path("llama.gguf"), "llama")
-    writer.add_tokenizer_model("gpt2"), writer.add_token_merges(["a b"]), writer.add_bos_token_id(0)
-    writer.add_token_list([*map(chr, range(33, 127)), "Ġ", "Ċ", "ab"]), writer.add_token_types([1] * 97)
-    writer.add_eos_token_id(0)
+    gguf_files.add_letters(writer)
     gguf_files.write(writer, tensors, "q4_0")
     for words in (("denoiser", "denoiser.gguf", "--pipeline", "pipe", "--size", "32"), ("language", ".", "llama.gguf")):
         report = accel_report(example("quantized.py", *words)["enabled"]).to_dict()

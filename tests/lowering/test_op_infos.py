@@ -29,7 +29,7 @@ SKIPS = {
     "scatter.reduce|scatter.value_reduce": "the deprecated reduce= argument selects other overloads",
     "searchsorted.Scalar": "searching for a Python number is another overload",
     "not floats of one dtype": "convolution of integers",
-    "shape that aten.index.Tensor gives": "indexing with a mask gives a shape that depends on the data",
+    "depends on the data .aten.index.Tensor": "indexing with a mask gives a shape that depends on the data",
     "it takes its range from the data": "histc with min == max",
     "depends on how memory is laid out": "as_strided with an explicit offset may read outside its argument",
 }

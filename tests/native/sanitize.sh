@@ -9,4 +9,4 @@ export CC="$compiler -g -fsanitize=address -fno-omit-frame-pointer"
 export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 LD_PRELOAD="$($compiler -print-file-name=libasan.so) $($compiler -print-file-name=libstdc++.so)" \
     exec "${PYTHON:-python}" -m pytest -q --capture=sys \
-    tests/native/test_{loops,fusion,random_programs,runtime}.py "$@"
+    tests/native/test_{loops,fusion,convolutions,random_programs,runtime}.py "$@"

@@ -234,15 +234,15 @@ def test_convolutions(x, weight, attrs):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("window", "attrs", "on_torch"),
-    [((3, 3), {"padding": 1}, 0), ((2, 3), {"stride": 2, "dilation": 2}, 0), ((1, 1), {}, 0), ((5, 5), {}, 1)],
+    ("window", "attrs"),
+    [((3, 3), {"padding": 1}), ((2, 3), {"stride": 2, "dilation": 2}), ((1, 1), {}), ((5, 5), {})],
 )
-def test_small_depthwise_convolutions_are_loops(window, attrs, on_torch, dtype):
+def test_depthwise_convolutions(window, attrs, dtype):
     def write(b, x, weight, bias):
         return b.unary("relu", conv(b, b.unary("neg", x), weight, bias, groups=19, **attrs))
 
     labels = check(write, *(sample(*shape, dtype=dtype) for shape in [(2, 19, 7, 6), (19, 1, *window), (19,)]))
-    assert kinds(labels).count("torch") == on_torch
+    assert "torch" not in kinds(labels)
 
 
 def test_a_table_that_all_heads_share_is_unpacked_once():
@@ -282,10 +282,10 @@ def test_attention_layouts_and_masked_rows(queries, keys, depth, causal):
 
 def test_library_kernels_split_the_plan_and_are_counted():
     def write(b, x, weight, wide):
-        grouped = conv(b, b.unary("exp", x), weight, groups=2)
+        grouped = conv(b, b.unary("exp", x), weight, groups=65)
         return [b.add(grouped, x), b.matmul(b.unary("neg", wide), wide)]
 
-    inputs = sample(1, 4, 5, 5), sample(4, 2, 1, 1), sample(3, 3, dtype=torch.float64)
+    inputs = sample(1, 130, 5, 5), sample(130, 2, 1, 1), sample(3, 3, dtype=torch.float64)
     assert kinds(check(write, *inputs)).count("torch") == 2
     assert load(trace(write, *inputs)).library_kernels == {"conv": 1, "matmul": 1}
 
@@ -302,11 +302,11 @@ def test_the_fusions_are_counted_by_name():
 
 
 def test_a_kernel_that_we_lack_is_counted_apart():
-    def write(b, video, weight, x):
-        return [conv(b, video, weight), b.matmul(x, x)]
+    def write(b, image, weight, x):
+        return [conv(b, image, weight, groups=65), b.matmul(x, x)]
 
-    executable = load(trace(write, sample(1, 2, 3, 3, 3), sample(5, 2, 2, 2, 2), sample(7, 7)))
-    assert executable.arithmetic == Arithmetic(ours=2 * 7**3, torch_only=2 * (5 * 8) * (2 * 8))
+    executable = load(trace(write, sample(1, 130, 3, 3), sample(65, 2, 2, 2), sample(7, 7)))
+    assert executable.arithmetic == Arithmetic(ours=2 * 7**3, torch_only=2 * (65 * 4) * (2 * 4))
     assert not executable.fallbacks
 
 

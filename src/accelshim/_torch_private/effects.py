@@ -9,6 +9,7 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, DeletedVariable, UserDefinedObjectVariable
+from torch.nn.utils.weight_norm import WeightNorm
 
 _ABSENT = object()
 
@@ -23,6 +24,10 @@ def _forget(context: Any) -> None:
     for variable, stores in list(changes.items()):
         if isinstance(variable, UserDefinedObjectVariable) and variable.source is not None:
             before = getattr(variable.value, "__dict__", {})
+            # The old `weight_norm` sets its weight anew before each call, so no call reads what an earlier one left.
+            hooks = before.get("_forward_pre_hooks", {}).values()
+            derived = {hook.name for hook in hooks if type(hook) is WeightNorm}
+            stores = {name: value for name, value in stores.items() if name not in derived}
             if all(_is(value.realize(), before.get(name, _ABSENT)) for name, value in stores.items()):
                 for name in stores:  # with another value to begin with, the same code would change it
                     if name in before:

@@ -11,16 +11,18 @@ import dataclasses
 import hashlib
 import inspect
 import threading
+import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from accelshim.adapters import interception, weights  # noqa: F401  (importing `weights` registers its stand-ins)
+from accelshim.adapters import encoders, interception, package_fit  # importing `encoders` registers all the stand-ins
 from accelshim.adapters.base import Adapter, Subject, Undo, subject_of
 from accelshim.adapters.components import Kind, components, find_kind, inner_models, kind_of
 from accelshim.adapters.diffusion.buckets import Bucketing
+from accelshim.adapters.diffusion.frame_cache import FrameCacheRegion
 from accelshim.adapters.mixed_adapters import limit_assignments
 from accelshim.adapters.text_padding import TextPadding
 from accelshim.base.ledger import Ledger
@@ -29,6 +31,7 @@ from accelshim.compiler.backend import Compiler
 from accelshim.dispatch.intercept import compiled_by_user, intercept
 from accelshim.dispatch.model import compile_regions
 from accelshim.dispatch.model_state import ModelState
+from accelshim.dispatch.region import Region
 
 # Starts compiling a model. Its undo must hold neither the model nor `ModelState` strongly: either could keep the other.
 Installer = Callable[[torch.nn.Module, str, ModelState], Undo]
@@ -36,11 +39,16 @@ Installer = Callable[[torch.nn.Module, str, ModelState], Undo]
 _lock = threading.RLock()
 
 
+class _Part(NamedTuple):
+    where: str
+    install: Installer
+    is_optional: bool = False  # see `Ledger`
+
+
 @dataclasses.dataclass(eq=False)
 class _Claim:
     options: Options
-    where: str
-    install: Installer
+    part: _Part
     model: weakref.ref[torch.nn.Module]
 
 
@@ -48,25 +56,37 @@ class _Claim:
 class _Installation:
     claims: list[_Claim] = dataclasses.field(default_factory=list)
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
-    options: Options | None = None
+    settled: tuple[Options, bool] | None = None  # the options in force, and whether it is optional
     state: Callable[[], ModelState | None] = lambda: None
     undo: Undo = lambda: None
 
     def settle(self, model: torch.nn.Module) -> None:
         claim = self.claims[-1] if self.claims else None
-        if claim is not None and claim.options == self.options:
+        if claim is not None and (claim.options, claim.part.is_optional) == self.settled:
             return
         if claim is None:
             self.undo()
             del _installations[model]
             return
-        state = ModelState(Compiler(claim.options, Ledger(claim.where)), _identity(model))
+        where, install, is_optional = claim.part
+        state = ModelState(_compiler(model, claim.options, claim.part), _identity(model))
         self.undo()
-        self.options, self.ledger, self.state = claim.options, state.compiler.ledger, weakref.ref(state)
+        self.settled, self.ledger, self.state = (claim.options, is_optional), state.compiler.ledger, weakref.ref(state)
         with contextlib.ExitStack() as undo:
-            undo.callback(claim.install(model, claim.where, state))
+            undo.callback(install(model, where, state))
             undo.callback(limit_assignments(state))
             self.undo = undo.pop_all().close
+
+
+def _compiler(model: torch.nn.Module, options: Options, part: _Part) -> Compiler:
+    if part.is_optional:
+        options = dataclasses.replace(options, strict=False)
+        if options.text_encoders == "host" and "text_encoder" in part.where:  # the options were meant for the device
+            options = dataclasses.replace(options, target="auto", attention="auto", package=None)
+    compiler = Compiler(options, Ledger(part.where, part.is_optional))
+    if part.is_optional and compiler.package is not None:  # one from an earlier release has nothing for this model
+        compiler.forbidden = not package_fit.fits(compiler.package, [model])
+    return compiler
 
 
 _installations: weakref.WeakKeyDictionary[torch.nn.Module, _Installation] = weakref.WeakKeyDictionary()
@@ -79,25 +99,28 @@ class _Claims:
         self.subject = subject
         self.held: list[_Claim] = []
 
-    def update(self, wanted: dict[torch.nn.Module, tuple[str, Installer]]) -> None:
+    def update(self, wanted: dict[torch.nn.Module, _Part]) -> None:
         with _lock:
             for claim in [claim for claim in self.held if claim.model() not in wanted]:
                 self.held.remove(claim)
                 if (model := claim.model()) is not None:
                     _installations[model].claims.remove(claim)
                     _installations[model].settle(model)
-            for model, (where, install) in wanted.items():
+            for model, part in wanted.items():
                 if not any(claim.model() is model for claim in self.held):
-                    self.held.append(_Claim(self.subject.options, where, install, weakref.ref(model)))
+                    self.held.append(_Claim(self.subject.options, part, weakref.ref(model)))
                     installation = _installations.setdefault(model, _Installation())
                     installation.claims.append(self.held[-1])
                     installation.settle(model)
 
 
 def ledgers(obj: Any) -> list[Ledger]:
-    """Those of the object's compiled models, the main one first: a pipeline's denoiser, and its image decoder last."""
+    """Those of the object's compiled models, the main one first: a pipeline's denoiser, then its image decoder."""
     found = [installation.ledger for installation in _of(obj)]
-    return sorted(found, key=lambda ledger: (ledger.name.endswith(".decoder"), -sum(list(ledger.flops.values()))))
+    found.sort(key=lambda ledger: -sum(list(ledger.flops.values())))
+    return sorted(
+        found, key=lambda ledger: (ledger.is_optional, ledger.name.endswith(".decoder") != ledger.is_optional)
+    )
 
 
 def not_compiled(obj: Any) -> list[str]:
@@ -109,9 +132,15 @@ def not_compiled(obj: Any) -> list[str]:
 
 
 def main_models(obj: Any) -> list[torch.nn.Module]:
-    """The models that would be compiled, without the image decoders if there are others."""
+    """The models that would be compiled, without the encoders and decoders if there are others."""
     found = _models(obj)
-    return [model for model, (where, _) in found.items() if not where.endswith(".decoder")] or list(found)
+    main = (model for model, part in found.items() if not part.is_optional and not part.where.endswith(".decoder"))
+    return list(main) or list(found)
+
+
+def named_models(obj: Any) -> dict[str, torch.nn.Module]:
+    """The models that would be compiled, by the names that the report gives them."""
+    return {part.where: model for model, part in _models(obj).items()}
 
 
 def models(obj: Any) -> list[ModelState]:
@@ -123,11 +152,9 @@ def _of(obj: Any) -> list[_Installation]:
     return [_installations[model] for model in _models(obj) if model in _installations]
 
 
-def _models(
-    obj: Any, note: Callable[[str, str], None] = lambda *_: None
-) -> dict[torch.nn.Module, tuple[str, Installer]]:
-    """Denoisers, conditioning models and image decoders; and a transformers model, unless it only serves a pipeline."""
-    found: dict[torch.nn.Module, tuple[str, Installer]] = {}
+def _models(obj: Any, note: Callable[[str, str], None] = lambda *_: None) -> dict[torch.nn.Module, _Part]:
+    """The diffusers and transformers models in it; of an autoencoder, its encoder and its decoder."""
+    found: dict[torch.nn.Module, _Part] = {}
     parts = (inner_models(module, name) or {name: module} for name, module in components(obj).items())
     for name, module in (pair for part in parts for pair in part.items()):
         where, kind = name or type(module).__name__, find_kind(module)
@@ -135,23 +162,49 @@ def _models(
             where = f"{type(obj).__name__}.{name}"
         if compiled_by_user(module):
             note(where, "left alone: it has been through torch.compile")
-        elif kind is Kind.TRANSFORMERS_MODEL and kind_of(obj) is not Kind.DIFFUSERS_PIPELINE:
-            found[module] = where, _compile_generate if hasattr(module, "generate") else _compile_encoder
+        elif kind is Kind.TRANSFORMERS_MODEL and kind_of(obj) is Kind.DIFFUSERS_PIPELINE:
+            found[module] = _Part(where, _compile_for_pipeline, is_optional=True)
+        elif kind is Kind.TRANSFORMERS_MODEL:
+            found[module] = _Part(where, _compile_transformers_model)
         elif kind is Kind.DIFFUSERS_MODEL and not hasattr(module, "decode"):
-            found[module] = where, _compile_in_buckets
+            found[module] = _Part(where, _compile_in_buckets)
         elif kind is Kind.DIFFUSERS_MODEL:
-            decoder = getattr(module, "decoder", None)
-            if isinstance(decoder, torch.nn.Module) and not _is_video(decoder) and not compiled_by_user(decoder):
-                found[decoder] = f"{where}.decoder", _compile_in_buckets
-            else:
-                note(where, "left eager: of the autoencoders, only image decoders are compiled")
+            halves = {half: child for half, child in module.named_children() if half.endswith(("encoder", "decoder"))}
+            for half, child in halves.items():
+                if compiled_by_user(child):
+                    note(f"{where}.{half}", "left alone: it has been through torch.compile")
+                elif half == "decoder" and not _is_video(child):
+                    found[child] = _Part(f"{where}.{half}", _compile_image_decoder)
+                else:
+                    found[child] = _Part(f"{where}.{half}", _compile_with_frame_cache, is_optional=True)
+            if not halves:
+                note(where, "left eager: it has no part that is named as an encoder or a decoder")
     return found
 
 
-def _compile_in_buckets(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
+def _compile_with_frame_cache(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
+    return compile_regions(model, where, state, FrameCacheRegion)
+
+
+def _compile_transformers_model(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
+    return (_compile_generate if hasattr(model, "generate") else _compile_encoder)(model, where, state)
+
+
+def _compile_for_pipeline(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
+    with contextlib.ExitStack() as undo:
+        undo.callback(_compile_transformers_model(model, where, state))
+        undo.callback(intercept(model, encoders.without_cache))
+        return undo.pop_all().close
+
+
+def _compile_image_decoder(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
+    return _compile_in_buckets(model, where, state, FrameCacheRegion)  # one made from a video's may keep its cache
+
+
+def _compile_in_buckets(model: torch.nn.Module, where: str, state: ModelState, region: type[Region] = Region) -> Undo:
     options = state.compiler.options
     with contextlib.ExitStack() as undo:
-        undo.callback(compile_regions(model, where, state))
+        undo.callback(compile_regions(model, where, state, region))
         if options.batch_buckets or options.sequence_buckets:
             undo.callback(intercept(model, Bucketing(where, options, state.compiler.ledger)))
         return undo.pop_all().close
@@ -186,9 +239,22 @@ def _is_video(decoder: torch.nn.Module) -> bool:
 
 
 def _around_call(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (subject := subject_of(pipeline)) is not None and subject.options.compile:
-        subject.kept(_Claims).update(_models(pipeline, subject.ledger.note))  # a component may have been replaced
-    return original(pipeline, *args, **kwargs)
+    if (subject := subject_of(pipeline)) is None or not subject.options.compile:
+        return original(pipeline, *args, **kwargs)
+    claims = subject.kept(_Claims)
+    claims.update(_models(pipeline, subject.ledger.note))  # a component may have been replaced
+    timed = [_installations[model].ledger for claim in claims.held if (model := claim.model()) is not None]
+    start = time.perf_counter() - sum(ledger.totals["seconds"] for ledger in timed)
+    try:
+        return _encoding(original, pipeline, *args, **kwargs)
+    finally:
+        outside = time.perf_counter() - sum(ledger.totals["seconds"] for ledger in timed) - start
+        subject.ledger.add("seconds", max(outside, 0))
+
+
+def _encoding(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with encoders.IN_PIPELINE.set_to(type(pipeline).__module__.startswith("diffusers.")):
+        return original(pipeline, *args, **kwargs)
 
 
 def _apply(subject: Subject) -> Undo:
@@ -198,6 +264,8 @@ def _apply(subject: Subject) -> Undo:
         claims.update(_models(obj, subject.ledger.note))
         if not isinstance(obj, torch.nn.Module):
             undo.callback(interception.intercept(type(obj), "__call__", _around_call))
+            if inspect.isfunction(inspect.getattr_static(type(obj), "encode_prompt", None)):
+                undo.callback(interception.intercept(type(obj), "encode_prompt", _encoding))
         return undo.pop_all().close
 
 

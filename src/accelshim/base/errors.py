@@ -5,6 +5,10 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+# Reasons for a CompileError that are no fault of the compiler's: no program could do better.
+DATA_DEPENDENT_SHAPE = "the shape of a tensor depends on the data"
+COMPUTES_NOTHING = "it computes nothing"
+
 
 class AccelError(RuntimeError):
     """Base of every error that accelshim raises itself."""

@@ -18,11 +18,14 @@ _MOST_REASONS = 1000  # so that a server's record stops growing
 
 
 class Ledger:
-    """That of one enabled object, or of its model `name`. Threads may share it."""
+    """That of one enabled object, or of its model `name`. Threads may share it.
 
-    def __init__(self, name: str = "") -> None:
+    A model `is_optional` if earlier releases left it eager. What fails to compile in it is a note, and no fallback.
+    """
+
+    def __init__(self, name: str = "", is_optional: bool = False) -> None:
         self._lock = threading.Lock()
-        self.name = name
+        self.name, self.is_optional = name, is_optional
         self.adapters: dict[str, str | None] = {}
         self.target: str | None = None
         self.totals: collections.Counter[str] = collections.Counter()
@@ -38,7 +41,7 @@ class Ledger:
         self.adapters[name] = skipped
 
     def add(self, name: str, amount: Any = 1, flops: Flops | None = None) -> None:
-        """Increase one of `report.COUNTS`, or "compile_seconds"; `flops` is the arithmetic of the call counted."""
+        """Increase one of `report.COUNTS`, or of the seconds; `flops` is the arithmetic of the call counted."""
         with self._lock:
             self.totals[name] += amount
             if flops:
@@ -56,7 +59,9 @@ class Ledger:
 
     def fallback(self, where: str, reason: str) -> None:
         """Record a region or an op that we meant to compile and did not."""
-        if self._is_new(self.fallbacks, (where, reason)):
+        if self.is_optional:
+            self.note(where, reason)
+        elif self._is_new(self.fallbacks, (where, reason)):
             LOG.warning("%s was not compiled: %s", where, reason)
 
     def eager(self, where: str, reason: str, fallback: bool = False) -> None:
@@ -69,11 +74,12 @@ class Ledger:
         self._is_new(self.ran_eager, (where, reason))
         (self.fallback if fallback else self.note)(where, reason)
 
-    def eager_model_call(self, regions: int, flops: int) -> None:
+    def eager_model_call(self, regions: int, flops: int, seconds: Any) -> None:
         """Count a model call in which everything ran eager, for reasons that are on record."""
         with self._lock:
             self.totals["model_calls"] += 1
             self.totals["eager_calls"] += regions
+            self.totals["seconds"] += seconds
             self.flops["eager"] += flops
 
     def _is_new(self, reasons: Reasons, key: tuple[str, str]) -> bool:

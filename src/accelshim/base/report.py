@@ -66,6 +66,7 @@ class Report:
             "fallbacks": reasons("fallbacks"),
             "notes": reasons("notes"),
             "compile_seconds": float(totals["compile_seconds"]),
+            "seconds": _seconds(own, models),
             "payback_calls": None,  # it would take running the user's model a second time, eager
         }
 
@@ -83,6 +84,7 @@ class Report:
             ("arithmetic", [f"{name}: {_split(shares)}" for name, shares in data["shares"].items()] or ["none"]),
             ("region calls", [f"{data['compiled_calls']} compiled, {data['eager_calls']} eager"]),
             ("compiling", [cost]),
+            ("time", [", ".join(f"{name} {spent:.2f} s" for name, spent in data["seconds"].items()) or "none yet"]),
             ("speed-up", ["not measured; `accelshim bench` times it"]),
             ("fusions", [_counts(data["fusions"])]),
             ("library kernels", [_counts(data["library_kernels"])]),
@@ -101,6 +103,13 @@ def _shares(ledger: Ledger) -> dict[str, float] | None:
     flops = dict(ledger.flops)
     total = sum(flops.values())
     return {kind: flops.get(kind, 0) / total for kind in SHARES} if total else None
+
+
+def _seconds(own: Ledger, models: Sequence[Ledger]) -> dict[str, float]:
+    """In the calls of each model, compiling aside; and in the rest of a pipeline's calls."""
+    called = [ledger for ledger in models if ledger.totals["seconds"]]
+    spent = {ledger.name: max(0.0, ledger.totals["seconds"] - ledger.totals["compile_seconds"]) for ledger in called}
+    return spent | ({"other": float(own.totals["seconds"])} if own.totals["seconds"] else {})
 
 
 def _verdict(models: Sequence[Ledger], others: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ from accelshim.base.errors import AccelError
 
 COMMANDS = {
     "run": "make a picture or a video, or stream a language model's answer",
-    "bench": "time a pipeline's denoiser, or a language model: eager, Inductor and accelshim",
+    "bench": "time a pipeline, or a language model: eager, Inductor and accelshim",
     "check": "show what would break or stall on a device, with or without the hardware",
     "export": "write a package that runs compiled where there is no C compiler",
     "doctor": "show the devices, the toolchain, the cache and what is missing",

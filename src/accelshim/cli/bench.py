@@ -1,19 +1,21 @@
-"""`accelshim bench`: a pipeline's denoiser step or a `generate` call, eager, under Inductor and under accelshim."""
+"""`accelshim bench`: a pipeline's step and whole call, or a `generate` call: eager, Inductor and accelshim."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import language, outputs, pipeline
+from accelshim.cli import language, loading, outputs, pipeline
 
 _NEW_TOKENS = 64
+_FEW_STEPS, _FEW_ROUNDS = 4, 3  # for the whole call
 _PICTURES = Path("out", "full-and-int8.png")
 
 
@@ -27,6 +29,7 @@ class _Work(NamedTuple):
     columns: Callable[[Any, Any, float], dict[str, str]]
     unit: str
     distance: Callable[[Any, Any], str]  # of the whole result, from the enabled twin and eager's output
+    whole_call: Callable[[], Any] | None = None  # times it and prints its table; returns its report
 
 
 class _Reached(Exception):
@@ -46,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from accelshim import accel_report, enable_accel, synchronize
+    from accelshim import accel_report, disable_accel, enable_accel, synchronize
     from accelshim.cli import contest, slow_targets
     from accelshim.cli.tables import print_table
     from accelshim.devices.selection import resolve_device
@@ -56,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out and args.precision == "full":
         raise OptionError("--out is for the pictures of --precision int8. To make a picture, use `accelshim run`.")
     work = (_generate_call if language.is_language_model(args) else _denoiser_step)(args, place)
+    loading.advise_on_dtype(args, place)
 
     @torch.no_grad()
     def step(model: torch.nn.Module) -> torch.Tensor:
@@ -98,7 +102,8 @@ def run(args: argparse.Namespace) -> int:
     print_table(rows, header=("", "first call", work.unit, "spread", "speed-up", *extra["eager"]), title=title)
     if args.precision != "full":
         print(work.distance(ours, first["eager"][0]), end="\n\n")
-    print(report)
+    disable_accel(ours)
+    print(work.whole_call() if work.whole_call else report)
     if not report.to_dict()["compiled_calls"]:
         print("Nothing was compiled, so the accelshim row times eager code; the report says why.")
         return 0
@@ -159,7 +164,7 @@ def _denoiser_step(args: argparse.Namespace, place: Any) -> _Work:
 
     if args.precision != "full":
         outputs.check_file(args.out or _PICTURES)
-    pipe = pipeline.load_pipeline(args)
+    pipe = loading.load_pipeline(args)
     call = pipeline.call_arguments(pipe, args, default_prompt="a lighthouse at dusk")
     pipe.set_progress_bar_config(disable=True)
     denoiser, positional, keywords = _first_denoiser_call(pipe, call, args, place)
@@ -171,7 +176,37 @@ def _denoiser_step(args: argparse.Namespace, place: Any) -> _Work:
         lambda ours, eager, _: {"error": f"{contest.relative_error(ours, eager):.1e}"},
         "step",
         lambda *_: _compare_pictures(pipe, call, args),
+        lambda: _whole_call(pipe, call, args, place),
     )
+
+
+def _whole_call(pipe: Any, call: dict[str, Any], args: argparse.Namespace, place: Any) -> Any:
+    import torch
+
+    from accelshim import accel_report, enable_accel
+    from accelshim.cli import whole_call
+    from accelshim.cli.tables import print_table
+
+    if "num_inference_steps" in inspect.signature(pipe.__call__).parameters:
+        call = {"num_inference_steps": _FEW_STEPS, **call}
+
+    def draw(each: Any) -> None:
+        with pipeline.refusals_explained(each):
+            each(**call, generator=torch.Generator().manual_seed(args.seed))
+
+    ours = enable_accel(whole_call.twin(pipe), device=place, **pipeline.accel_options(args))
+    pipes = {"eager": enable_accel(pipe, device=place, compile=False), "accelshim": ours}
+    for each in pipes.values():
+        draw(each)
+    rounds = min(args.rounds, _FEW_ROUNDS)
+    rows = [
+        (name, f"{eager.median * 1e3:.1f} ms", f"{fast.median * 1e3:.1f} ms", f"{fast.speed_up(eager):.2f}x")
+        for name, times in whole_call.race(pipes, draw, place, rounds).items()
+        for eager, fast in [times.values()]
+    ]
+    steps = f"{call['num_inference_steps']} steps, " if "num_inference_steps" in call else ""
+    print_table(rows, header=("", *pipes, "speed-up"), title=f"The whole call, by component: {steps}{rounds} rounds")
+    return accel_report(ours)
 
 
 def _compare_pictures(pipe: Any, call: dict[str, Any], args: argparse.Namespace) -> str:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from accelshim.base.errors import OptionError
-from accelshim.cli.pipeline import add_pipeline_arguments, call_arguments, load_pipeline, refusals_explained
+from accelshim.cli.loading import load_pipeline
+from accelshim.cli.pipeline import add_pipeline_arguments, call_arguments, refusals_explained
 from accelshim.cli.tables import print_table
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import language, pipeline, settings
+from accelshim.cli import language, loading, pipeline, settings
 
 _NEW_TOKENS = 64
 
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _pipeline(args: argparse.Namespace) -> tuple[Any, list[dict[str, Any]]]:
-    pipe = pipeline.load_pipeline(args)
+    pipe = loading.load_pipeline(args)
     pipe.set_progress_bar_config(disable=True)
     each = [argparse.Namespace(**{**vars(args), "size": size}) for size in args.sizes or [args.size]]
     return pipe, [pipeline.call_arguments(pipe, one, default_prompt="a") for one in each]

@@ -11,9 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from accelshim.base.errors import OptionError, unknown_choice
-from accelshim.cli import pipeline, settings
+from accelshim.cli import loading, pipeline, settings
 
-_FOR_PIPELINES = ("negative_prompt", "image", "mask", "steps", "size", "height", "width", "prompts", "out")
+_FOR_PIPELINES: tuple[str, ...] = (
+    "negative_prompt",
+    "image",
+    "mask",
+    "steps",
+    "size",
+    "height",
+    "width",
+    "prompts",
+    "out",
+)
+_FOR_PIPELINES += ("lora", "base", "offload")
 
 
 def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
@@ -22,12 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
 
 
 def is_language_model(args: argparse.Namespace) -> bool:
-    """Whether MODEL has a config.json and no model_index.json. If it has neither, loading a pipeline explains why."""
+    """Whether MODEL has a config.json and no model_index.json, or is a GGUF file with a table of tokens.
+
+    If it is nothing that we know, loading a pipeline explains why.
+    """
     model = pipeline.expanded(args.model)
     if model.is_dir():
         found = (model / "config.json").is_file() and not (model / "model_index.json").is_file()
+    elif model.suffix.lower() == ".gguf" and model.is_file():
+        from accelshim.adapters.weights.gguf_file import open_reader
+
+        found = any(tensor.name == "token_embd.weight" for tensor in open_reader(model).tensors)
     else:
-        found = bool(pipeline.HUB_ID.fullmatch(args.model)) and not model.exists() and _on_hub(args.model)
+        is_id = bool(loading.HUB_ID.fullmatch(args.model)) and model.suffix.lower() not in loading.SUFFIXES
+        found = is_id and not model.exists() and _on_hub(args.model, args.revision)
     if not found and args.max_new_tokens:
         raise OptionError(f"--max-new-tokens is for a language model, and {args.model} is not one.")
     for name in _FOR_PIPELINES if found else ():
@@ -36,14 +55,14 @@ def is_language_model(args: argparse.Namespace) -> bool:
     return found
 
 
-def _on_hub(repo: str) -> bool:
+def _on_hub(repo: str, revision: str | None) -> bool:
     from huggingface_hub import errors, hf_hub_download
 
     with contextlib.suppress(Exception):  # no such repository, no access or no network
         try:
-            hf_hub_download(repo, "model_index.json")
+            hf_hub_download(repo, "model_index.json", revision=revision)
         except errors.EntryNotFoundError:
-            return Path(hf_hub_download(repo, "config.json")).is_file()
+            return Path(hf_hub_download(repo, "config.json", revision=revision)).is_file()
     return False
 
 
@@ -59,10 +78,19 @@ def load_model(args: argparse.Namespace) -> Any:
     """The stock model, on the CPU."""
     import transformers
 
+    if file := loading.single_file(args.model):
+        import torch
+
+        from accelshim import load_gguf
+
+        if args.variant or args.revision:
+            raise OptionError(f"{file} is one file: leave out --variant and --revision.")
+        return load_gguf(file.parent, file.name, dtype=getattr(torch, args.dtype))
     with _loading(args) as source:
-        seq2seq = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
+        hub = loading.hub_settings(source, args)
+        seq2seq = transformers.AutoConfig.from_pretrained(source, revision=args.revision).is_encoder_decoder
         loader = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-        return loader.from_pretrained(source, dtype=args.dtype)
+        return loader.from_pretrained(source, dtype=args.dtype, **hub)
 
 
 def load_prompt(args: argparse.Namespace, prompt: str) -> tuple[Any, Any]:
@@ -70,7 +98,10 @@ def load_prompt(args: argparse.Namespace, prompt: str) -> tuple[Any, Any]:
     import transformers
 
     with _loading(args) as source:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        if file := loading.single_file(source):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(file.parent, gguf_file=file.name)
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=args.revision)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)

@@ -1,4 +1,4 @@
-"""From the command line to a loaded pipeline and the keywords of its call."""
+"""The options that name a model and its call, and the keywords that they come to."""
 
 from __future__ import annotations
 
@@ -15,8 +15,7 @@ from typing import Any
 from accelshim.base.errors import OptionError, unknown_choice
 from accelshim.cli import settings
 
-_TINY = "tiny:"
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+TINY = "tiny:"
 _KEYWORDS = {
     "prompt": "prompt",
     "negative_prompt": "negative_prompt",
@@ -28,14 +27,22 @@ _KEYWORDS = {
 }
 
 
+class Unsaid(str):
+    """A default, as against the same word typed."""
+
+
 def add_pipeline_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id, a folder, or tiny:NAME for random weights (such as tiny:flux)")
+    add("model", metavar="MODEL", help="a hub id, a folder, a .safetensors or .gguf file, or tiny:NAME (tiny:flux)")
+    add("--base", metavar="MODEL", help="for a single file: the hub id or folder that has the rest of its pipeline")
+    add("--variant", metavar="NAME", help="of the weights, such as fp16")
+    add("--revision", metavar="NAME", help="of a hub id: a branch, a tag or a commit")
+    add("--lora", type=_lora, action="append", metavar="FILE[:SCALE]", help="may be repeated")
     add("--prompt", type=_text, help="what to draw or to ask; leave it out for an unconditional pipeline")
     add("--negative-prompt", type=_text)
-    add("--image", type=expanded, metavar="FILE", help="the starting picture, for a pipeline that takes one")
+    add("--image", type=expanded, metavar="FILE", help="the starting picture")
     add("--mask", type=expanded, metavar="FILE", help="white where an inpainting pipeline is to paint")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="default: %(default)s")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), default=Unsaid("float32"), help="default: %(default)s")
     add("--steps", type=positive, metavar="N", help="denoising steps (default: the pipeline's)")
     add("--size", type=size, metavar="WxH", help="in pixels, such as 768x512, or 512 for a square")
     add("--height", type=positive, metavar="N", help="one side of --size")
@@ -79,29 +86,6 @@ def check_target(name: str) -> None:
         targets.find(name)
 
 
-def load_pipeline(args: argparse.Namespace) -> Any:
-    """The stock pipeline, on the CPU."""
-    model = args.model
-    if not model.startswith(_TINY):
-        model = _folder_or_hub_id(model)
-
-    import diffusers
-    import torch
-
-    dtype = getattr(torch, args.dtype)
-    if args.model.startswith(_TINY):
-        from accelshim.testing.pipelines import tiny_pipeline
-
-        pipe = tiny_pipeline(model.removeprefix(_TINY))
-        return pipe if dtype is torch.float32 else pipe.to(dtype=dtype)
-    try:
-        return diffusers.DiffusionPipeline.from_pretrained(model, dtype=dtype)
-    except Exception as error:  # the hub's client, the config readers and safetensors each have their own classes
-        if Path(model).is_dir():
-            raise OptionError(f"The pipeline in {model} cannot be loaded: {error}") from error
-        raise OptionError(f"{model!r} is not a folder, and loading it from the hub failed: {error}") from error
-
-
 def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str | None = None) -> dict[str, Any]:
     """Keywords for `pipe(...)`, without a generator. What the user left out keeps the pipeline's default."""
     from accelshim.cli.pictures import read_picture
@@ -109,10 +93,11 @@ def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str |
     parameters = inspect.signature(pipe.__call__).parameters
     accepted = [name for name in parameters if name not in ("generator", "kwargs")]
     keywords: dict[str, Any] = {}
-    if args.model.startswith(_TINY):
+    if args.model.startswith(TINY):
         from accelshim.testing.pipelines import tiny_inputs
 
-        keywords = tiny_inputs(args.model.removeprefix(_TINY))
+        inputs = tiny_inputs(args.model.removeprefix(TINY))
+        keywords = {name: value for name, value in inputs.items() if name in accepted}
     given = {option: getattr(args, option) for option in _KEYWORDS}
     if args.size:
         if args.width or args.height:
@@ -192,16 +177,10 @@ def size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _folder_or_hub_id(model: str) -> str:
-    path = expanded(model)
-    if model and path.is_dir():
-        if not (path / "model_index.json").is_file():
-            raise OptionError(f"{path} has no model_index.json. Name the folder that `pipe.save_pretrained` wrote.")
-        return str(path)
-    if path.is_file() or not HUB_ID.fullmatch(model):
-        problem = "is a file" if path.is_file() else "does not exist"
-        raise OptionError(
-            f"The model folder {model!r} {problem}. Valid choices: a folder that `pipe.save_pretrained` wrote, "
-            "a hub id such as google/ddpm-cifar10-32, or tiny:NAME."
-        )
-    return model
+def _lora(text: str) -> tuple[Path, float]:
+    name, colon, scale = text.rpartition(":")
+    if not colon or expanded(text).exists() or re.search(r"[/\\]", scale):  # the colon is a part of the path
+        return expanded(text), 1.0
+    if not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)", scale):
+        raise argparse.ArgumentTypeError(f"{text!r} is no file, and {scale!r} is no scale: write FILE:0.8")
+    return expanded(name), float(scale)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import language, outputs, pipeline
+from accelshim.cli import language, loading, outputs, pipeline
 from accelshim.cli.prompts import read_prompts
 
 _NEW_TOKENS = 256
@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="run what `accelshim export` wrote; it needs no C compiler",
     )
+    wording = "keep on the device only the model, the block or the layer that is running"
+    add("--offload", choices=("model", "block", "sequential"), help=wording)
     add("--no-compile", action="store_true", help="apply the device adapters alone")
     add("--quiet", action="store_true", help="print only the saved files, or the answer")
 
@@ -62,6 +64,8 @@ def _answer(args: argparse.Namespace) -> int:
     tokenizer, inputs = language.load_prompt(args, args.prompt)
     keywords = language.generate_arguments(model, tokenizer, args, _NEW_TOKENS)
     enable_accel(model, device=args.device, compile=not args.no_compile, package=args.package, **options)
+    if not args.quiet:
+        loading.advise_on_dtype(args, model.device)
 
     # Beams, and several answers at once, are known only at the end.
     widths = (
@@ -93,7 +97,7 @@ def _draw(args: argparse.Namespace) -> int:
         if process.count > 1 and not args.prompts:
             raise OptionError(f"{process.count} processes would all make the same picture. Give them --prompts FILE.")
         options = pipeline.accel_options(args)
-        pipe = pipeline.load_pipeline(args)
+        pipe = loading.load_pipeline(args)
         parameters = inspect.signature(pipe.__call__).parameters
         if args.prompts and "prompt" not in parameters:
             raise OptionError(f"{type(pipe).__name__} takes no prompt: leave out --prompts.")
@@ -104,6 +108,10 @@ def _draw(args: argparse.Namespace) -> int:
 
         talks = process.rank == 0 and not args.quiet
         pipe.set_progress_bar_config(disable=not talks)
+        if talks:
+            loading.advise_on_dtype(args, process.device)
+        if args.offload:
+            loading.offload(pipe, args.offload, process.device)
         enable_accel(pipe, device=process.device, compile=not args.no_compile, package=args.package, **options)
         for prompt, path in list(zip(prompts, paths, strict=True))[process.rank :: process.count]:
             call = {**keywords, "output_type": "pil"} | ({"prompt": prompt} if args.prompts else {})

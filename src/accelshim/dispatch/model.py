@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from accelshim.dispatch.meter import Readings
 from accelshim.dispatch.model_call import ALL_EAGER, MODEL_CALL, ModelCall, as_model_call
 from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.partition import Partition, is_inner_model
-from accelshim.dispatch.region import TRIAL_CALLS
+from accelshim.dispatch.region import TRIAL_CALLS, Region
 
 _lock = threading.RLock()
 
@@ -26,9 +27,9 @@ class Model:
     A method such as `generate` or `get_text_features` may call those without calling the model itself.
     """
 
-    def __init__(self, root: nn.Module, where: str, state: ModelState) -> None:
+    def __init__(self, root: nn.Module, where: str, state: ModelState, region: type[Region]) -> None:
         self.root, self.state = weakref.ref(root), state
-        self.partition = Partition(where, state)
+        self.partition = Partition(where, state, region)
         self._inner: list[Callable[[], None]] = []
         self._since_change = (0, 0)  # `Failures.changes`, and the calls since it changed
 
@@ -72,12 +73,12 @@ class Entry:
             with BYPASS.set_to(True):
                 return as_model_call(self.state, lambda: proceed(*args, **kwargs), args, kwargs, self._readings)
         if (unhelped := self._unhelped) is not None and unhelped[0].skips(args, kwargs):
-            self.state.compiler.ledger.eager_model_call(*unhelped[1:])
-            BYPASS.value = True
+            BYPASS.value, start = True, time.perf_counter()
             try:
                 return proceed(*args, **kwargs)
             finally:
                 BYPASS.value = False
+                self.state.compiler.ledger.eager_model_call(*unhelped[1:], time.perf_counter() - start)
         return self._through_regions(lambda: proceed(*args, **kwargs), module, args, kwargs)
 
     def _through_regions(self, run: Callable[[], Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -99,9 +100,11 @@ class Entry:
         return result
 
 
-def compile_regions(root: nn.Module, where: str, state: ModelState) -> Callable[[], None]:
+def compile_regions(
+    root: nn.Module, where: str, state: ModelState, region: type[Region] = Region
+) -> Callable[[], None]:
     """Compile the regions of `root` as they are called. Only `root` keeps what this makes alive; the undo does not."""
-    model = Model(root, where, state)
+    model = Model(root, where, state, region)
     model.update()
     release, ref = intercept(root, Entry(model), innermost=True), weakref.ref(model)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def as_model_call(
     if ALL_EAGER.value:
         call.eager_regions = -1  # unlike any call whose regions decide for themselves
     readings = readings or state.readings
-    meter = readings.meter_for(size)
+    meter, start = readings.meter_for(size), time.perf_counter()
     with Progress():
         MODEL_CALL.value = call
         try:
@@ -67,6 +68,7 @@ def as_model_call(
             for flops in call.queue.run():
                 ledger.tally(ledger.flops, flops)
                 call.compiled_flops += sum(flops.values())
+    ledger.add("seconds", time.perf_counter() - start)
     if call.refused:
         raise strict_error(call.refused)
     eager = call.eager_flops = readings.eager_flops(

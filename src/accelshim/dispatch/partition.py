@@ -28,8 +28,9 @@ _lock = threading.RLock()  # for changing the regions of any tree
 class Partition:
     """The regions under one module, kept in step with it as modules are replaced. It holds none of them strongly."""
 
-    def __init__(self, where: str, state: ModelState) -> None:
+    def __init__(self, where: str, state: ModelState, region: type[Region]) -> None:
         self.where = where
+        self._region = region
         self.state = state
         self._pruned_at: int | None = None  # `Failures.changes`, when regions were last dropped
         self._has_parts = False
@@ -55,8 +56,8 @@ class Partition:
                 self._drop(module)
             for module, where in wanted.items():
                 if module not in self._regions:
-                    parts = Partition(where, self.state)
-                    undo = intercept(module, Region(where, self.state, parts.split), innermost=True)
+                    parts = Partition(where, self.state, self._region)
+                    undo = intercept(module, self._region(where, self.state, parts.split), innermost=True)
                     self._regions[module] = undo, parts
             self._glue, self._has_parts = found, bool(wanted)
         return True

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from accelshim._torch_private import modules as private
-from accelshim.base.errors import AccelWarning, CompileError
+from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, AccelWarning, CompileError
 from accelshim.compiler.backend import ForbiddenError, located, strict_error
 from accelshim.compiler.capture import dynamo
 from accelshim.compiler.executor import Loaded
@@ -75,13 +75,13 @@ class Region:
             return run_eager(self.state, self.where, torch_state.NEEDS_GRADIENTS, lambda: proceed(*args, **kwargs))
         if reason := torch_state.why_eager(module, args, kwargs):
             return run_eager(self.state, self.where, reason, lambda: proceed(*args, **kwargs))
-        return private.call_with_hooks(module, self._search_and_run, args, kwargs)
+        return private.call_with_hooks(module, self.run, args, kwargs)
 
     def forward(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`module.forward(*args, **kwargs)`, compiled. The caller has asked `torch_state.why_eager`."""
         if (failure := self.failure) is not None and self._fails_again(failure, module, args, kwargs):
             return _with_parts(failure.has_parts, module, args, kwargs)
-        return self._search_and_run(module, args, kwargs)
+        return self.run(module, args, kwargs)
 
     def _needs_gradients(self, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether it plainly does. This spares `why_eager` going through the weights, which is slow."""
@@ -91,7 +91,8 @@ class Region:
             self._trained = weakref.ref(weight)
         return weight is not None
 
-    def _search_and_run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Find or make the trace, and run it in place of `module.forward`."""
         call, match, outer = Call(module, args, kwargs), None, MODEL_CALL.value
         try:
             with torch_state.outside_our_modes():
@@ -115,17 +116,17 @@ class Region:
         if loaded.fallbacks:
             self._record(located(self.where, loaded.fallbacks))
 
-        def run() -> Any:
+        def compiled() -> Any:
             with torch_state.outside_our_modes():
                 return dynamo.fill(match.trace.result, match.compiled.run(loaded, match.inputs))
 
         if observe.OBSERVERS:
             eager = functools.partial(_eager, call.module)
             result = observe.run_observed(
-                observe.RegionCall(self.where, *call, self.state.compiler.options, run, eager)
+                observe.RegionCall(self.where, *call, self.state.compiler.options, compiled, eager)
             )
         else:
-            result = run()
+            result = compiled()
         self.ledger.add("compiled_calls", 1, loaded.flops)
         flops = sum(loaded.flops.values())
         self.small_calls = self.small_calls + 1 if flops < _SMALL_CALL else 0
@@ -141,9 +142,10 @@ class Region:
         result = _with_parts(has_parts, *call)
         wrapped = has_parts and any("forward" in vars(part) for part in call.module.modules())
         said = _WRAPPED if wrapped else reason + "; its parts compile instead, where they can" * has_parts
-        failure = _Failure(said, has_parts, not wrapped, self.failure.streak if self.failure and known else Streak())
+        on_purpose = wrapped or reason == COMPUTES_NOTHING or (has_parts and DATA_DEPENDENT_SHAPE in reason)
+        failure = _Failure(said, has_parts, not on_purpose, self.failure.streak if self.failure and known else Streak())
         strict, first = self.state.compiler.options.strict, not self.ledger.fallbacks
-        self.failure = failure if lasting and (wrapped or not strict) else None
+        self.failure = failure if lasting and (on_purpose or not strict) else None
         if lasting and not known:
             self.state.failures.remember(*call, reason)
         if lasting:
@@ -153,7 +155,7 @@ class Region:
         self._count(failure)
         if failure.is_fallback:
             self._record([(self.where, said)])
-            if first and not strict:
+            if first and not strict and not self.ledger.is_optional:
                 message = f"accelshim did not compile {self.where}: {reason}. accel_report lists any others."
                 warnings.warn(message, AccelWarning, stacklevel=2)
         return result

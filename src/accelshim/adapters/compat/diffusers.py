@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +32,27 @@ def brownian_tree() -> type | None:
 def repeated_blocks(model: torch.nn.Module) -> list[str]:
     """The class names that `compile_repeated_blocks` compiles."""
     return getattr(model, "_repeated_blocks", None) or []
+
+
+def _single_file() -> Any:
+    return importlib.import_module("diffusers.loaders.single_file_utils")
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return _single_file().load_single_file_checkpoint(str(path))
+
+
+def usual_base(checkpoint: dict[str, Any]) -> str | None:
+    """The hub id that diffusers takes its configs from. What it does not know, it would take for Stable Diffusion 1."""
+    known = _single_file()
+    is_default = known.infer_diffusers_model_type(checkpoint) == "v1"
+    if is_default and not any(name.startswith(known.LDM_UNET_KEY + "input_blocks.") for name in checkpoint):
+        return None
+    return known.fetch_diffusers_config(checkpoint)["pretrained_model_name_or_path"]
+
+
+def missing_component() -> type[Exception]:
+    return _single_file().SingleFileComponentError
 
 
 def accelerate_hook(module: torch.nn.Module) -> Any:

@@ -31,7 +31,7 @@ class GgufFile(NamedTuple):
     @classmethod
     def open(cls, path: Path) -> GgufFile:
         """Raises AccelError, with the cause, for a file that cannot be loaded."""
-        reader = _reader(path)
+        reader = open_reader(path)
         if (architecture := reader.get_field("general.architecture")) is None:
             raise AccelError(f"{path} names no architecture, so it is no model for transformers.")
         if (parts := reader.get_field("split.count")) is not None and parts.contents() > 1:
@@ -57,11 +57,12 @@ class GgufFile(NamedTuple):
         return data.view(FLOATS[format]) if format in FLOATS else data
 
 
-def _reader(path: Path) -> Any:
+def open_reader(path: Path) -> Any:
+    """The gguf package's. Raises AccelError for a file that is foreign or cut off."""
     try:
         import gguf
     except ImportError as error:
-        raise UnavailableError("load_gguf needs the gguf package. Install it with: pip install gguf") from error
+        raise UnavailableError("A GGUF file needs the gguf package. Install it with: pip install gguf") from error
     with path.open("rb") as file:
         if (start := file.read(len(_MAGIC))) != _MAGIC:
             raise AccelError(f"{path} is no GGUF file: " + (f"it starts with {start!r}." if start else "it is empty."))

@@ -26,7 +26,6 @@ KEPT_WHOLE = (
 
 # Rare enough that the speed of torch's own Python decompositions does not matter.
 BORROWED = (
-    *(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_bicubic2d),
     *(aten.grid_sampler_2d, aten.im2col, aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle),
     *(aten.linspace, aten.eye, aten.diag_embed, aten.index_fill, aten._weight_norm_interface),
     *(aten.nan_to_num, aten.log_sigmoid_forward, aten.logaddexp, aten.logit, aten.logsumexp, aten.frac, aten.celu),
@@ -43,6 +42,8 @@ BORROWED = (
     *(aten.native_layer_norm, aten.native_group_norm, aten.affine_grid_generator, aten._euclidean_dist, aten.col2im),
     *(aten.mse_loss, aten.nll_loss_forward, aten.block_diag, aten.unsafe_split_with_sizes, aten.logaddexp2),
 )
+
+INTERPOLATIONS = (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_bicubic2d)
 
 # Each has a twin, such as `diagonal_copy`, that is the view and then a copy.
 COPIED_VIEWS = (aten.diagonal, aten.narrow, aten.expand, aten.permute, aten.unfold, aten.unsqueeze, aten.t)
@@ -78,10 +79,13 @@ def _defaults() -> dict[Any, Callable[..., Any] | None]:
         aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,
         aten._assert_scalar.default: lambda holds, message: None if holds is True else NotImplemented,
         **{
-            packet.vec: functools.partial(_upsample_nearest, packet.default)
+            packet.vec: functools.partial(_upsample, packet.default)
             for name in ("upsample_nearest{}d", "_upsample_nearest_exact{}d")
             for packet in (getattr(aten, name.format(rank)) for rank in (1, 2, 3))
         },
+        **{packet.vec: functools.partial(_upsample, packet.default) for packet in INTERPOLATIONS},
+        **{packet.default: functools.partial(_unless_float, theirs[packet.default]) for packet in INTERPOLATIONS},
+        aten.fill_diagonal_.default: _fill_diagonal,
         prims.convert_element_type.default: lambda x, dtype: aten._to_copy(x, dtype=dtype),
         prims.iota.default: _iota,
     }
@@ -132,7 +136,11 @@ def _batch_norm(
             running_var.copy_(running_var * (1 - momentum) + variance * (momentum * count / (count - 1)))
     channels = [-1] + [1] * (x.dim() - 2)
     scale = torch.rsqrt(variance.to(wide.dtype) + eps)
-    result = (wide - mean.reshape(channels)) * (scale if weight is None else scale * weight).reshape(channels)
+    scale = scale if weight is None else scale * weight
+    if not training:  # one multiply-add, as torch's own kernel does it. A convolution takes that into its epilogue
+        shift = -mean * scale if bias is None else bias - mean * scale
+        return (wide * scale.reshape(channels) + shift.reshape(channels)).to(x.dtype)
+    result = (wide - mean.reshape(channels)) * scale.reshape(channels)
     return (result if bias is None else result + bias.reshape(channels)).to(x.dtype)
 
 
@@ -146,13 +154,26 @@ def _copied(view: Any, *args: Any, **kwargs: Any) -> Tensor:
     return view(*args, **kwargs).clone(memory_format=torch.contiguous_format)
 
 
-def _upsample_nearest(op: Any, x: Tensor, sizes: list[int] | None, scales: list[float] | None) -> Tensor:
+def _unless_float(decomposition: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if x.is_floating_point() else decomposition(x, *args, **kwargs)
+
+
+def _fill_diagonal(x: Tensor, value: Any, wrap: bool = False) -> Any:
+    if x.dim() != 2 or wrap:
+        return NotImplemented
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+    return x.masked_fill_(rows[:, None] == columns, value)
+
+
+def _upsample(op: Any, x: Tensor, sizes: list[int] | None, *rest: Any) -> Tensor:
+    """`rest` is the scales, after `align_corners` if the op has that."""
+    *settings, scales = rest
     if sizes is None:
         pairs = zip(x.shape[2:], scales or (), strict=True)
         sizes = [n * int(scale) if scale == int(scale) else torch.sym_int(n * scale) for n, scale in pairs]
     if x.shape[0] == 0:  # the shape rule of `op` fails on that
         return x.new_empty(*x.shape[:2], *sizes)
-    return op(x, sizes, *(scales or ()))
+    return op(x, sizes, *settings, *(scales or ()))
 
 
 def _one_hot(x: Tensor, num_classes: int = -1) -> Any:

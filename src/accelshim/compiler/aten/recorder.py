@@ -15,7 +15,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from accelshim._torch_private import aten as private
-from accelshim.base.errors import CompileError
+from accelshim.base.errors import DATA_DEPENDENT_SHAPE, CompileError
 from accelshim.compiler.aten.operators import by_name, functional_variant, required, written
 from accelshim.compiler.aten.tape import Tape
 
@@ -60,7 +60,7 @@ class Recorder(private.TorchDispatchMode):
             self.tape.alias(result, args[0])
         elif not isinstance(result, int | float):
             if _may_depend_on_data(op) and free_unbacked_symbols(result):
-                raise CompileError(f"the shape that {op} gives depends on the data")
+                raise CompileError(f"{DATA_DEPENDENT_SHAPE} ({op})")
             self.tape.record(op, args, kwargs, result, view=op.is_view)
         return result
 

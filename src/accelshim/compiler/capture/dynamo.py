@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import contextlib
 import dataclasses
@@ -21,7 +22,7 @@ from torch.fx import GraphModule
 
 from accelshim._torch_private import capture as private
 from accelshim._torch_private.shapes import fewer_guards
-from accelshim.base.errors import CompileError
+from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, CompileError
 from accelshim.compiler.capture import stand_ins
 from accelshim.compiler.capture.coverage import Coverage
 from accelshim.compiler.capture.guard_collector import GuardCollector
@@ -39,6 +40,7 @@ _SETTINGS = {
     "suppress_errors": False,
     "use_numpy_random_stream": True,  # stop at numpy's generator, which Dynamo would replace by torch's
 }
+_CONSTANT = "\0"  # a number in a result stands for an output, so a constant is a dict with this and its text as the key
 _ARGUMENT = r"L\['(kw)?args'\]"
 
 
@@ -111,7 +113,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     except Exception as error:
         raise CompileError(_reason(error)) from error
     if output.backend_input is None:
-        raise CompileError("it computes nothing")
+        raise CompileError(COMPUTES_NOTHING)
     graph = output.backend_input.graph_module
     for tensor in output.backend_input.example_inputs:
         if isinstance(tensor, torch.nn.Parameter) and type(tensor) is not torch.nn.Parameter:
@@ -207,6 +209,8 @@ def fill(result: Any, values: Any) -> Any:
     if isinstance(result, tuple | list):
         return type(result)([fill(part, values) for part in result])
     if isinstance(result, dict):
+        if len(result) == 1 and (key := next(iter(result))).startswith(_CONSTANT):
+            return ast.literal_eval(key.removeprefix(_CONSTANT))
         return {key: fill(part, values) for key, part in result.items()}
     return None if result is None else values[result]
 
@@ -234,11 +238,13 @@ def _outputs(result: Any) -> Any:
         return type(result)([_outputs(part) for part in result])
     if type(result) is dict:
         return {str(key) if type(key) is str else _refuse(key): _outputs(part) for key, part in result.items()}
+    if type(result) in (bool, int, str):
+        return {_CONSTANT + repr(result): None}
     return None if result is None else _refuse(result)
 
 
 def _refuse(result: Any) -> Any:
-    raise TypeError("it returns something other than tensors, alone or in tuples, lists and dicts")
+    raise TypeError("it returns something other than tensors, ints and text, alone or in tuples, lists and dicts")
 
 
 def _reason(error: Exception) -> str:
@@ -249,7 +255,9 @@ def _reason(error: Exception) -> str:
     if "use_numpy_random_stream" in text or "Python's random number generator" in text:
         return f"it draws from {'numpy' if 'numpy_random' in text else 'Python'}'s random number generator"
     if "it returns something other than tensors" in text:
-        return "it returns something other than tensors, alone or in tuples, lists and dicts"
+        return "it returns something other than tensors, ints and text, alone or in tuples, lists and dicts"
     places = re.findall(r'File "(?:.*[/\\])?([^"]+)", line (\d+)', text.partition("from user code:")[2])
     where = f" at {':'.join(places[-1])}" if places else ""
+    if text.startswith("Dynamic shape operator"):
+        return f"{DATA_DEPENDENT_SHAPE}{where}"
     return f"Dynamo cannot trace it{where}: {(text.splitlines() or [type(error).__name__])[0][:200]}"

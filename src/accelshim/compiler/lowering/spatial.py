@@ -1,4 +1,4 @@
-"""Rules for pooling and nearest upsampling. Each works on one dimension at a time."""
+"""Rules for pooling and resizing. Each works on one dimension at a time."""
 
 from __future__ import annotations
 
@@ -28,6 +28,40 @@ def _nearest(offset: float, b: Context, x: Value, sizes: Sequence[Any], *scales:
             positions = b.cast(b.mul(b.add(b.cast(b.iota(new), torch.float32), offset), step), torch.int64)
             x = b.index(x, [b.binary("minimum", positions, old - 1)], dim, wrap=False)
     return x
+
+
+def _interpolate(taps: int, b: Context, x: Value, sizes: Sequence[Any], align_corners: bool, *scales: Any) -> Value:
+    """Linear with 2 taps, and cubic with 4. The last dimension goes first, since the others move whole rows."""
+    x = b.widen(x)
+    for dim in reversed(range(2, len(x.shape))):
+        old, new, scale = x.shape[dim], b.shape[dim], scales[dim - 2]
+        if taps == 2 and same(old, new):
+            continue
+        positions = b.cast(b.iota(new), x.dtype)
+        if align_corners:
+            positions = b.mul(positions, b.div(b.constant(old - 1, x.dtype), torch.sym_max(new - 1, 1)))
+        else:
+            step = b.operand(1 / scale, x.dtype) if scale else b.div(b.constant(old, x.dtype), new)
+            positions = b.sub(b.mul(b.add(positions, 0.5), step), 0.5)
+        if taps == 2:
+            positions = b.binary("maximum", positions, 0.0)
+        below = b.binary("minimum", b.unary("floor", positions), old - 1)
+        offsets = b.along(b.sub(b.iota(taps), taps // 2 - 1), 0, 2)
+        distances = b.unary("abs", b.sub(b.binary("minimum", b.sub(positions, below), 1.0), b.cast(offsets, x.dtype)))
+        indices = b.binary("minimum", b.binary("maximum", b.add(b.cast(below, torch.int64), offsets), 0), old - 1)
+        weights = b.sub(1.0, distances) if taps == 2 else _cubic(b, distances)
+        x = b.emit("resample", (x, indices, weights), x.dtype, (*x.shape[:dim], new, *x.shape[dim + 1 :]), dim=dim)
+    return x
+
+
+def _cubic(b: Context, distance: Value) -> Value:
+    """Keys' kernel, with a = -0.75 as in torch."""
+
+    def polynomial(*coefficients: float) -> Value:
+        first: Any = coefficients[0]
+        return functools.reduce(lambda total, c: b.add(b.mul(distance, total), c), coefficients[1:], first)
+
+    return b.where(b.binary("le", distance, 1.0), polynomial(1.25, -2.25, 0.0, 1.0), polynomial(-0.75, 3.75, -6.0, 3.0))
 
 
 def _settings(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> Iterator[tuple[Any, ...]]:
@@ -94,5 +128,7 @@ for _rank in (1, 2, 3):
     rule(getattr(aten, f"upsample_nearest{_rank}d").default)(functools.partial(_nearest, 0.0))
     rule(getattr(aten, f"_upsample_nearest_exact{_rank}d").default)(functools.partial(_nearest, 0.5))
     rule(getattr(aten, f"max_pool{_rank}d").default)(functools.partial(_max_pool, _rank))
+for _op in (aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_bicubic2d):
+    rule(_op.default)(functools.partial(_interpolate, 4 if _op is aten.upsample_bicubic2d else 2))
 for _rank in (2, 3):
     rule(getattr(aten, f"avg_pool{_rank}d").default)(functools.partial(_avg_pool, _rank))

@@ -140,21 +140,23 @@ def _cropped(b: Context, x: Value, counts: Sequence[Any]) -> tuple[Value, list[A
 
 
 def _edge_pad(reflect: bool, b: Context, x: Value, counts: Sequence[Any]) -> Value:
-    for dim, before, after in zip(range(-1, -4, -1), counts[::2], counts[1::2], strict=False):
-        size = x.shape[dim]
-        if reflect:
-            ends = [
-                b.flip(b.slice(x, dim, start, count), [dim]) if count > 0 else None
-                for start, count in ((1, before), (size - 1 - after, after))
-            ]
-        else:
-            ends = [
-                b.broadcast(b.slice(x, dim, start, 1), _with(x.shape, dim, count)) if count > 0 else None
-                for start, count in ((0, before), (size - 1, after))
-            ]
-        x = b.cat([part for part in (ends[0], x, ends[1]) if part is not None], dim)
-        x = b.slice(x, dim, -before if before < 0 else 0, b.shape[dim])
-    return x
+    """Each face, edge and corner is a view of `x`, so that a target can write it straight into the result."""
+    if not counts:
+        return x
+    dim, (*inner, before, after) = -(len(counts) // 2), counts
+    size = x.shape[dim]
+    if reflect:
+        ends = [
+            b.flip(b.slice(x, dim, start, count), [dim]) if count > 0 else None
+            for start, count in ((1, before), (size - 1 - after, after))
+        ]
+    else:
+        ends = [
+            b.broadcast(b.slice(x, dim, start, 1), _with(x.shape, dim, count)) if count > 0 else None
+            for start, count in ((0, before), (size - 1, after))
+        ]
+    x = b.cat([_edge_pad(reflect, b, part, inner) for part in (ends[0], x, ends[1]) if part is not None], dim)
+    return b.slice(x, dim, -before if before < 0 else 0, b.shape[dim])
 
 
 def _with(shape: Sequence[Any], dim: int, size: Any) -> list[Any]:

@@ -100,6 +100,12 @@ def _upsample_nearest(b: Builder, x: Value, *, factors: tuple[int, ...]) -> Valu
     return b.reshape(spread, (*outer, *map(math.prod, pairs)))
 
 
+def _resample(b: Builder, x: Value, indices: Value, weights: Value, *, dim: int) -> Value:
+    taps = b.widen(b.index(x, [indices], dim, wrap=False))
+    weights = b.reshape(b.widen(weights), (*weights.shape, *[1] * (len(x.shape) - dim - 1)))
+    return b.reshape(b.reduce("sum", b.mul(taps, weights), [dim]), (*x.shape[:dim], *taps.shape[dim + 1 :]))
+
+
 def membership(b: Builder, ends: Value, size: Any) -> Value:
     """Whether each of `size` positions lies in each group, as [groups, size]."""
     starts = b.pad(b.slice(ends, 0, 0, ends.shape[0] - 1), [1], [0])
@@ -126,4 +132,5 @@ SPELLINGS: dict[str, Callable[..., Value]] = {
     "upsample_nearest": _upsample_nearest,
     "grouped_matmul": _grouped_matmul,
     "unpack": unpack,
+    "resample": _resample,
 }

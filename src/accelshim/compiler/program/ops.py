@@ -37,7 +37,7 @@ REDUCERS = frozenset({"sum", "prod", "max", "min", "argmax", "argmin"})
 # `composites.py` spells each of these in the other ops, for a target that has nothing better.
 COMPOSITES = frozenset(
     {"softmax", "layer_norm", "rms_norm", "group_norm", "rope", "attention", "upsample_nearest", "grouped_matmul"}
-    | {"unpack"}
+    | {"unpack", "resample"}
 )
 
 SIGNATURES: dict[str, Signature] = {
@@ -94,6 +94,9 @@ SIGNATURES: dict[str, Signature] = {
     "rope": Signature("x cos sin", "interleaved"),
     # Repeats each element `factors[i]` times along the i-th of the last len(factors) dimensions.
     "upsample_nearest": Signature("x", "factors"),
+    # Interpolation: along `dim`, position j is the sum over t of weights[t, j] times x's position indices[t, j]. There
+    # are 2 or 4 values of t. The weights have the dtype of `x`.
+    "resample": Signature("x indices weights", "dim"),
     # The values of a quantized weight. The last dimension of `data` is bytes that make whole blocks of `format`, a name
     # in formats.py. `scales`, float32 and 1-d, multiply equal shares of all the values. With `in_half`, each product
     # and sum is rounded to float16.

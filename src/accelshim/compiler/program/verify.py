@@ -227,6 +227,14 @@ def _grouped_matmul(result: Value, a: Value, b: Value, ends: Value) -> Sequence[
     return (a.shape[0], b.shape[2])
 
 
+def _resample(result: Value, x: Value, indices: Value, weights: Value, dim: int) -> Sequence[Any]:
+    _alike(x, weights)
+    _dims(x, dim)
+    _need(indices.dtype in (torch.int32, torch.int64) and x.dtype.is_floating_point, "it takes floats and integers")
+    _need(_fits(indices.shape, weights.shape) and indices.shape[:-1] in ((2,), (4,)), "there must be 2 or 4 taps")
+    return (*x.shape[:dim], indices.shape[1], *x.shape[dim + 1 :])
+
+
 def _unpack(result: Value, data: Value, *scales: Value, format: str, in_half: bool) -> Sequence[Any]:
     _need(format in FORMATS and data.dtype in (torch.uint8, torch.int8), "it takes bytes of a known format")
     record, size = FORMATS[format], data.shape[-1]
@@ -303,6 +311,7 @@ _SHAPES: dict[str, Callable[..., Sequence[Any]]] = {
     "matmul": _matmul,
     "grouped_matmul": _grouped_matmul,
     "unpack": _unpack,
+    "resample": _resample,
     "argsort": _argsort,
     "conv": _conv,
     "attention": _attention,

@@ -125,6 +125,14 @@ def _grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return result
 
 
+def _resample(op: Op, dtype: torch.dtype, shape: Any, dim: int) -> Kernel:
+    def resample(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.reshape(*weights.shape, *[1] * (x.ndim - dim - 1))
+        return functools.reduce(torch.add, (x.index_select(dim, i) * w for i, w in zip(indices, weights, strict=True)))
+
+    return resample
+
+
 def _unpack(op: Op, dtype: torch.dtype, shape: Any, format: str, in_half: bool) -> Kernel:
     return lambda data, scales=None: unpacked(data, scales, format, in_half, dtype)
 
@@ -233,6 +241,7 @@ _BUILT: dict[str, Callable[..., Kernel]] = {
     "argsort": _argsort,
     "grouped_matmul": lambda op, dtype, shape: _grouped_matmul,
     "unpack": _unpack,
+    "resample": _resample,
     "conv": _conv,
     "attention": _attention,
     "rope": _rope,

@@ -126,11 +126,17 @@ typedef struct {
     float *scale, *shift;
 } as_group_stats_args;
 
-/* A 2-d convolution with one group. x is [batch, channels, height, width] and the weight [filters, channels, kernel_h,
+/* What a 3-d convolution has more: x is `count` frames, and the weight as many `planes`. All 0 for a 2-d one. */
+typedef struct {
+    int64_t count, planes, out, stride, pad, dilation, x_stride, weight_stride;
+} as_frames;
+
+/* A convolution with one group. x is [batch, channels, height, width] and the weight [filters, channels, kernel_h,
    kernel_w], both with any strides. Before padding, x goes through x * scale + shift (unless scale is null), SiLU (if
    `silu`) and nearest upsampling by `upsample`. Padding below and to the right is whatever out_h and out_w imply.
-   The epilogue's rows are output pixels, a group to an image, and its columns are filters. A packed weight has a byte
-   for each value, and is dense in torch's order or channels last. */
+   The epilogue's rows are output pixels, a group to an item, and its columns are filters. A packed weight has a byte
+   for each value, and is dense in torch's order or channels last. For as_depthwise each filter has one channel of
+   its own, and the weight is dense floats in torch's order. */
 typedef struct {
     int64_t batch, channels, height, width, filters, kernel_h, kernel_w, out_h, out_w;
     int64_t stride_h, stride_w, pad_top, pad_left, dilation_h, dilation_w, variant;
@@ -138,6 +144,7 @@ typedef struct {
     int64_t silu, upsample;
     as_tensor4 x, weight;
     as_packing packing;
+    as_frames frames;
     as_epilogue epilogue;
 } as_conv_args;
 
@@ -150,16 +157,16 @@ typedef struct {
 } as_unpack_args;
 
 /* Variant 0 lets the kernel choose by shape. as_*_variants gives how many others, from 1, suit these arguments. */
-as_step as_matmul, as_grouped_matmul, as_attention, as_group_stats, as_conv, as_unpack;
+as_step as_matmul, as_grouped_matmul, as_attention, as_group_stats, as_conv, as_depthwise, as_unpack;
 as_workspace_bytes as_matmul_workspace, as_grouped_matmul_workspace, as_attention_workspace;
-as_workspace_bytes as_group_stats_workspace, as_conv_workspace;
+as_workspace_bytes as_group_stats_workspace, as_conv_workspace, as_depthwise_workspace;
 int64_t as_matmul_variants(const void *args), as_conv_variants(const void *args);
 
 /* What a type is computed in. A bool is a float that is 0 or 1. */
 enum as_kind { AS_FLOAT, AS_DOUBLE, AS_INTEGER };
 
 /* What a loop does with its results: it stores them, or reduces or scans them. */
-enum as_finish { AS_STORE, AS_SUM, AS_PROD, AS_MAX, AS_MIN, AS_ARGMAX, AS_ARGMIN, AS_CUMSUM, AS_SUM_ROWS };
+enum as_finish { AS_STORE, AS_SUM, AS_PROD, AS_MAX, AS_MIN, AS_ARGMAX, AS_ARGMIN, AS_CUMSUM };
 
 struct as_tile;
 typedef void as_body(const struct as_tile *tile); /* a generated function: see loops/loop.h */
@@ -170,11 +177,11 @@ typedef struct {
 } as_operand;
 
 /* `words` holds the shape, whose last two dimensions are a tile's, and then `count` as_operands. With no body, the
-   result is operand 1. AS_SUM_ROWS adds up floats along the second last dimension, and needs tiles of whole rows. The
-   other finishes but AS_STORE work along the last. No size is 0. */
+   result is operand 1. A finish other than AS_STORE works along the last dimension; or with `down`, which is for the
+   sum, maximum or minimum of floats, along the second last. No size is 0. */
 typedef struct {
     as_body *body;
-    int64_t finish, kind, scratch_rows, tile_rows, tile_columns, rank, count, words[];
+    int64_t finish, down, kind, scratch_rows, tile_rows, tile_columns, rank, count, words[];
 } as_loop_args;
 
 /* `words` holds the shape and then as_operands: the tensor that is walked in order, the table, and the indices. After
@@ -191,7 +198,16 @@ typedef struct {
     int64_t *out;
 } as_argsort_args;
 
-as_step as_loop, as_index_read, as_index_write, as_index_add, as_argsort;
+/* x is dense [outer, length, inner], and `out` [outer, count, inner]. Its position j is the sum over t of
+   weights[t][j] times x's position indices[t][j]. Those two are dense [taps, count], with 2 or 4 taps. No size is 0. */
+typedef struct {
+    int64_t outer, length, inner, count, taps;
+    const int64_t *indices;
+    const float *x, *weights;
+    float *out;
+} as_resample_args;
+
+as_step as_resample, as_loop, as_index_read, as_index_write, as_index_add, as_argsort;
 as_workspace_bytes as_loop_workspace, as_argsort_workspace;
 
 /* An exported package brings its own build of this library, so these three structs and as_run must never change. */

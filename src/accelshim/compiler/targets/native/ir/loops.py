@@ -13,6 +13,7 @@ from accelshim.compiler.targets.native.ir.views import Axis, View, common_axes, 
 _TILE = 2048  # elements: a few staged operands of this size fit the first-level cache together
 _SHORT = 8  # a row shorter than this leaves most of a vector empty
 _VECTOR = 16  # the most floats in one
+_DOWN = 512  # the most columns that are reduced together
 _CROSSWISE = 32  # a tile's rows if an operand is contiguous down the columns: whole cache lines both ways
 
 
@@ -40,15 +41,15 @@ def fold(term: Term, out: View, how: str) -> NativeStep | None:
     return _along_rows(term, [out, *dict.fromkeys(leaves(term))], how)
 
 
-def sum_rows(term: Term, out: View) -> NativeStep | None:
-    """The step that sums the second last dimension of `term`, with no transposing. `out` is broadcast along it."""
+def fold_down(term: Term, out: View, how: str) -> NativeStep | None:
+    """The step that reduces the second last dimension of `term`, with no transposing. `out` is broadcast along it."""
     views, rank = [out, *dict.fromkeys(leaves(term))], len(out.dims)
     outer, inner = common_axes(views, range(rank - 2)), common_axes(views, (rank - 2, rank - 1))
-    if outer is None or inner is None or len(inner) != 2 or not _SHORT <= inner[1].size <= _TILE:
+    if outer is None or inner is None or len(inner) != 2 or inner[1].size < _SHORT:
         return None
     if any(abs(stride) > 1 for stride in inner[1].strides):
         return None
-    return _step(term, views, [*merge_axes(outer), *inner], "sum_rows")
+    return _step(term, views, [*merge_axes(outer), *inner], how, down=True)
 
 
 def _along_rows(term: Term, views: list[View], finish: str) -> NativeStep | None:
@@ -64,19 +65,23 @@ def _in_memory_order(axes: list[Axis], operand: int) -> list[Axis]:
     return merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[operand])))
 
 
-def _step(term: Term, views: list[View], axes: list[Axis], finish: str) -> NativeStep:
+def _step(term: Term, views: list[View], axes: list[Axis], finish: str, down: bool = False) -> NativeStep:
     axes = [Axis(1, (0,) * len(views))] * (2 - len(axes)) + axes
     by_rows = isinstance(term, Expression) and term.by_rows
     tile = _tile(axes, by_rows)
+    if down and tile[1] > _DOWN:
+        tile = min(axes[-2].size, _TILE // _DOWN), _DOWN
     body: Body | int = 0
     scratch_rows = 0
     if isinstance(term, Expression):
         source, scratch_rows = codegen.function(term, views[1:], [stride == 0 for stride in axes[-1].strides[1:]])
         body = Body(source)
-    fields = {"body": body, "finish": CONSTANTS[f"AS_{finish.upper()}"], "kind": kind_of(dtype_of(term))}
+    fields = {"body": body, "down": down, "finish": CONSTANTS[f"AS_{finish.upper()}"], "kind": kind_of(dtype_of(term))}
     fields.update(scratch_rows=scratch_rows, tile_rows=tile[0], tile_columns=tile[1], rank=len(axes), count=len(views))
     args = pack("as_loop_args", **fields, words=[*(axis.size for axis in axes), *operands(views, axes)])
-    return NativeStep("loop", args, [views[0].buffer], _label(term, finish, math.prod(axis.size for axis in axes)))
+    return NativeStep(
+        "loop", args, [views[0].buffer], _label(term, finish + "_rows" * down, math.prod(axis.size for axis in axes))
+    )
 
 
 def _tile(axes: list[Axis], by_rows: bool) -> tuple[int, int]:

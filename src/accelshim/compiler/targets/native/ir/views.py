@@ -35,6 +35,10 @@ class Buffer:
     values: Any = None  # a literal's, as a numpy array
 
 
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
 def coalesce(factors: Iterable[tuple[int, int]]) -> Factors:
     """The fewest factors that walk the same elements in the same order."""
     merged: list[tuple[int, int]] = []

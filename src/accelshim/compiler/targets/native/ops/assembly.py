@@ -14,13 +14,13 @@ from accelshim.compiler.targets.native.declarations import pack
 from accelshim.compiler.targets.native.ir.expressions import filled
 from accelshim.compiler.targets.native.ir.schedule import Item, Producer, Schedule
 from accelshim.compiler.targets.native.ir.steps import NativeStep, operands
-from accelshim.compiler.targets.native.ir.views import Axis, View, merge_axes
+from accelshim.compiler.targets.native.ir.views import Axis, Role, View, merge_axes
 
 
-def _part(view: View, dim: int, start: int, count: int, step: int = 1) -> View:
-    part = view.slice(dim, start, count, step)
-    assert part is not None, "a plain view can be sliced anywhere"
-    return part
+def part(view: View, dim: int, start: int, count: int, step: int = 1) -> View:
+    sliced = view.slice(dim, start, count, step)
+    assert sliced is not None, "a plain view can be sliced anywhere"
+    return sliced
 
 
 class _Assembly(Producer):
@@ -40,10 +40,25 @@ class Cat(_Assembly):
 
     def assemble(self, schedule: Schedule, out: View) -> None:
         start = 0
-        for part in self.parts:
-            if count := part.shape[self.dim]:
-                schedule.store(part, _part(out, self.dim, start, count))
+        for item in self.parts:
+            if count := item.shape[self.dim]:
+                schedule.store(item, part(out, self.dim, start, count))
             start += count
+
+
+@dataclasses.dataclass(frozen=True)
+class Interleave(_Assembly):
+    """Images whose pixels lie `steps` apart in the result, each from a first pixel of its own."""
+
+    phases: Sequence[tuple[tuple[int, ...], Item]]
+    steps: tuple[int, ...]
+
+    def assemble(self, schedule: Schedule, out: View) -> None:
+        for starts, image in self.phases:
+            pixels = out
+            for dim, (start, step) in enumerate(zip(starts, self.steps, strict=True), 2):
+                pixels = part(pixels, dim, start, image.shape[dim], step)
+            schedule.store(image, pixels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,11 +77,11 @@ class Pad(_Assembly):
         for dim, (low, count, high) in enumerate(zip(self.low, self.x.shape, self.high, strict=True)):
             for start, width in ((0, low), (low + count, high)):
                 if width:
-                    border = _part(out, dim, start, width)
+                    border = part(out, dim, start, width)
                     schedule.store(filled(self.value, self.dtype, border.shape), border)
             if count == 0:
                 return
-            out = _part(out, dim, low, count)
+            out = part(out, dim, low, count)
         schedule.store(self.x, out)
 
 
@@ -91,7 +106,7 @@ class Overwrite(_Assembly):
             schedule.steps.append(_indexed(schedule, kernel, schedule.plain(source), out, indices, self.attrs))
         else:
             dim = self.attrs["dim"]
-            schedule.store(source, _part(out, dim, self.attrs["start"], source.shape[dim], self.attrs["step"]))
+            schedule.store(source, part(out, dim, self.attrs["start"], source.shape[dim], self.attrs["step"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,18 +119,32 @@ class Gather(_Assembly):
         schedule.steps.append(_indexed(schedule, "index_read", out, schedule.plain(self.x), self.indices, self.attrs))
 
 
+def _counts_within(index: View, size: int) -> bool:
+    """Whether it is the position along one of its own dimensions, as `gather` has for all but one, and below `size`."""
+    moving = [factors for factors in index.dims if any(stride for _, stride in factors)]
+    counts = index.buffer.role is Role.COUNTER and index.offset == 0 and len(moving) == 1
+    return counts and len(moving[0]) == 1 and moving[0][0][1] == 1 and moving[0][0][0] <= size
+
+
 def _indexed(
     schedule: Schedule, kernel: str, direct: View, table: View, indices: Sequence[Item], attrs: Mapping[str, Any]
 ) -> NativeStep:
     """An `as_index_args`: `direct` is walked in order, and `table` at the positions that the indices name."""
-    views = [schedule.plain(index) for index in indices]
-    first, after, rank = attrs["axis"], attrs["axis"] + len(views), len(views[0].dims)
-    strides = [direct.strides, (*table.strides[:first], *[0] * rank, *table.strides[after:])]
+    first, after, rank = attrs["axis"], attrs["axis"] + len(indices), len(indices[0].shape)
+    views, addressed, own = [], [], [0] * rank
+    for dim, index in enumerate(indices, first):
+        # A counter is one more stride of the table. Threads that write would not know that they share it.
+        if kernel == "index_read" and isinstance(index, View) and _counts_within(index, table.shape[dim]):
+            own = [step + stride * table.strides[dim] for step, stride in zip(own, index.strides, strict=True)]
+        else:
+            views.append(schedule.plain(index))
+            addressed.append(dim)
+    strides = [direct.strides, (*table.strides[:first], *own, *table.strides[after:])]
     strides += ((*[0] * first, *view.strides, *[0] * (len(table.dims) - after)) for view in views)
     walk = (Axis(size, steps) for size, steps in zip(direct.shape, zip(*strides, strict=True), strict=True) if size > 1)
     axes = merge_axes(walk) or [Axis(1, (0,) * len(strides))]
     words = [*(axis.size for axis in axes), *operands([direct, table, *views], axes)]
-    words += (number for dim in range(first, after) for number in (table.shape[dim], table.strides[dim]))
+    words += (number for dim in addressed for number in (table.shape[dim], table.strides[dim]))
     args = pack("as_index_args", wrap=attrs["wrap"], rank=len(axes), count=len(strides), words=words)
     written = direct if kernel == "index_read" else table
     return NativeStep(kernel, args, [written.buffer], f"{kernel.replace('_', ' ')} [{math.prod(direct.shape)}]")

@@ -22,9 +22,10 @@ from accelshim.compiler.targets.native.ir.expressions import (
     Term,
     filled,
     kind_of,
+    map_leaves,
     storage_of,
 )
-from accelshim.compiler.targets.native.ir.schedule import Item, Schedule, allocate, memory_order
+from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, memory_order
 from accelshim.compiler.targets.native.ir.steps import NativeStep, address
 from accelshim.compiler.targets.native.ir.views import CHANNELS_LAST, View
 from accelshim.compiler.targets.native.ops import epilogue
@@ -125,7 +126,7 @@ def is_small_depthwise(op: Op) -> bool:
     """Whether this convolves each channel by itself, with a window that one loop can hold."""
     (_, channels, *_), (filters, _, *window) = (operand.shape for operand in op.operands[:2])
     alone = 1 < op.attrs["groups"] == channels == filters
-    return alone and math.prod(window) <= _FEW
+    return alone and math.prod(window) <= _FEW and len(window) < 3 and not op.attrs["transposed"]
 
 
 def depthwise(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
@@ -158,9 +159,9 @@ def reduce(schedule: Schedule, x: Item, attrs: Mapping[str, Any], dtype: torch.d
     if how in _PAIRWISE and dtype in FLOATS and math.prod(x.shape[dim] for dim in attrs["dims"]) <= _FEW:
         return _combined(_PAIRWISE[how], _layers(schedule.plain(x), attrs["dims"]))
     dims = [dim for dim in memory_order(x) if dim in attrs["dims"]]
-    if how == "sum" and dtype in FLOATS and len(dims) == 1 and dims[0] < len(shape) - 1:
+    if how in ("sum", "max", "min") and dtype in FLOATS and len(dims) == 1:
         (x,) = _terms(schedule, [x])
-        if (total := _sum_rows(schedule, x, dims[0], shape)) is not None:
+        if (total := _fold_down(schedule, x, how, dims[0], shape)) is not None:
             return total
     order = _last(len(shape), dims)
     kept = [shape[dim] for dim in order[: len(order) - len(dims)]]
@@ -170,15 +171,44 @@ def reduce(schedule: Schedule, x: Item, attrs: Mapping[str, Any], dtype: torch.d
     return schedule.reshape(out, shape)
 
 
-def _sum_rows(schedule: Schedule, x: Term, dim: int, shape: tuple[int, ...]) -> View | None:
-    """The sum along `dim` as whole vectors of the last dimension, as in a recurrent layer's read of its state."""
-    if x.shape[dim] > _MOST_SUMMED_ROWS or (isinstance(x, Expression) and x.by_rows):
+def _fold_down(schedule: Schedule, x: Term, how: str, dim: int, shape: tuple[int, ...]) -> View | None:
+    """The reduction along `dim` as whole vectors of what lies inside it in memory, as over an image's channels."""
+    if (how == "sum" and x.shape[dim] > _MOST_SUMMED_ROWS) or (isinstance(x, Expression) and x.by_rows):
         return None
-    order, out = _last(len(shape), [dim, len(shape) - 1]), allocate(torch.float32, shape)
-    step = loops.sum_rows(schedule.term(schedule.permute(x, order)), out.broadcast(x.shape).permute(order))
-    if step is None:
-        return None
-    schedule.steps.append(step)
+    order = memory_order(x)
+    sizes, at = [x.shape[each] for each in order], order.index(dim)
+    out, inner = allocate(torch.float32, shape, order), math.prod(sizes[at + 1 :])
+    for kept in (sizes[:at], sizes[:-1]) if inner > 1 else ():  # all that lies inside as one row, or else its last part
+        moved = (*order[:at], *order[at + 1 : len(kept)], dim, *order[max(len(kept), at + 1) :])
+        outer = [x.shape[each] for each in moved[: moved.index(dim) + 1]]
+        flat = (*outer, math.prod(x.shape) // math.prod(outer))
+        term, to = (
+            map_leaves(part, lambda view, moved=moved, flat=flat: view.permute(moved).reshape(flat))  # type: ignore[misc]
+            for part in (x, out.broadcast(x.shape))
+        )
+        if term is not None and isinstance(to, View) and (step := loops.fold_down(term, to, how)) is not None:
+            schedule.steps.append(step)
+            return out
+    return None
+
+
+def resample(schedule: Schedule, operands: list[Item], op: Op) -> Item:
+    (x, indices, weights), dim, order = operands, op.attrs["dim"], memory_order(operands[0])
+
+    def dense(item: Item, dtype: torch.dtype, order: tuple[int, ...] = (0, 1)) -> View:
+        view, wanted = item.view if isinstance(item, Deferred) else item, allocate(dtype, item.shape, order)
+        suits = isinstance(view, View) and view.plain and (view.dims, view.buffer.dtype) == (wanted.dims, dtype)
+        return schedule.realize(item) if suits else schedule.dense(item, order, dtype)
+
+    views = {"x": dense(x, torch.float32, order), "out": allocate(torch.float32, op.results[0].shape, order)}
+    views |= {"indices": dense(indices, torch.int64), "weights": dense(weights, torch.float32)}
+    sizes, at = [x.shape[each] for each in order], order.index(dim)
+    fields: dict[str, Any] = {"outer": math.prod(sizes[:at]), "length": sizes[at], "inner": math.prod(sizes[at + 1 :])}
+    fields |= {"taps": indices.shape[0], "count": indices.shape[1]} | {
+        key: address(view) for key, view in views.items()
+    }
+    args, out = pack("as_resample_args", **fields), views["out"]
+    schedule.steps.append(NativeStep("resample", args, [out.buffer], f"index resample {list(out.shape)}"))
     return out
 
 

@@ -6,7 +6,7 @@ from accelshim.compiler.program import Op
 from accelshim.compiler.program.ops import COMPOSITES
 from accelshim.compiler.targets.native.ir.expressions import FLOATS
 from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES
-from accelshim.compiler.targets.native.ops import elementwise, packed
+from accelshim.compiler.targets.native.ops import conv, packed
 
 # Beyond these sizes torch sorts and selects by other algorithms, which are faster or pick others among equals.
 _LONGEST_SORT, _MOST_SELECTED, _HEAP_RATIO = 1 << 14, 16, 64
@@ -24,9 +24,7 @@ def has_kernel(op: Op) -> bool:
         return True
     if op.kind == "unpack" and not packed.has_kernel(op):
         return False
-    if op.kind == "conv" and (op.attrs["transposed"] or len(op.results[0].shape) > 4):
-        return False
-    if op.kind == "conv" and op.attrs["groups"] > 1 and not elementwise.is_small_depthwise(op):
+    if op.kind == "conv" and not conv.has_kernel(op):
         return False
     if op.kind in ("conv", "attention", "grouped_matmul") and 0 in op.operands[0].shape:
         return False

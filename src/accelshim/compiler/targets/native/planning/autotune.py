@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import json
 import math
 import mmap
 import time
@@ -14,7 +15,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from accelshim.compiler.program import Program
+from accelshim.compiler import arithmetic
+from accelshim.compiler.program import Op, Program
 from accelshim.compiler.targets.base import Executable
 from accelshim.compiler.targets.native.cpu import computes_in, has_matrix_units
 from accelshim.compiler.targets.native.declarations import SIZES
@@ -31,6 +33,7 @@ _TO_BEAT = 0.94
 _LIBRARY_TO_BEAT = 0.85
 _HOPELESS = 1.3  # times the goal, in the first round; after it, whatever misses the goal is dropped
 _ROUNDS = 7
+_NEAR = 3  # doublings of the arithmetic, within which an earlier race counts
 
 _known: dict[str, bytes] = {}  # keeps this process's choices stable even if the cache cannot be written
 
@@ -51,17 +54,29 @@ class Tuner:
         for index, trial in trials(program):
             if index not in integers or has_matrix_units():
                 key = trial.text, "int8" if index in integers else "full"
-                found[index] = best[key] = best[key] if key in best else self._choice(trial, key[1])
+                found[index] = best[key] = best[key] if key in best else self._choice(program.ops[index], trial, key[1])
         return found
 
-    def _choice(self, trial: Program, precision: str) -> int:
+    def _choice(self, op: Op, trial: Program, precision: str) -> int:
         def decide() -> bytes:
             with self.cache.lock("timing", self.machine):  # one race at a time, of all who share the cache
-                return _known.get(key) or str(self._race(trial, precision)).encode()
+                return _known.get(key) or str(self._near_or_raced(op, trial, precision)).encode()
 
         key = f"{self.machine} {precision} {trial.text}"
         _known[key] = choice = self.cache.fetch("choice", key, decide)
         return int(choice)
+
+    def _near_or_raced(self, op: Op, trial: Program, precision: str) -> int:
+        """The same layer at a like size decides whose kernel it is. Ours picks its variant by shape, then."""
+        fixed = op.operands[1].shape[-1:] if op.kind == "attention" else op.operands[1].shape
+        layer = f"{self.machine} {precision} {op.kind} {op.results[0].dtype} {fixed} {sorted(op.attrs.items())}"
+        raced, size = json.loads(self.cache.get("races", layer) or b"[]"), math.log2(arithmetic.of_op(op))
+        distance, choice = min(((abs(size - other), choice) for other, choice in raced), default=(math.inf, 0))
+        if distance <= _NEAR:
+            return min(choice, 0)
+        choice = self._race(trial, precision)
+        self.cache.put("races", layer, json.dumps([*raced, [size, choice]]).encode())
+        return choice
 
     def _race(self, trial: Program, precision: str) -> int:
         library = [LIBRARY] if computes_in(trial.inputs[0].value.dtype) else []

@@ -11,13 +11,14 @@ import torch
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.ops import ELEMENTWISE, VIEWS
 from accelshim.compiler.targets.native import cpu
-from accelshim.compiler.targets.native.ir.expressions import filled, leaves, literal
+from accelshim.compiler.targets.native.ir.expressions import filled, literal
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
 from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, Plan, TorchStep
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
 from accelshim.compiler.targets.native.ops import conv, elementwise, layers, matmul, packed
 from accelshim.compiler.targets.native.ops.assembly import Cat, Gather, Overwrite, Pad
 from accelshim.compiler.targets.native.ops.support import has_kernel
+from accelshim.compiler.targets.native.planning import updates
 from accelshim.compiler.targets.native.planning.precision import Precision
 from accelshim.compiler.targets.native.planning.siblings import merge_siblings
 
@@ -141,13 +142,12 @@ class _Planner:
         pairs = [(self.items[target.id], self.items[value.id]) for target, value in self.program.updates]
         changes = [(target, item) for target, item in pairs if isinstance(target, View) and item is not target]
         changing = {target.buffer for target, _ in changes}
-        ready = []
-        for target, item in changes:
-            if isinstance(item, Deferred):
-                item = self.schedule.realize(item)
-            elif any(view.buffer in changing for view in leaves(item)):
-                item = self.schedule.dense(item, target.order)
-            ready.append((item, target))
+        in_place = "native_in_place" not in self.schedule.disabled
+        ready = [
+            write
+            for target, item in changes
+            for write in updates.writes(self.schedule, target, item, changing, in_place)
+        ]
         for item, target in ready:
             self.schedule.store(item, target)
 
@@ -224,9 +224,11 @@ class _Planner:
                 return matmul.grouped_matmul(schedule, operands, op, integers)
             case "unpack":
                 return packed.unpack(schedule, operands, op)
+            case "resample":
+                return elementwise.resample(schedule, operands, op)
             case "argsort":
                 return elementwise.argsort(schedule, operands[0], op)
-            case "conv" if attrs["groups"] > 1:
+            case "conv" if elementwise.is_small_depthwise(op):
                 return elementwise.depthwise(schedule, operands, attrs, shape)
             case "conv":
                 return conv.conv(schedule, operands, op, variant)

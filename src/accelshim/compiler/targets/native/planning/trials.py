@@ -25,9 +25,10 @@ def trials(program: Program) -> Iterator[tuple[int, Program]]:
     permuted = {op.results[0] for op in program.ops if op.kind == "permute"}
     packed = _packed(program)
     for index, op in enumerate(program.ops):
-        if op.kind not in ("matmul", "conv", "attention") or arithmetic.of_op(op) < 2 * _LEAST_MULTIPLY_ADDS:
+        if op.kind not in ("matmul", "conv", "attention") or not has_kernel(op) or op.operands[1] in packed:
             continue
-        if not has_kernel(op) or op.attrs.get("groups", 1) > 1 or op.operands[1] in packed:
+        is_grouped = op.attrs.get("groups", 1) > 1  # its multiply-adds are the slower by far
+        if arithmetic.of_op(op) < 2 * _LEAST_MULTIPLY_ADDS / (16 if is_grouped else 1):
             continue
         b = Builder()
         if op.kind == "matmul":
@@ -82,14 +83,24 @@ def _matmul(b: Builder, op: Op, transposed: bool) -> Value | None:
 def _conv(b: Builder, op: Op) -> Value | None:
     (x, weight, *_), (batch, filters, rows, *columns) = op.operands, op.results[0].shape
     depth, across = math.prod(weight.shape[1:]), math.prod(columns)
+    if op.attrs["transposed"] or op.attrs["groups"] > 1:  # its weight cannot be cut as simply, so only the batch is
+        batch = _halved(batch, 2 * _MOST_MULTIPLY_ADDS * batch / arithmetic.of_op(op))
+        operands = [_input(b, x.dtype, batch, *x.shape[1:]), _input(b, x.dtype, *weight.shape)]
+        return b.emit("conv", operands, x.dtype, (batch, filters, rows, *columns), **op.attrs)
     filters = _halved(filters, _MOST_WEIGHT_BYTES / (depth * x.dtype.itemsize))
     pixels = max(1024, _MOST_MULTIPLY_ADDS / (filters * depth))
     batch = _halved(batch, pixels / (rows * across))
-    kept = _halved(rows, pixels / (batch * across), least=8)
+    kept = _halved(rows, pixels / (batch * across), least=8 if len(columns) < 2 else 1)
     height = max(1, x.shape[2] - (rows - kept) * op.attrs["stride"][0])
     if height == 1 and kept < rows:  # the rows that were cut were padding
         return None
-    image = _input(b, x.dtype, batch, x.shape[1], height, *x.shape[3:])
+    sizes = list(x.shape[3:])
+    if len(columns) == 2:  # a single frame may be too large too
+        cut = columns[0] - _halved(columns[0], pixels / (batch * kept * columns[1]), least=8)
+        columns[0], sizes[0] = columns[0] - cut, max(1, sizes[0] - cut * op.attrs["stride"][1])
+        if sizes[0] == 1 and cut:
+            return None
+    image = _input(b, x.dtype, batch, x.shape[1], height, *sizes)
     kernel = _input(b, x.dtype, filters, *weight.shape[1:])
     return b.emit("conv", [image, kernel], x.dtype, (batch, filters, kept, *columns), **op.attrs)
 

@@ -26,7 +26,7 @@ static void normalize(float *pixels, int64_t step, int64_t count, const as_conv_
 void as_read_pixels(float *to, int64_t step, const as_conv_args *args, as_pixels run, int64_t channel,
                     int64_t channels) {
     int64_t zoom = args->upsample, begin = as_max(run.x, 0), end = as_min(run.x + run.count, args->width * zoom);
-    if (run.y < 0 || run.y >= args->height * zoom || begin >= end) {
+    if (run.y < 0 || run.y >= args->height * zoom || begin >= end || run.frame < 0 || run.frame >= args->frames.count) {
         as_zero_block(to, step, run.count, channels);
         return;
     }
@@ -35,7 +35,7 @@ void as_read_pixels(float *to, int64_t step, const as_conv_args *args, as_pixels
     to += (begin - run.x) * step;
 
     int64_t first = begin / zoom, count = (end - 1) / zoom + 1 - first;
-    as_view row = as_view_from(as_image_row(args, run.item, run.y / zoom), first, channel);
+    as_view row = as_view_from(as_image_row(args, run.item, run.frame, run.y / zoom), first, channel);
     as_read_block(to, step, &row, count, channels);
     if (args->scale || args->silu) normalize(to, step, count, args, run.item * args->channels + channel, channels);
     for (int64_t x = end - 1; zoom > 1 && x > begin; x--) /* from the right, so that none is overwritten too soon */
@@ -46,33 +46,37 @@ void as_read_pixels(float *to, int64_t step, const as_conv_args *args, as_pixels
 /* The matmul's depth follows the weight's order in memory: (channel, tap) as torch makes it, or (tap, channel). */
 typedef enum { TAPS_INSIDE, CHANNELS_INSIDE, SCATTERED } weight_order;
 
-static int is_dense(const int64_t sizes[3], const int64_t strides[3]) {
-    for (int64_t i = 2, expected = 1; i >= 0; expected *= sizes[i--])
+static int is_dense(const int64_t sizes[4], const int64_t strides[4]) {
+    for (int64_t i = 3, expected = 1; i >= 0; expected *= sizes[i--])
         if (sizes[i] > 1 && strides[i] != expected) return 0;
     return 1;
 }
 
 static weight_order order_of(const as_conv_args *args) {
     const int64_t *s = args->weight.strides, c = args->channels, h = args->kernel_h, w = args->kernel_w;
-    if (is_dense((int64_t[]){h, w, c}, (int64_t[]){s[2], s[3], s[1]})) return CHANNELS_INSIDE;
-    return is_dense((int64_t[]){c, h, w}, s + 1) ? TAPS_INSIDE : SCATTERED;
+    int64_t planes = args->frames.planes, apart = args->frames.weight_stride;
+    if (is_dense((int64_t[]){planes, h, w, c}, (int64_t[]){apart, s[2], s[3], s[1]})) return CHANNELS_INSIDE;
+    return is_dense((int64_t[]){c, planes, h, w}, (int64_t[]){s[1], apart, s[2], s[3]}) ? TAPS_INSIDE : SCATTERED;
 }
 
-/* Where the window of output pixel `row` starts. */
+/* Where the window of output pixel `row` starts. Its frame is the output's. */
 static as_pixels window_of(const as_conv_args *args, int64_t row) {
-    int64_t line = row / args->out_w;
-    return (as_pixels){line / args->out_h, line % args->out_h * args->stride_h - args->pad_top,
+    int64_t line = row / args->out_w, image = line / args->out_h;
+    return (as_pixels){image / args->frames.out, image % args->frames.out,
+                       line % args->out_h * args->stride_h - args->pad_top,
                        row % args->out_w * args->stride_w - args->pad_left, 1};
 }
 
-/* Taps `first` to `end` of a window, counted row by row. */
+/* Taps `first` to `end` of a window, counted row by row and plane by plane. */
 static void read_taps(float *to, int64_t step, const as_conv_args *args, as_pixels window, int64_t first, int64_t end,
                       int64_t channel, int64_t channels) {
     for (int64_t tap = first, count; tap < end; tap += count) {
-        int64_t y = tap / args->kernel_w, x = tap % args->kernel_w;
+        int64_t line = tap / args->kernel_w, x = tap % args->kernel_w;
+        int64_t plane = line < args->kernel_h ? 0 : line / args->kernel_h, y = line - plane * args->kernel_h;
         count = args->dilation_w == 1 && step >= as_round_up(channels, AS_LANES) ? as_min(args->kernel_w - x, end - tap)
                                                                                  : 1;
-        as_pixels run = {window.item, window.y + y * args->dilation_h, window.x + x * args->dilation_w, count};
+        as_pixels run = {window.item, as_frame_at(args, window.frame, plane), window.y + y * args->dilation_h,
+                         window.x + x * args->dilation_w, count};
         as_read_pixels(to + (tap - first) * step, step, args, run, channel, channels);
     }
 }
@@ -80,7 +84,7 @@ static void read_taps(float *to, int64_t step, const as_conv_args *args, as_pixe
 /* Whole vectors are stored, in an order that lets later ones overwrite what earlier ones spilled. */
 static void write_windows(const void *context, float *to, int64_t row_step, int64_t row, int64_t rows) {
     const as_conv_args *args = context;
-    int64_t taps = args->kernel_h * args->kernel_w;
+    int64_t taps = as_taps(args);
     int interleaved = order_of(args) == TAPS_INSIDE;
     for (int64_t i = 0; i < rows; i++, to += row_step) {
         as_pixels window = window_of(args, row + i);
@@ -98,16 +102,19 @@ static void write_windows(const void *context, float *to, int64_t row_step, int6
 
 /* Whether x needs no im2col: it is the matmul's left operand as it stands. */
 static int is_pointwise(const as_conv_args *args) {
-    return args->kernel_h * args->kernel_w * args->stride_h * args->stride_w * args->upsample == 1 && !args->scale &&
+    const as_frames *frames = &args->frames;
+    int follow = frames->count == 1 || frames->x_stride == args->height * args->width * args->x.strides[3];
+    if (!follow || frames->pad || frames->stride > 1 || frames->out != frames->count) return 0;
+    return as_taps(args) * args->stride_h * args->stride_w * args->upsample == 1 && !args->scale &&
            !args->silu && !args->pad_top && !args->pad_left && args->out_h == args->height &&
            args->out_w == args->width && (args->height == 1 || args->x.strides[2] == args->width * args->x.strides[3]);
 }
 
 static as_matmul_args matmul_of(const as_conv_args *args) {
-    const int64_t *x = args->x.strides, pixels = args->out_h * args->out_w;
+    const int64_t *x = args->x.strides, pixels = args->frames.out * args->out_h * args->out_w;
     return (as_matmul_args){
         .m = args->batch * pixels,
-        .k = args->channels * args->kernel_h * args->kernel_w,
+        .k = args->channels * as_taps(args),
         .a = {args->x.data, args->x.dtype, pixels, x[0], x[3], x[1]},
         .count = 1,
         .products = {{args->weight.data, args->filters, args->weight.dtype, 1, args->weight.strides[0], 0,
@@ -117,25 +124,29 @@ static as_matmul_args matmul_of(const as_conv_args *args) {
 
 /* A weight that is dense in neither order is copied to the front of the workspace. */
 static int64_t copy_bytes(const as_conv_args *args) {
-    int64_t floats = args->filters * args->channels * args->kernel_h * args->kernel_w;
+    int64_t floats = args->filters * args->channels * as_taps(args);
     return order_of(args) == SCATTERED ? as_round_up(4 * floats, AS_LINE) : 0;
 }
 
 static as_conv_args with_weight_at(as_conv_args args, void *copy) {
     int64_t c = args.channels, w = args.kernel_w;
-    if (order_of(&args) == SCATTERED) args.weight = (as_tensor4){copy, AS_F32, {args.kernel_h * w * c, 1, w * c, c}};
+    if (order_of(&args) != SCATTERED) return args;
+    args.weight = (as_tensor4){copy, AS_F32, {as_taps(&args) * c, 1, w * c, c}};
+    args.frames.weight_stride = args.kernel_h * w * c;
     return args;
 }
 
 static void copy_weight(const as_team *team, const as_conv_args *args) {
     const int64_t *s = args->weight.strides;
     as_range share = as_split(team, args->filters, 1);
-    float *to = (float *)team->workspace + share.begin * args->channels * args->kernel_h * args->kernel_w;
+    float *to = (float *)team->workspace + share.begin * args->channels * as_taps(args);
     for (int64_t f = share.begin; f < share.end; f++)
-        for (int64_t y = 0; y < args->kernel_h; y++)
-            for (int64_t x = 0; x < args->kernel_w; x++)
-                for (int64_t c = 0; c < args->channels; c++)
-                    *to++ = as_get(args->weight.data, f * s[0] + c * s[1] + y * s[2] + x * s[3], args->weight.dtype);
+        for (int64_t tap = 0; tap < as_taps(args); tap++) {
+            int64_t line = tap / args->kernel_w, first = f * s[0] + tap % args->kernel_w * s[3];
+            first += line / args->kernel_h * args->frames.weight_stride + line % args->kernel_h * s[2];
+            for (int64_t c = 0; c < args->channels; c++)
+                *to++ = as_get(args->weight.data, first + c * s[1], args->weight.dtype);
+        }
     as_barrier(team);
 }
 
@@ -147,17 +158,17 @@ static int uses_winograd(const as_conv_args *args) {
 
 int64_t as_conv_variants(const void *args) { return as_winograd_suits(args) ? WINOGRAD : 0; }
 
-int64_t as_conv_workspace(const void *given, int64_t threads) {
-    if (!as_is_weight_format(((const as_conv_args *)given)->weight.dtype)) return -AS_UNKNOWN_FORMAT;
-    as_conv_args args = with_weight_at(*(const as_conv_args *)given, 0);
+int64_t as_conv_workspace(const void *pointer, int64_t threads) {
+    const as_conv_args given[1] = {as_with_frames(pointer)}, args = with_weight_at(*given, 0);
+    if (!as_is_weight_format(given->weight.dtype)) return -AS_UNKNOWN_FORMAT;
     if (uses_winograd(&args)) return copy_bytes(given) + as_winograd_bytes(&args, threads);
     as_matmul_args matmul = matmul_of(&args);
     as_row_source windows = {write_windows, &args};
     return copy_bytes(given) + as_gemm_bytes(&matmul, is_pointwise(&args) ? 0 : &windows, threads);
 }
 
-void as_conv(const as_team *whole, const void *given) {
-    as_conv_args args = with_weight_at(*(const as_conv_args *)given, whole->workspace);
+void as_conv(const as_team *whole, const void *pointer) {
+    const as_conv_args given[1] = {as_with_frames(pointer)}, args = with_weight_at(*given, whole->workspace);
     as_team team = *whole;
     team.workspace += copy_bytes(given);
     if (copy_bytes(given)) copy_weight(whole, given);

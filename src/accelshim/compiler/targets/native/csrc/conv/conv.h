@@ -8,15 +8,29 @@
 /* A run of pixels along one row of the upsampled image. It may reach into the padding, where coordinates are outside.
  */
 typedef struct {
-    int64_t item, y, x, count;
+    int64_t item, frame, y, x, count;
 } as_pixels;
 
-/* Row y of an image of x, as pixels by channels. */
-AS_INLINE as_view as_image_row(const as_conv_args *args, int64_t item, int64_t y) {
+/* Row y of a frame of x, as pixels by channels. */
+AS_INLINE as_view as_image_row(const as_conv_args *args, int64_t item, int64_t frame, int64_t y) {
     const as_tensor4 *x = &args->x;
-    return (as_view){as_offset(x->data, item * x->strides[0] + y * x->strides[2], x->dtype), x->dtype, x->strides[3],
-                     x->strides[1]};
+    int64_t offset = item * x->strides[0] + frame * args->frames.x_stride + y * x->strides[2];
+    return (as_view){as_offset(x->data, offset, x->dtype), x->dtype, x->strides[3], x->strides[1]};
 }
+
+/* The arguments, with a 2-d convolution as a 3-d one of a single frame. The rest of this file needs them so. */
+AS_INLINE as_conv_args as_with_frames(const void *given) {
+    as_conv_args args = *(const as_conv_args *)given;
+    if (!args.frames.planes) args.frames = (as_frames){.count = 1, .planes = 1, .out = 1, .stride = 1, .dilation = 1};
+    return args;
+}
+
+/* The frame of x that a plane of the weight meets, for a frame of the output. */
+AS_INLINE int64_t as_frame_at(const as_conv_args *args, int64_t frame, int64_t plane) {
+    return frame * args->frames.stride - args->frames.pad + plane * args->frames.dilation;
+}
+
+AS_INLINE int64_t as_taps(const as_conv_args *args) { return args->frames.planes * args->kernel_h * args->kernel_w; }
 
 /* Some channels of these pixels as the convolution sees them: normalized, activated, upsampled and padded.
    Each pixel is written as whole vectors, `step` floats after the one before. */

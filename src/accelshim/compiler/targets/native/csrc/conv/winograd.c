@@ -10,9 +10,16 @@ typedef as_winograd_plan layout;
 
 /* Tiles that lie side by side: as many from `tile` on as there are before `end` and the image's edge. */
 static as_pixels run_of(const layout *plan, int64_t tile, int64_t end) {
-    int64_t line = tile / plan->across, x = tile % plan->across;
-    return (as_pixels){line / plan->down, line % plan->down * TILE, x * TILE,
+    int64_t line = tile / plan->across, x = tile % plan->across, image = line / plan->down;
+    return (as_pixels){image / plan->args->frames.out, image % plan->args->frames.out, line % plan->down * TILE, x * TILE,
                        as_min(RUN_TILES, as_min(end - tile, plan->across - x))};
+}
+
+/* The same, on the frame of x that a plane meets. */
+static as_pixels input_run(const layout *plan, int64_t tile, int64_t end, int64_t plane) {
+    as_pixels run = run_of(plan, tile, end);
+    run.frame = as_frame_at(plan->args, run.frame, plane);
+    return run;
 }
 
 AS_INLINE void evaluate_input(as_vec *to, int64_t to_step, const as_vec *d, int64_t step) {
@@ -33,9 +40,9 @@ AS_INLINE void interpolate(as_vec *to, int64_t to_step, const as_vec *m, int64_t
     to[3 * to_step] = odd_one + odd_two * (1.0f / 3) + last;
 }
 
-/* Where point 0 of a block's tile has the vector of channels from `channel` on. */
+/* Where point 0 of a block's tile has the vector of channels from `channel` on, in the first plane. */
 static float *a_address(const layout *plan, float *packed, int64_t tile, int64_t channel) {
-    return packed + channel / plan->slice * POINTS * plan->a_step + channel % plan->slice * AS_MR +
+    return packed + channel / plan->slice * plan->planes * POINTS * plan->a_step + channel % plan->slice * AS_MR +
            as_a_row(tile, as_round_up(as_slice_depth(plan, channel), AS_LANES));
 }
 
@@ -44,7 +51,7 @@ static void pack_run(const layout *plan, float *packed, int64_t tile, as_pixels 
     enum { PIXEL = RUN_CHANNELS / AS_LANES, ROW = RUN_WIDTH * PIXEL };
     const as_conv_args *args = plan->args;
     as_vec image[SIDE * ROW];
-    as_pixels row = {run.item, run.y - args->pad_top, run.x - args->pad_left, run.count * TILE + 2};
+    as_pixels row = {run.item, run.frame, run.y - args->pad_top, run.x - args->pad_left, run.count * TILE + 2};
     for (int i = 0; i < SIDE; i++, row.y++)
         as_read_pixels((float *)(image + i * ROW), RUN_CHANNELS, args, row, channel, channels);
     int64_t step = plan->a_step / AS_LANES;
@@ -66,8 +73,9 @@ static void fetch_inputs(const as_conv_args *args, as_lookahead *ahead, as_pixel
                          int64_t channels) {
     int64_t zoom = args->upsample, top = as_max(0, run.y - args->pad_top) / zoom,
             left = as_max(0, run.x - args->pad_left) / zoom;
+    if (run.frame < 0 || run.frame >= args->frames.count) return;
     for (int64_t y = top; y < as_min(top + as_ceil_div(SIDE, zoom), args->height); y++) {
-        as_view row = as_view_from(as_image_row(args, run.item, y), left, channel);
+        as_view row = as_view_from(as_image_row(args, run.item, run.frame, y), left, channel);
         as_prefetch_later(ahead, &row, as_min(as_ceil_div(run.count * TILE + 2, zoom), args->width - left), channels);
     }
 }
@@ -78,6 +86,8 @@ static int64_t tiles_in(const layout *plan, int64_t block) {
 
 static void pack_tiles(const as_stages *stages, int64_t block, int64_t part, float *packed, float *own) {
     const layout *plan = (const layout *)stages;
+    int64_t plane = plan->first_plane + part % plan->planes;
+    packed += part % plan->planes * POINTS * plan->a_step, part /= plan->planes;
     int64_t channel_parts = as_ceil_div(plan->args->channels, PART_CHANNELS), base = block * plan->block_tiles;
     int64_t first = part % channel_parts * PART_CHANNELS, last = as_min(first + PART_CHANNELS, plan->args->channels);
     int64_t tile = part / channel_parts * PART_TILES, count = tiles_in(plan, block),
@@ -87,11 +97,12 @@ static void pack_tiles(const as_stages *stages, int64_t block, int64_t part, flo
             for (int64_t c = first; c < last; c += AS_LANES)
                 as_zero_block(a_address(plan, packed, spare, c), plan->a_step, POINTS, AS_LANES);
     for (as_pixels run; tile < end; tile += run.count) {
-        run = run_of(plan, base + tile, base + end);
+        run = input_run(plan, base + tile, base + end, plane);
         as_lookahead ahead;
         as_prefetch_nothing(&ahead);
         if (base + tile + run.count < plan->tiles)
-            fetch_inputs(plan->args, &ahead, run_of(plan, base + tile + run.count, plan->tiles), first, last - first);
+            fetch_inputs(plan->args, &ahead, input_run(plan, base + tile + run.count, plan->tiles, plane), first,
+                         last - first);
         as_set_pace(&ahead, as_ceil_div(last - first, RUN_CHANNELS) * (run.count * TILE + 2));
         for (int64_t c = first; c < last; c += RUN_CHANNELS)
             pack_run(plan, packed, tile, run, c, as_min(RUN_CHANNELS, last - c), &ahead);
@@ -103,7 +114,7 @@ static void finish_run(const layout *plan, const float *sums, as_pixels run, int
     const as_conv_args *args = plan->args;
     as_vec image[TILE * ROW];
     int64_t step = plan->sum_step / AS_LANES;
-    int64_t first = (run.item * args->out_h + run.y) * args->out_w + run.x;
+    int64_t first = ((run.item * args->frames.out + run.frame) * args->out_h + run.y) * args->out_w + run.x;
     int64_t height = as_min(TILE, args->out_h - run.y), width = as_min(run.count * TILE, args->out_w - run.x);
     as_lookahead ahead;
     as_prefetch_nothing(&ahead);
@@ -143,20 +154,27 @@ static void multiply_filters(const as_stages *stages, int64_t block, int64_t tas
 static layout lay_out(const as_conv_args *args, int64_t threads) {
     layout plan = {.stages = {.pack = pack_tiles, .use = multiply_filters}, .args = args};
     plan.across = as_ceil_div(args->out_w, TILE), plan.down = as_ceil_div(args->out_h, TILE);
-    plan.tiles = args->batch * plan.down * plan.across;
+    plan.tiles = args->batch * args->frames.out * plan.down * plan.across;
+    int64_t end = args->frames.planes; /* a causal convolution of one frame needs only its last plane */
+    while (plan.first_plane < end - 1 && as_frame_at(args, args->frames.out - 1, plan.first_plane) < 0)
+        plan.first_plane++;
+    while (plan.first_plane < end - 1 && as_frame_at(args, 0, end - 1) >= args->frames.count) end--;
+    plan.planes = end - plan.first_plane;
     /* After 2x upsampling the input polynomial has the factor 1 + x, so it is 0 at the point -1. */
     plan.skipped = args->upsample % 2 == 0 && args->pad_top % 2 && args->pad_left % 2 ? MINUS_ONE : -1;
     plan.narrow = plan.tiles <= AS_MR || args->filters <= AS_LANES;
     plan.slice = as_even_pieces(args->channels, plan.narrow ? NARROW_SLICE : SLICE, RUN_CHANNELS);
     plan.stages.tasks = as_ceil_div(args->filters, TASK_FILTERS);
-    int64_t most = as_min(BLOCK_TILES, as_max(LEAST_BLOCK_TILES, PACKED_FLOATS / (POINTS * args->channels)));
+    int64_t depth = plan.planes * args->channels;
+    int64_t most = as_min(BLOCK_TILES, as_max(LEAST_BLOCK_TILES, PACKED_FLOATS / (POINTS * depth)));
     most = as_min(most, as_max(4 * AS_MR, plan.tiles * plan.stages.tasks / (2 * threads)));
     plan.block_tiles = as_even_pieces(plan.tiles, most, AS_MR);
     plan.a_step = as_odd_lines(plan.block_tiles * plan.slice);
     plan.sum_step = as_odd_lines(plan.block_tiles * AS_NR), plan.panel_step = as_odd_lines(plan.slice * AS_NR);
     plan.stages.blocks = as_ceil_div(plan.tiles, plan.block_tiles);
     plan.stages.parts = as_ceil_div(plan.block_tiles, PART_TILES) * as_ceil_div(args->channels, PART_CHANNELS);
-    plan.stages.packed_floats = as_ceil_div(args->channels, plan.slice) * POINTS * plan.a_step;
+    plan.stages.parts *= plan.planes;
+    plan.stages.packed_floats = as_ceil_div(args->channels, plan.slice) * plan.planes * POINTS * plan.a_step;
     plan.stages.private_floats = as_weight_floats(&plan) + TASK_FILTERS / AS_NR * POINTS * plan.sum_step;
     return plan;
 }
@@ -169,9 +187,9 @@ int as_winograd_suits(const as_conv_args *args) {
 /* Both costs are in multiply-adds of one vector of filters by one channel. */
 int as_winograd_wins(const as_conv_args *args) {
     enum { WEIGHT_COST = 200, TILE_COST = 500, WINDOW_COST = 100 };
-    int64_t pixels = args->batch * args->out_h * args->out_w;
+    int64_t images = args->batch * args->frames.out, pixels = images * args->out_h * args->out_w;
     int64_t filters = as_round_up(as_max(args->filters, 1), AS_NR);
-    int64_t tiles = args->batch * as_ceil_div(args->out_h, TILE) * as_ceil_div(args->out_w, TILE);
+    int64_t tiles = images * as_ceil_div(args->out_h, TILE) * as_ceil_div(args->out_w, TILE);
     return WEIGHT_COST + as_max(tiles, 4) * POINTS + tiles * TILE_COST / filters + tiles * TILE_COST / args->channels <
            pixels * TAPS + pixels * WINDOW_COST / filters;
 }

@@ -3,7 +3,7 @@
    The output is cut into tiles of 4 x 4 pixels. The 6 x 6 inputs of a tile, and each 3 x 3 filter, are evaluated at
    6 x 6 points, the pairs from 0, 1, -1, 2, -2 and infinity. Each point is then a matmul of tiles by channels by
    filters. A block of tiles is evaluated once, into A panels. Weights are evaluated a slice at a time, just before they
-   are used. */
+   are used. In three dimensions each plane of the weight is such a filter, on a frame of its own. */
 #pragma once
 
 #include "conv/conv.h"
@@ -14,12 +14,13 @@
 
 enum { TILE = 4, SIDE = 6, POINTS = SIDE * SIDE, TAPS = 9, TASK_FILTERS = AS_NR > 32 ? AS_NR : 32 };
 
-/* A packed block is [slice of channels][point][A panel]. A task's sums are [panel][point][tile][filter]. */
+/* A packed block is [slice of channels][plane][point][A panel]. A task's sums are [panel][point][tile][filter]. */
 typedef struct {
     as_stages stages;
     const as_conv_args *args;
     int64_t across, down, tiles; /* along and down an image, and in the whole batch */
     int64_t block_tiles, slice;
+    int64_t first_plane, planes;          /* those that meet more than padding */
     int64_t a_step, sum_step, panel_step; /* floats from one point to the next */
     int skipped;                             /* a point at which the input is always 0, or -1 */
     int narrow;                              /* whether weights go a vector at a time, not a panel */
@@ -31,7 +32,7 @@ AS_INLINE int64_t as_slice_depth(const as_winograd_plan *plan, int64_t channel) 
 
 /* Room for a slice's taps and for a row of points' panels. */
 AS_INLINE int64_t as_weight_floats(const as_winograd_plan *plan) {
-    return TAPS * plan->slice * AS_NR + SIDE * plan->panel_step;
+    return as_taps(plan->args) * plan->slice * AS_NR + SIDE * plan->panel_step;
 }
 
 /* The sums of a task's filters, which start at `first`. `next` is where the thread's next task starts, if not negative.

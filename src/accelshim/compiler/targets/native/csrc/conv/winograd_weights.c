@@ -21,7 +21,7 @@ typedef struct {
 static int64_t width_of(const as_winograd_plan *plan) { return plan->narrow ? AS_LANES : AS_NR; }
 
 /* A slice of a filter lies in one run in torch's order, and in a run for each tap with channels last. */
-static int64_t runs_of(const as_conv_args *args) { return args->weight.strides[1] == TAPS ? 1 : TAPS; }
+static int64_t runs_of(const as_conv_args *args) { return args->weight.strides[1] == 1 ? as_taps(args) : 1; }
 
 /* One run of each filter of a panel. The rows describe a weight of floats too. */
 static as_packed_rows run_at(const as_winograd_plan *plan, int64_t filter, int64_t channel, int64_t run) {
@@ -30,7 +30,7 @@ static as_packed_rows run_at(const as_winograd_plan *plan, int64_t filter, int64
     int64_t first = args->packing.first + filter * strides[0] + channel * strides[1] + run * args->channels;
     return (as_packed_rows){args->weight.data, &args->packing, first, strides[0],
                             as_min(width_of(plan), args->filters - filter),
-                            as_slice_depth(plan, channel) * TAPS / runs_of(args)};
+                            as_slice_depth(plan, channel) * as_taps(args) / runs_of(args)};
 }
 
 /* As [channel and tap][filter]. */
@@ -43,7 +43,7 @@ static void read_taps(const as_winograd_plan *plan, float *to, int64_t filter, i
     const as_conv_args *args = plan->args;
     int64_t width = width_of(plan), runs = runs_of(args);
     int64_t filled = as_round_up(as_min(width, args->filters - filter), AS_LANES);
-    as_zero_block(to + filled, width, as_slice_depth(plan, channel) * TAPS, width - filled);
+    as_zero_block(to + filled, width, as_slice_depth(plan, channel) * as_taps(args), width - filled);
     for (int64_t run = 0; run < runs; run++, to += width) {
         as_packed_rows rows = run_at(plan, filter, channel, run);
         if (args->weight.dtype == AS_PACKED) {
@@ -82,13 +82,13 @@ AS_INLINE void evaluate_row(as_vec *to, int64_t step, as_vec g0, as_vec g1, as_v
 static void multiply_wide_row(const slice *part, int row, const as_vec *taps, float *panels, as_lookahead *ahead) {
     enum { TAP = AS_NR_VECTORS };
     const as_winograd_plan *plan = part->plan;
-    int64_t step = plan->panel_step / AS_LANES;
+    int64_t step = plan->panel_step / AS_LANES, channel_step = as_taps(plan->args) * TAP;
     float x = POINT[row];
     if (row == SIDE - 1) taps += 6 * TAP;
     as_vec *to = (as_vec *)panels;
     for (int64_t c = 0, depth = part->depth; c < depth; c++) {
         if (c % FETCH_CHANNELS == 0) as_prefetch_some(ahead);
-        for (const as_vec *g = taps + c * TAPS * TAP, *end = g + TAP; g < end; g++, to++)
+        for (const as_vec *g = taps + c * channel_step, *end = g + TAP; g < end; g++, to++)
             if (x == 0) evaluate_row(to, step, g[0], g[TAP], g[2 * TAP]);
             else
                 evaluate_row(to, step, evaluate_column(g, 3 * TAP, x), evaluate_column(g + TAP, 3 * TAP, x),
@@ -140,11 +140,11 @@ AS_INLINE void multiply_six(const slice *part, float *sums, const float *a_panel
 static void multiply_narrow_row(const slice *part, int row, const as_vec *taps, as_vec *evaluated,
                                 as_lookahead *ahead) {
     const as_vec *g = row == SIDE - 1 ? taps + 6 : taps;
-    int64_t step = TAPS, depth = part->depth;
+    int64_t step = as_taps(part->plan->args), depth = part->depth;
     float x = POINT[row];
     if (x != 0) {
         for (int64_t c = 0; c < depth; c++) {
-            AS_UNROLL for (int j = 0; j < 3; j++) evaluated[3 * c + j] = evaluate_column(taps + c * TAPS + j, 3, x);
+            AS_UNROLL for (int j = 0; j < 3; j++) evaluated[3 * c + j] = evaluate_column(taps + c * step + j, 3, x);
         }
         g = evaluated, step = 3;
     }
@@ -159,15 +159,16 @@ static void multiply_narrow_row(const slice *part, int row, const as_vec *taps, 
 
 static int64_t fetch_calls(const slice *part) {
     int64_t side = SIDE - (part->plan->skipped >= 0), calls = as_prefetch_calls(part->tiles, part->depth);
-    return side * (part->plan->narrow ? 3 * calls : part->depth / FETCH_CHANNELS + side * calls);
+    return part->plan->planes * side * (part->plan->narrow ? 3 * calls : part->depth / FETCH_CHANNELS + side * calls);
 }
 
 void as_sum_points(const as_winograd_plan *plan, float *sums, float *scratch, const float *packed, int64_t tiles,
                    int64_t first, int64_t next) {
     const as_conv_args *args = plan->args;
     int64_t end = as_min(first + TASK_FILTERS, args->filters), width = width_of(plan);
-    int64_t slice_floats = POINTS * plan->a_step, share = slice_floats * width / as_round_up(end - first, width);
-    float *taps = scratch, *evaluated = taps + TAPS * plan->slice * width;
+    int64_t slice_floats = plan->planes * POINTS * plan->a_step;
+    int64_t share = slice_floats * width / as_round_up(end - first, width);
+    float *taps = scratch, *evaluated = taps + as_taps(args) * plan->slice * width;
     for (int64_t i = 0; plan->skipped >= 0 && i < as_ceil_div(end - first, AS_NR) * POINTS; i++)
         if (i % SIDE == plan->skipped || i / SIDE % SIDE == plan->skipped)
             as_zero_block(sums + i * plan->sum_step, 0, 1, tiles * AS_NR);
@@ -188,10 +189,14 @@ void as_sum_points(const as_winograd_plan *plan, float *sums, float *scratch, co
                 as_prefetch_later(&ahead, &(as_view){(float *)a_panels, AS_F32, 0, 1}, 1, share);
             }
             as_set_pace(&ahead, fetch_calls(&part));
-            for (int row = 0; row < SIDE; row++) {
-                if (row == plan->skipped) continue;
-                if (plan->narrow) multiply_narrow_row(&part, row, (as_vec *)taps, (as_vec *)evaluated, &ahead);
-                else multiply_wide_row(&part, row, (as_vec *)taps, evaluated, &ahead);
+            for (int64_t plane = 0; plane < plan->planes; plane++) {
+                const as_vec *own = (as_vec *)(taps + (plan->first_plane + plane) * TAPS * width);
+                for (int row = 0; row < SIDE; row++) {
+                    if (row == plan->skipped) continue;
+                    if (plan->narrow) multiply_narrow_row(&part, row, own, (as_vec *)evaluated, &ahead);
+                    else multiply_wide_row(&part, row, own, evaluated, &ahead);
+                }
+                part.a_panels += POINTS * plan->a_step, part.add = 1;
             }
         }
 }

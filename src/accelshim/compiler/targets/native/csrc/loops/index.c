@@ -3,7 +3,7 @@
 
 #include "loops/loop.h"
 
-enum { PIECE = 512, DIRECT = 0, TABLE = 1, INDICES = 2, WORTH_SHARING = 1 << 12 };
+enum { PIECE = 2048, DIRECT = 0, TABLE = 1, INDICES = 2, WORTH_SHARING = 1 << 12 };
 enum action { CHECK, READ, WRITE, ADD };
 
 static int64_t narrow_index(const as_operand *index, int64_t offset) {
@@ -51,6 +51,13 @@ static int64_t elements(const as_index_args *args) {
 static int add_indices(int64_t *positions, int64_t count, const as_operand *index, int64_t offset, int64_t step,
                        const int64_t addressed[2], int wrap) {
     uint64_t size = (uint64_t)addressed[0], stride = (uint64_t)addressed[1], beyond = 0;
+    if (index->dtype == AS_I64 && !wrap) {
+        for (int64_t j = 0; j < count; j++, offset += step) {
+            uint64_t given = ((const uint64_t *)index->data)[offset];
+            beyond |= given >= size, positions[j] += (int64_t)(given * stride);
+        }
+        return !beyond;
+    }
     for (int64_t j = 0; j < count; j++, offset += step) {
         int64_t given = index->dtype == AS_I64 ? ((const int64_t *)index->data)[offset] : narrow_index(index, offset);
         uint64_t wrapped = (uint64_t)given + (given < 0 && wrap ? size : 0);
@@ -63,6 +70,19 @@ static int add_indices(int64_t *positions, int64_t count, const as_operand *inde
 /* `direct` is a row, and each of its elements has a position of its own in `table`. */
 static void transfer_each(as_patch direct, as_patch table, const int64_t *positions, enum action action) {
     int64_t count = direct.columns, step = direct.column_stride;
+    if (action == READ && direct.dtype == table.dtype && as_element_bytes(table.dtype) == 4) {
+        for (int64_t j = 0; j < count; j++) memcpy(direct.data + 4 * j * step, table.data + 4 * positions[j], 4);
+        return;
+    }
+    if (action == READ && direct.dtype == table.dtype && as_element_bytes(table.dtype) == 2) {
+        for (int64_t j = 0; j < count; j++) memcpy(direct.data + 2 * j * step, table.data + 2 * positions[j], 2);
+        return;
+    }
+    if (action != READ && direct.dtype == AS_F32 && table.dtype == AS_F32) {
+        float *to = (float *)table.data, *from = (float *)direct.data;
+        for (int64_t j = 0; j < count; j++) to[positions[j]] = action == ADD ? to[positions[j]] + from[j * step] : from[j * step];
+        return;
+    }
     if (action == READ && direct.dtype == AS_F32 && table.dtype <= AS_F16) {
         for (int64_t j = 0; j < count; j++)
             ((float *)direct.data)[j * step] = as_get(table.data, positions[j], table.dtype);
@@ -83,6 +103,7 @@ static int walk(const as_index_args *args, as_range range, enum action action) {
     const int64_t *addressed = (const int64_t *)as_operand_at(args->words, rank, args->count);
     const as_operand *operands[args->count];
     int64_t at[AS_MAX_RANK], offsets[args->count], positions[PIECE];
+    int64_t read_at[args->count], known = 0; /* where the indices were for the `known` positions */
     for (int64_t dim = last, rest = range.begin; dim >= 0; rest /= shape[dim--]) at[dim] = rest % shape[dim];
     int scattered = 0; /* whether the last dimension is one that the indices span */
     for (int64_t i = 0; i < args->count; i++) {
@@ -95,13 +116,16 @@ static int walk(const as_index_args *args, as_range range, enum action action) {
     for (int64_t n = range.begin, run; n < range.end; n += run) {
         run = as_min(as_min(PIECE, shape[last] - at[last]), range.end - n);
         int64_t count = scattered ? run : 1;
-        for (int64_t j = 0; j < count; j++) positions[j] = offsets[TABLE] + j * operands[TABLE]->strides[last];
-        for (int64_t i = INDICES; i < args->count; i++)
+        int same = count == known; /* as for every row of an image that is resized */
+        for (int64_t i = INDICES; i < args->count; i++) same = same && read_at[i] == offsets[i], read_at[i] = offsets[i];
+        for (int64_t j = 0, step = operands[TABLE]->strides[last]; !same && j < count; j++) positions[j] = j * step;
+        for (int64_t i = INDICES; !same && i < args->count; i++)
             if (!add_indices(positions, count, operands[i], offsets[i], operands[i]->strides[last],
                              addressed + 2 * (i - INDICES), (int)args->wrap))
                 return 0;
+        known = count;
         as_patch direct = row_of(operands[DIRECT], offsets[DIRECT], run, last);
-        as_patch table = row_of(operands[TABLE], scattered ? 0 : positions[0], run, last);
+        as_patch table = row_of(operands[TABLE], offsets[TABLE] + (scattered ? 0 : positions[0]), run, last);
         if (action != CHECK && scattered) transfer_each(direct, table, positions, action);
         else if (action != CHECK) transfer(action == READ ? &direct : &table, action == READ ? &table : &direct, action == ADD);
         for (int64_t dim = last, step = run; dim >= 0; dim--, step = 1) {

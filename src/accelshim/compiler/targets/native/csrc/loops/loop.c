@@ -76,13 +76,17 @@ static void store_folds(const as_loop_args *loop, as_patch out, const as_fold *f
     as_stage_out(&out, staged, 1);
 }
 
-/* Adds a tile's rows to `sums`, and stores those after the last row. */
-static void sum_rows(const as_loop_args *loop, const tile_position *at, as_patch out, const float *rows, float *sums) {
-    int64_t pitch = pitch_of(loop);
-    for (int64_t j = 0; j < pitch; j += AS_LANES) {
-        as_vec sum = {0};
-        for (int64_t r = 0; r < at->rows; r++) sum += as_load(rows + r * pitch + j);
-        as_store(sums + j, at->row ? as_load(sums + j) + sum : sum);
+AS_INLINE as_vec combined(int64_t finish, as_vec a, as_vec b) {
+    return finish == AS_SUM ? a + b : finish == AS_MAX ? as_maximum(a, b) : as_minimum(a, b);
+}
+
+/* Folds a tile's rows into `sums`, and stores those after the last row. */
+static void fold_down(const as_loop_args *loop, const tile_position *at, as_patch out, const float *rows, float *sums) {
+    int64_t pitch = pitch_of(loop), finish = loop->finish;
+    for (int64_t j = 0; j < at->columns; j += AS_LANES) {
+        as_vec sum = as_load(rows + j);
+        for (int64_t r = 1; r < at->rows; r++) sum = combined(finish, sum, as_load(rows + r * pitch + j));
+        as_store(sums + j, at->row ? combined(finish, as_load(sums + j), sum) : sum);
     }
     out.rows = 1;
     if (at->row + at->rows == loop->words[loop->rank - 2]) as_stage_out(&out, (const char *)sums, pitch);
@@ -107,8 +111,8 @@ static void run_tile(const as_loop_args *loop, const tile_position *at, as_tile 
         }
         as_stage_in(&from, stages, pitch);
     }
-    if (loop->finish == AS_SUM_ROWS) {
-        sum_rows(loop, at, out, (const float *)stages, (float *)(stages + loop->count * stage_bytes(loop)));
+    if (loop->down) {
+        fold_down(loop, at, out, (const float *)stages, (float *)(stages + loop->count * stage_bytes(loop)));
         return;
     }
     if (loop->finish != AS_STORE)
@@ -125,7 +129,7 @@ void as_loop(const as_team *team, const void *args) {
     int64_t down = as_ceil_div(rows, loop->tile_rows), across = as_ceil_div(columns, loop->tile_columns);
     int64_t tiles = down * across;
     for (int64_t dim = 0; dim < outer_rank; dim++) tiles *= shape[dim];
-    int64_t reduced = loop->finish == AS_STORE ? 1 : loop->finish == AS_SUM_ROWS ? down : across;
+    int64_t reduced = loop->finish == AS_STORE ? 1 : loop->down ? down : across;
     as_range mine = as_split(team, tiles, reduced); /* the tiles of one reduction are one thread's */
     if (mine.begin == mine.end) return;
 
@@ -135,16 +139,19 @@ void as_loop(const as_team *team, const void *args) {
     tile.scratch = (float *)(stages + (loop->count + 1) * stage_bytes(loop));
     as_fold folds[FOLD_ROWS];
     tile_position at;
-    at.column = mine.begin % across * loop->tile_columns, at.row = mine.begin / across % down * loop->tile_rows;
+    at.column = (loop->down ? mine.begin / down : mine.begin) % across * loop->tile_columns;
+    at.row = loop->down ? 0 : mine.begin / across % down * loop->tile_rows;
     for (int64_t dim = outer_rank - 1, rest = mine.begin / across / down; dim >= 0; rest /= shape[dim--])
         at.outer[dim] = rest % shape[dim];
 
     for (int64_t n = mine.begin; n < mine.end; n++) {
         at.rows = as_min(loop->tile_rows, rows - at.row), at.columns = as_min(loop->tile_columns, columns - at.column);
         run_tile(loop, &at, &tile, stages, folds);
+        if (loop->down && (at.row += loop->tile_rows) < rows) continue;
+        if (loop->down) at.row = 0;
         if ((at.column += loop->tile_columns) < columns) continue;
         at.column = 0;
-        if ((at.row += loop->tile_rows) < rows) continue;
+        if (!loop->down && (at.row += loop->tile_rows) < rows) continue;
         at.row = 0;
         for (int64_t dim = outer_rank - 1; dim >= 0 && ++at.outer[dim] == shape[dim]; dim--) at.outer[dim] = 0;
     }

@@ -1,0 +1,109 @@
+"""Whole pipelines from a text prompt, by component; and what a new size costs. `python -m benchmarks.pipelines`
+
+It rewrites its tables in docs/benchmarks.md. Rows that are not run keep their earlier figures.
+"""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import diffusers
+import platformdirs
+import torch
+import transformers
+
+from accelshim import accel_report, enable_accel
+from accelshim.cli import whole_call
+from accelshim.cli.contest import relative_error, timed
+from accelshim.cli.pipeline import positive
+from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
+from benchmarks import record, workloads
+from benchmarks.denoisers import in_fresh_process
+from benchmarks.publish import spread_of
+
+CALLS = ("pixart-sigma", "flux2-klein")
+SIZES = {"ddpm": (32, 40, 48, 56, 64, 24), "pixart": (32, 40, 48, 24, 36, 44), "vae": (8, 12, 16, 10, 14, 18)}
+ROWS = (*CALLS, *SIZES)
+
+
+def _pipeline(name: str) -> tuple[Any, dict[str, Any]]:
+    """The tiny pipeline's tokenizer and scheduler, around models of real width and about a seventh of the depth."""
+    call = {**tiny_inputs(name), "height": 256, "width": 256, "num_inference_steps": 4, "guidance_scale": 1.0}
+    if name == "pixart-sigma":
+        cases = {"transformer": workloads.pixart(), "text_encoder": workloads.t5(3), "vae": workloads.vae(layers=0)}
+        parts = {name: case.model for name, case in cases.items()}
+        call["max_sequence_length"] = 120
+    else:
+        parts = {"transformer": workloads.flux2().model}
+        parts["text_encoder"] = workloads.qwen3(4, transformers.Qwen3ForCausalLM).model
+        parts["vae"] = workloads.random_model(diffusers.AutoencoderKLFlux2, layers_per_block=0)
+        call |= {"max_sequence_length": 64, "text_encoder_out_layers": (1, 2, 3)}
+    tiny = tiny_pipeline(name)
+    pipe = type(tiny)(**tiny.components | parts)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe, call
+
+
+def whole(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    pipe, call = _pipeline(name)
+    ours = enable_accel(whole_call.twin(pipe), strict=True, cache_dir=args.cache / "accelshim")
+
+    def draw(each: Any) -> torch.Tensor:
+        return torch.as_tensor(each(**call, generator=torch.Generator().manual_seed(0))[0])
+
+    error = relative_error(draw(ours), draw(pipe))
+    assert not accel_report(ours).to_dict()["eager_calls"]
+    found = whole_call.race({"eager": pipe, "accelshim": ours}, draw, torch.device("cpu"), args.rounds)
+    return {"error": error, "parts": {part: {who: s.rounds for who, s in by.items()} for part, by in found.items()}}
+
+
+def new_sizes(name: str) -> dict[str, Any]:
+    """On an empty cache: each size's first call, less the quicker of its next two."""
+    extra, model = [], None
+    with tempfile.TemporaryDirectory(prefix="accelshim-bench-") as cache:
+        for side in SIZES[name]:
+            case = workloads.WORKLOADS[name](side, side)
+            case.model = model = model or enable_accel(case.model, strict=True, cache_dir=cache)
+            first, *later = (timed(case.step)[1] for _ in range(3))
+            extra.append(first - min(later))
+    return {"extra_seconds": extra}
+
+
+def write_page(folder: Path) -> Path:
+    calls, sizes = [], []
+    for label, name, found in record.rows_of(folder, "pipelines", ROWS):
+        if name in SIZES:
+            sizes.append([label, name, ", ".join(f"{seconds:.2f}" for seconds in found["extra_seconds"])])
+        for part, by in found.get("parts", {}).items():
+            ratios = [eager / ours for eager, ours in zip(by["eager"], by["accelshim"], strict=True)]
+            calls.append([label, name, part, *(f"{median(times):.2f}" for times in by.values()), spread_of(ratios)])
+    tables = {
+        "whole-calls": record.table(["Machine", "Pipeline", "Part", "Eager, s", "accelshim, s", "Speed-up"], calls),
+        "new-sizes": record.table(["Machine", "Row", "Extra seconds of each new size, in turn"], sizes),
+    }
+    return record.rewrite_page(folder, tables)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)} (default: all)")
+    add("--rounds", type=positive, default=3, help="default: %(default)s")
+    add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
+    add("--out", type=Path, default=record.RESULTS, help="default: benchmarks/results/")
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"unknown row {min(unknown)!r}; choose from {', '.join(ROWS)}")
+    here = record.Record(args.out, "pipelines", ["torch", "transformers", "diffusers"])
+    for name in args.rows or ROWS:
+        here.rows[name] = in_fresh_process(whole, name, args) if name in CALLS else in_fresh_process(new_sizes, name)
+        here.save()
+    print(f"Wrote {here.path} and {write_page(args.out)}")
+
+
+if __name__ == "__main__":
+    main()

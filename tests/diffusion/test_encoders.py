@@ -1,0 +1,39 @@
+"""A pipeline's text and image encoders."""
+
+import pytest
+import torch
+import transformers
+
+from accelshim import enable_accel
+from accelshim.testing.pipelines import tiny_pipeline
+from tests.core.twins import Twins, error, picture, report
+
+SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def test_they_compile_and_follow_a_change():
+    pair = Twins.of_pipeline("flux2-klein", target="torch")
+    assert report(pair.ours)["shares"]["text_encoder"]["torch_target"] > 0.5
+    pair.after(lambda pipe: pipe.text_encoder.model.layers[0].mlp.down_proj.weight.mul_(-30))
+    pair.after(lambda pipe: pipe.text_encoder.model.layers[1].mlp.register_forward_hook(lambda _, x, y: y + 3))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["CLIPVisionModel", "SiglipVisionModel"])
+def test_an_image_encoder_gives_its_hidden_states(name):
+    pipe, cls, pixels = tiny_pipeline("flux"), getattr(transformers, name), torch.randn(1, 3, 8, 8)
+    pipe.register_modules(image_encoder=cls(cls.config_class(**SMALL, image_size=8, patch_size=4)).eval())
+    expected = pipe.image_encoder(pixels, output_hidden_states=True).hidden_states
+    got = enable_accel(pipe, strict=True).image_encoder(pixels, output_hidden_states=True).hidden_states
+    assert error(torch.stack(got), torch.stack(expected)) < 1e-4
+    assert report(pipe)["compiled_calls"] and not report(pipe)["eager_calls"]
+
+
+def test_what_fails_to_compile_in_one_is_a_note_even_under_strict():
+    pipe, seen = tiny_pipeline("pixart-sigma"), []
+    pipe.text_encoder.encoder.block[0].layer[1].register_forward_hook(lambda _, x, y: seen.append(y))
+    expected = picture(pipe, "pixart-sigma")
+    calls = len(seen)
+    assert error(picture(enable_accel(pipe, strict=True, target="torch"), "pixart-sigma"), expected) < 1e-4
+    assert len(seen) == 2 * calls and not report(pipe)["fallbacks"]
+    assert any("text_encoder" in note["where"] and "traced" not in note["reason"] for note in report(pipe)["notes"])
