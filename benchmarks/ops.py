@@ -21,34 +21,39 @@ from accelshim.cli.contest import interleave, relative_error
 from benchmarks import record
 from benchmarks.publish import spread_of
 
-_IMAGE, _TOKENS, _VIDEO, _AUDIO = (1, 128, 96, 96), (2, 1024, 1152), (1, 96, 5, 48, 48), (1, 256, 4096)
-_CALLS = 5  # in a turn
+_IMAGE, _TOKENS, _VIDEO, _AUDIO = (1, 128, 192, 192), (2, 2048, 1152), (1, 96, 5, 96, 96), (1, 256, 4096)
+_CALLS = 3  # in a turn
 
 
 def _indices(*shape: int, below: int) -> Callable[[], torch.Tensor]:
     return lambda: torch.randint(below, shape)
 
 
+def _add_to_a_slice(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    x[:, : y.shape[1]] += y
+    return x[:, 0] + x[:, -1]
+
+
 # The function, and for each of its arguments the shape or what makes it.
 ROWS: dict[str, tuple[Any, ...]] = {
     "bilinear, 2x": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), _IMAGE),
-    "bilinear, smaller": (lambda x: F.interpolate(x, (224, 224), mode="bilinear"), (4, 3, 512, 512)),
-    "bicubic": (lambda x: F.interpolate(x, (150, 130), mode="bicubic"), _IMAGE),
+    "bilinear, smaller": (lambda x: F.interpolate(x, (224, 224), mode="bilinear"), (4, 3, 1024, 1024)),
+    "bicubic": (lambda x: F.interpolate(x, (300, 260), mode="bicubic"), _IMAGE),
     "trilinear": (lambda x: F.interpolate(x, scale_factor=2, mode="trilinear"), _VIDEO),
     "nearest, 2x": (lambda x: F.interpolate(x, scale_factor=2), _IMAGE),
-    "nearest, to a size": (lambda x: F.interpolate(x, (150, 130)), _IMAGE),
+    "nearest, to a size": (lambda x: F.interpolate(x, (300, 260)), _IMAGE),
     "gather": (lambda x, i: x.gather(2, i), _TOKENS, _indices(*_TOKENS, below=1152)),
     "gather of rows": (lambda x, i: x.gather(1, i.expand(-1, -1, 1152)), _TOKENS, _indices(2, 700, 1, below=1024)),
     "index_select of columns": (lambda x, i: x.index_select(2, i), _TOKENS, _indices(900, below=1152)),
-    "embedding": (F.embedding, _indices(2, 1024, below=8000), (8000, 1152)),
+    "embedding": (F.embedding, _indices(2, 2048, below=8000), (8000, 1152)),
     "scatter_add": (lambda x, i: x.scatter_add(2, i, x), _TOKENS, _indices(*_TOKENS, below=1152)),
     "reflection padding": (lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), _IMAGE),
     "replication padding": (lambda x: F.pad(x, (1, 1, 1, 1, 2, 0), "replicate"), _VIDEO),
     "zero padding": (lambda x: F.pad(x, (1, 1, 1, 1)), _IMAGE),
     "cumsum": (lambda x: x.cumsum(-1), _TOKENS),
     "cumsum over tokens": (lambda x: x.cumsum(1), _TOKENS),
-    "mean over channels": (lambda x: x.mean(1), (4, *_IMAGE[1:])),
-    "maximum over channels": (lambda x: x.amax(1), (4, *_IMAGE[1:])),
+    "mean over channels": (lambda x: x.mean(1), _IMAGE),
+    "maximum over channels": (lambda x: x.amax(1), _IMAGE),
     "normalize over channels": (lambda x: F.normalize(x, dim=1), _VIDEO),
     "softmax over channels": (lambda x: x.softmax(1), _IMAGE),
     "cast from int8": (lambda x: x.float(), lambda: torch.randint(-99, 99, _TOKENS, dtype=torch.int8)),
@@ -60,7 +65,7 @@ ROWS: dict[str, tuple[Any, ...]] = {
     "pixel shuffle": (lambda x: F.pixel_shuffle(x, 2), _IMAGE),
     "max pooling": (lambda x: F.max_pool2d(x, 3, 2, 1), _IMAGE),
     "average pooling": (lambda x: F.avg_pool2d(x, 2), _IMAGE),
-    "a write to a slice": (lambda x, y: x[:, :256].add_(y).sum(-1), _TOKENS, (2, 256, 1152)),
+    "a write to a slice": (_add_to_a_slice, _TOKENS, (2, 1024, 1152)),
     "convolution, stride 2": (lambda x, w: F.conv2d(x, w, None, 2, 1), (1, 320, 64, 64), (320, 320, 3, 3)),
     "convolution, 1-d": (lambda x, w: F.conv1d(x, w, None, 1, 9, 3), _AUDIO, (256, 256, 7)),
     "convolution, 3-d": (lambda x, w: F.conv3d(x, w, None, 1, 1), _VIDEO, (96, 96, 3, 3, 3)),

@@ -37,3 +37,15 @@ def test_what_fails_to_compile_in_one_is_a_note_even_under_strict():
     assert error(picture(enable_accel(pipe, strict=True, target="torch"), "pixart-sigma"), expected) < 1e-4
     assert len(seen) == 2 * calls and not report(pipe)["fallbacks"]
     assert any("text_encoder" in note["where"] and "traced" not in note["reason"] for note in report(pipe)["notes"])
+
+
+@torch.no_grad()
+def test_a_resnet_block_is_one_region_and_splits_without_a_fallback():
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[2, 2])
+    model, pixels, seen = transformers.ResNetModel(config).eval(), torch.randn(1, 3, 40, 40), []
+    expected = model(pixels)[0]
+    assert error(enable_accel(model, strict=True)(pixels)[0], expected) < 1e-4
+    assert report(model)["compiled_calls"] == 1 + 4
+    model.encoder.stages[0].layers[0].activation.register_forward_hook(lambda _, x, y: seen.append(y))
+    assert error(model(pixels)[0], expected) < 1e-4
+    assert len(seen) == 1 and not report(model)["fallbacks"]

@@ -364,3 +364,18 @@ def test_sorting_and_top_k_pick_what_torch_picks_among_equals(length, count, dty
     if dtype.is_floating_point:
         x[0, ::5], x[1, ::3], x[2, ::7] = math.nan, math.inf, -math.inf
     assert kinds(check(write, x.to(dtype) if dtype.is_floating_point else x.long().to(dtype))).count("sort") == 2
+
+
+@pytest.mark.parametrize("reads_old", [False, True])
+def test_a_write_to_a_slice_copies_the_rest_only_if_its_old_values_are_needed(reads_old):
+    def write(b, x, y):
+        old = b.unary("neg", b.slice(x, 0, 2, 3))
+        new = (
+            b.update_slice(x, b.add(old, y), 0, 2)
+            if reads_old
+            else b.update_slice(x, b.add(b.slice(x, 0, 2, 3), y), 0, 2)
+        )
+        return [b.add(b.slice(new, 0, 3, 3), b.slice(x, 0, 3, 3) if reads_old else y), new]
+
+    labels = check(write, sample(100, 7), sample(3, 7), updates={0: 1})
+    assert any("[700]" in label for label in labels) == reads_old

@@ -21,6 +21,7 @@ from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.region import TRIAL_CALLS, Region
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+_FEW_LAYERS = 4
 _FEW_WEIGHTS = 2**18
 _lock = threading.RLock()  # for changing the regions of any tree
 
@@ -57,7 +58,9 @@ class Partition:
             for module, where in wanted.items():
                 if module not in self._regions:
                     parts = Partition(where, self.state, self._region)
-                    undo = intercept(module, self._region(where, self.state, parts.split), innermost=True)
+                    region = self._region(where, self.state, parts.split)
+                    region.may_split = any(map(_is_stack, module.modules()))
+                    undo = intercept(module, region, innermost=True)
                     self._regions[module] = undo, parts
             self._glue, self._has_parts = found, bool(wanted)
         return True
@@ -113,10 +116,15 @@ class Partition:
             path = f"{where}.{name}"
             if compiled_by_user(child):
                 self.state.compiler.ledger.note(path, "left alone: it has been through torch.compile")
-            elif isinstance(child, _LISTS) or any(map(_is_stack, child.modules())):
+            elif isinstance(child, _LISTS) or self._is_glue(child):
                 yield from self._walk(child, path, found)
             elif _has_weights(child):
                 yield child, path
+
+    def _is_glue(self, module: nn.Module) -> bool:
+        """A block around a mere chain of layers is a region, except under a package that has its layers instead."""
+        stacks = list(filter(_is_stack, module.modules()))
+        return bool(stacks) and (not all(map(_is_chain, stacks)) or self.state.traces.lacks_in_package(module))
 
 
 def split_block(block: nn.Module) -> bool:
@@ -150,6 +158,12 @@ def _is_block(module: nn.Module) -> bool:
         return False
     layers = (part for child in module.children() for part in (child if isinstance(child, nn.Sequential) else [child]))
     return sum(map(_has_weights, layers)) > 1
+
+
+def _is_chain(stack: nn.Module) -> bool:
+    """Whether it is a few layers in sequence, each with its norm, as inside a ResNet's block."""
+    matrices = (sum(weight.ndim > 1 for weight in member.parameters()) for member in stack.children())
+    return isinstance(stack, nn.Sequential) and len(stack) <= _FEW_LAYERS and all(count <= 1 for count in matrices)
 
 
 def _is_stack(module: nn.Module) -> bool:

@@ -61,6 +61,7 @@ class Region:
         self.ledger = state.compiler.ledger
         self.split = split
         self.failure: _Failure | None = None  # of the latest call
+        self.may_split = False  # earlier releases compiled its parts, so a failure that leads to that is no fallback
         self.small_calls = 0  # in a row, that ran compiled
         self._dispatcher = dispatcher(where, state, varying)
         self._trained: Callable[[], torch.Tensor | None] = lambda: None  # a weight that has needed gradients
@@ -142,7 +143,9 @@ class Region:
         result = _with_parts(has_parts, *call)
         wrapped = has_parts and any("forward" in vars(part) for part in call.module.modules())
         said = _WRAPPED if wrapped else reason + "; its parts compile instead, where they can" * has_parts
-        on_purpose = wrapped or reason == COMPUTES_NOTHING or (has_parts and DATA_DEPENDENT_SHAPE in reason)
+        on_purpose = (
+            wrapped or reason == COMPUTES_NOTHING or (has_parts and (self.may_split or DATA_DEPENDENT_SHAPE in reason))
+        )
         failure = _Failure(said, has_parts, not on_purpose, self.failure.streak if self.failure and known else Streak())
         strict, first = self.state.compiler.options.strict, not self.ledger.fallbacks
         self.failure = failure if lasting and (on_purpose or not strict) else None

@@ -99,6 +99,10 @@ class Traces:
             traces += self._read(family, place)
         return traces
 
+    def lacks_in_package(self, module: torch.nn.Module) -> bool:
+        """Whether a package is in use that has no trace for modules like this one."""
+        return self.compiler.package is not None and not self._lines(_PACKAGED, _family(module))
+
     def add(self, module: torch.nn.Module, trace: Trace, compiled: Compiled) -> None:
         """Keep a new trace, and store it or tell it why not."""
         family, cache = _family(module), self.compiler.cache

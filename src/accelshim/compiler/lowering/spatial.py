@@ -16,12 +16,20 @@ from accelshim.compiler.program.sizes import hint, same
 aten = torch.ops.aten
 
 
+def _resizing_order(x: Value, shape: Sequence[Any]) -> list[int]:
+    """The last dimension is done when the rows are fewest, since only the others move whole rows."""
+    outer = range(2, len(shape) - 1)
+    shrinking = [dim for dim in outer if hint(shape[dim]) < hint(x.shape[dim])]
+    return [*shrinking, len(shape) - 1, *(dim for dim in reversed(outer) if dim not in shrinking)]
+
+
 def _nearest(offset: float, b: Context, x: Value, sizes: Sequence[Any], *scales: Any) -> Value:
     pairs = list(zip(x.shape[2:], b.shape[2:], strict=True))
     factors = tuple(hint(new) // hint(old) for old, new in pairs)
     if all(same(old * f, new) and s in (None, f) for (old, new), f, s in zip(pairs, factors, scales, strict=True)):
         return b.emit("upsample_nearest", (x,), x.dtype, b.shape, factors=factors) if max(factors) > 1 else x
-    for dim, ((old, new), scale) in enumerate(zip(pairs, scales, strict=True), 2):
+    for dim in _resizing_order(x, b.shape):
+        (old, new), scale = pairs[dim - 2], scales[dim - 2]
         if not same(old, new):
             # In float32, as the kernels do: which neighbour is nearest can turn on the last bit.
             step = b.operand(1 / scale, torch.float32) if scale else b.div(b.constant(old, torch.float32), new)
@@ -31,9 +39,9 @@ def _nearest(offset: float, b: Context, x: Value, sizes: Sequence[Any], *scales:
 
 
 def _interpolate(taps: int, b: Context, x: Value, sizes: Sequence[Any], align_corners: bool, *scales: Any) -> Value:
-    """Linear with 2 taps, and cubic with 4. The last dimension goes first, since the others move whole rows."""
+    """Linear with 2 taps, and cubic with 4."""
     x = b.widen(x)
-    for dim in reversed(range(2, len(x.shape))):
+    for dim in _resizing_order(x, b.shape):
         old, new, scale = x.shape[dim], b.shape[dim], scales[dim - 2]
         if taps == 2 and same(old, new):
             continue

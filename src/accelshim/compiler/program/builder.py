@@ -144,6 +144,8 @@ class Builder:
         dim %= len(x.shape)
         if same(size, x.shape[dim]):
             return x
+        if update := self._update_at(x, dim, start, size, step):
+            return update.operands[1]
         shape = (*x.shape[:dim], size, *x.shape[dim + 1 :])
         return self.emit("slice", (x,), x.dtype, shape, dim=dim, start=plain(start), step=plain(step))
 
@@ -165,7 +167,17 @@ class Builder:
             return source
         if same(source.shape[dim], 0):
             return x
+        if update := self._update_at(x, dim, start, source.shape[dim], step):  # `x[i] += y` writes twice
+            x = update.operands[0]
         return self.emit("update_slice", (x, source), x.dtype, x.shape, dim=dim, start=plain(start), step=plain(step))
+
+    def _update_at(self, x: Value, dim: int, *place: Any) -> Op | None:
+        """The op that gave `x` by writing the slice of just this start, size and step."""
+        if (op := self.producer(x, "update_slice")) and op.attrs["dim"] == dim and op.operands[1].dtype is x.dtype:
+            return (
+                op if all(map(same, place, (op.attrs["start"], op.operands[1].shape[dim], op.attrs["step"]))) else None
+            )
+        return None
 
     def pad(self, x: Value, low: Shape, high: Shape, value: Any = 0) -> Value:
         shape = [before + size + after for before, size, after in zip(low, x.shape, high, strict=True)]

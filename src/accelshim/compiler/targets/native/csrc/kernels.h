@@ -187,6 +187,7 @@ typedef struct {
 /* `words` holds the shape and then as_operands: the tensor that is walked in order, the table, and the indices. After
    them come the size and the stride of each dimension of the table that an index addresses. */
 typedef struct {
+    int64_t check_first; /* write nothing unless every index is in bounds, as for a table that the caller keeps */
     int64_t wrap, rank, count, words[];
 } as_index_args;
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from accelshim.compiler.targets.native.declarations import CONSTANTS, pack
 from accelshim.compiler.targets.native.ir import codegen
 from accelshim.compiler.targets.native.ir.expressions import ROW_OPS, Expression, Term, dtype_of, kind_of, leaves, nodes
@@ -24,6 +26,10 @@ def required(step: NativeStep | None) -> NativeStep:
 
 def elementwise(term: Term, out: View) -> NativeStep | None:
     """The step that writes `term` to `out`, or None if no loop nest walks all their views."""
+    if isinstance(term, Expression) and term.op == "cast" and term.dtype is out.buffer.dtype is torch.float32:
+        source = term.operands[0]
+        if isinstance(source, View) and source.buffer.dtype in (torch.int8, torch.uint8):
+            term = source  # a copy widens bytes itself, where a generated function would be given int64
     views = [out, *dict.fromkeys(leaves(term))]
     if isinstance(term, Expression) and term.by_rows:
         return _along_rows(term, views, "store")
@@ -69,7 +75,7 @@ def _step(term: Term, views: list[View], axes: list[Axis], finish: str, down: bo
     axes = [Axis(1, (0,) * len(views))] * (2 - len(axes)) + axes
     by_rows = isinstance(term, Expression) and term.by_rows
     tile = _tile(axes, by_rows)
-    if down and tile[1] > _DOWN:
+    if (down or finish == "cumsum") and tile[1] > _DOWN:
         tile = min(axes[-2].size, _TILE // _DOWN), _DOWN
     body: Body | int = 0
     scratch_rows = 0

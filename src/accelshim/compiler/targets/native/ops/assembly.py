@@ -133,8 +133,7 @@ def _indexed(
     first, after, rank = attrs["axis"], attrs["axis"] + len(indices), len(indices[0].shape)
     views, addressed, own = [], [], [0] * rank
     for dim, index in enumerate(indices, first):
-        # A counter is one more stride of the table. Threads that write would not know that they share it.
-        if kernel == "index_read" and isinstance(index, View) and _counts_within(index, table.shape[dim]):
+        if isinstance(index, View) and _counts_within(index, table.shape[dim]):  # it is one more stride of the table
             own = [step + stride * table.strides[dim] for step, stride in zip(own, index.strides, strict=True)]
         else:
             views.append(schedule.plain(index))
@@ -145,6 +144,7 @@ def _indexed(
     axes = merge_axes(walk) or [Axis(1, (0,) * len(strides))]
     words = [*(axis.size for axis in axes), *operands([direct, table, *views], axes)]
     words += (number for dim in addressed for number in (table.shape[dim], table.strides[dim]))
-    args = pack("as_index_args", wrap=attrs["wrap"], rank=len(axes), count=len(strides), words=words)
+    checks = {"wrap": attrs["wrap"], "check_first": table.buffer.role is Role.INPUT}
+    args = pack("as_index_args", **checks, rank=len(axes), count=len(strides), words=words)
     written = direct if kernel == "index_read" else table
     return NativeStep(kernel, args, [written.buffer], f"{kernel.replace('_', ' ')} [{math.prod(direct.shape)}]")

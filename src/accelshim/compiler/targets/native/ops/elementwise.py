@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -25,7 +26,15 @@ from accelshim.compiler.targets.native.ir.expressions import (
     map_leaves,
     storage_of,
 )
-from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, memory_order
+from accelshim.compiler.targets.native.ir.schedule import (
+    Deferred,
+    Item,
+    Producer,
+    Schedule,
+    allocate,
+    defer,
+    memory_order,
+)
 from accelshim.compiler.targets.native.ir.steps import NativeStep, address
 from accelshim.compiler.targets.native.ir.views import CHANNELS_LAST, View
 from accelshim.compiler.targets.native.ops import epilogue
@@ -88,6 +97,14 @@ def along_rows(schedule: Schedule, op: str, x: Item, eps: float = 0.0) -> Expres
 def softmax(schedule: Schedule, x: Item, dim: int) -> Item:
     if not x.shape:
         return schedule.reshape(softmax(schedule, schedule.reshape(x, (1,)), 0), ())
+    if isinstance(x, View) and x.buffer.dtype in FLOATS and x.shape[dim] <= _MOST_SUMMED_ROWS:
+        shape = (*x.shape[:dim], 1, *x.shape[dim + 1 :])  # over channels, three passes beat transposing twice
+        if (most := _fold_down(schedule, x, "max", dim, shape)) is not None:
+            powers = Expression.of(
+                "exp", torch.float32, Expression.of("sub", torch.float32, x, most.broadcast(x.shape))
+            )
+            if (total := _fold_down(schedule, powers, "sum", dim, shape)) is not None:
+                return Expression.of("div", torch.float32, powers, total.broadcast(x.shape))
     order = _last(len(x.shape), [dim])
     return schedule.permute(along_rows(schedule, "softmax", schedule.permute(x, order)), inverse_permutation(order))
 
@@ -192,24 +209,37 @@ def _fold_down(schedule: Schedule, x: Term, how: str, dim: int, shape: tuple[int
     return None
 
 
+@dataclasses.dataclass(frozen=True)
+class _Resample(Producer):
+    operands: list[Item]
+    dim: int
+    order: tuple[int, ...]
+
+    def write(self, schedule: Schedule, out: View) -> bool:
+        def is_dense(view: View, dtype: torch.dtype, order: tuple[int, ...]) -> bool:
+            return view.plain and (view.dims, view.buffer.dtype) == (allocate(dtype, view.shape, order).dims, dtype)
+
+        def dense(item: Item, dtype: torch.dtype, order: tuple[int, ...] = (0, 1)) -> View:
+            view = item.view if isinstance(item, Deferred) else item
+            suits = isinstance(view, View) and is_dense(view, dtype, order)
+            return schedule.realize(item) if suits else schedule.dense(item, order, dtype)
+
+        if not is_dense(out, torch.float32, self.order):
+            return False
+        x, indices, weights = self.operands
+        views = {"x": dense(x, torch.float32, self.order), "out": out}
+        views |= {"indices": dense(indices, torch.int64), "weights": dense(weights, torch.float32)}
+        sizes, at = [x.shape[each] for each in self.order], self.order.index(self.dim)
+        fields = {"outer": math.prod(sizes[:at]), "length": sizes[at], "inner": math.prod(sizes[at + 1 :])}
+        fields |= {"taps": indices.shape[0], "count": indices.shape[1]}
+        args = pack("as_resample_args", **fields, **{key: address(view) for key, view in views.items()})
+        schedule.steps.append(NativeStep("resample", args, [out.buffer], f"index resample {list(out.shape)}"))
+        return True
+
+
 def resample(schedule: Schedule, operands: list[Item], op: Op) -> Item:
-    (x, indices, weights), dim, order = operands, op.attrs["dim"], memory_order(operands[0])
-
-    def dense(item: Item, dtype: torch.dtype, order: tuple[int, ...] = (0, 1)) -> View:
-        view, wanted = item.view if isinstance(item, Deferred) else item, allocate(dtype, item.shape, order)
-        suits = isinstance(view, View) and view.plain and (view.dims, view.buffer.dtype) == (wanted.dims, dtype)
-        return schedule.realize(item) if suits else schedule.dense(item, order, dtype)
-
-    views = {"x": dense(x, torch.float32, order), "out": allocate(torch.float32, op.results[0].shape, order)}
-    views |= {"indices": dense(indices, torch.int64), "weights": dense(weights, torch.float32)}
-    sizes, at = [x.shape[each] for each in order], order.index(dim)
-    fields: dict[str, Any] = {"outer": math.prod(sizes[:at]), "length": sizes[at], "inner": math.prod(sizes[at + 1 :])}
-    fields |= {"taps": indices.shape[0], "count": indices.shape[1]} | {
-        key: address(view) for key, view in views.items()
-    }
-    args, out = pack("as_resample_args", **fields), views["out"]
-    schedule.steps.append(NativeStep("resample", args, [out.buffer], f"index resample {list(out.shape)}"))
-    return out
+    order = memory_order(operands[0])
+    return defer(_Resample(operands, op.attrs["dim"], order), torch.float32, op.results[0].shape, order)
 
 
 def argsort(schedule: Schedule, x: Item, op: Op) -> Item:
@@ -224,10 +254,19 @@ def argsort(schedule: Schedule, x: Item, op: Op) -> Item:
     return out.permute(inverse_permutation(order))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Scan(Producer):
+    x: Item
+    order: tuple[int, ...]
+    dtype: torch.dtype
+
+    def write(self, schedule: Schedule, out: View) -> bool:
+        if suits := out.plain and kind_of(out.buffer.dtype) is kind_of(self.dtype):
+            _fold(schedule, schedule.permute(self.x, self.order), out.permute(self.order), "cumsum")
+        return suits
+
+
 def cumsum(schedule: Schedule, x: Item, dim: int, dtype: torch.dtype) -> Item:
     if not x.shape:
         return x
-    order = _last(len(x.shape), [dim])
-    out = allocate(storage_of(dtype), x.shape, memory_order(x))
-    _fold(schedule, schedule.permute(x, order), out.permute(order), "cumsum")
-    return out
+    return defer(_Scan(x, tuple(_last(len(x.shape), [dim])), dtype), storage_of(dtype), x.shape, memory_order(x))

@@ -96,7 +96,7 @@ class _Planner:
                 Overwrite(op.kind, target, operands[1:], op.attrs).assemble(self.schedule, target)
                 self._define(op.results[0], target)
             else:
-                self._define(op.results[0], self._build(op, operands, index))
+                self._define(op.results[0], self._updated_now(op, self._build(op, operands, index), index))
         self._update()
         steps = self.schedule.steps
         if "native_siblings" not in self.schedule.disabled:
@@ -136,6 +136,25 @@ class _Planner:
             if value == target:
                 found.update(chain)
         return found
+
+    def _updated_now(self, op: Op, item: Item, index: int) -> Item:
+        """An input's new slice, if later ops read the result, is written at once, provided none needs the old values."""
+        (result,), target = op.results, self.items[op.operands[0].id] if op.kind == "update_slice" else None
+        if not isinstance(target, View) or (op.operands[0], result) not in self.program.updates:
+            return item
+        needed = {value for later in self.program.ops[index + 1 :] for value in later.operands}
+        needed |= {value for _, value in self.program.updates}
+        waiting = [self.items[value.id] for value in needed if value.id in self.items]
+        if (
+            self.readers[result.id] < 2
+            or "native_in_place" in self.schedule.disabled
+            or updates.may_read(waiting, target)
+        ):
+            return item
+        self.schedule.overwritten.add(target.buffer)
+        for new, place in updates.writes(self.schedule, target, item, {target.buffer}, in_place=True):
+            self.schedule.store(new, place)
+        return target
 
     def _update(self) -> None:
         """Every new value is computed before any input changes, since it may depend on the old ones."""

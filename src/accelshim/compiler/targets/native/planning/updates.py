@@ -29,3 +29,10 @@ def writes(
     at_risk = {view for view in leaves(new) if view.buffer in changing}
     is_elementwise = in_place and isinstance(new, Expression) and not new.by_rows and at_risk == {target}
     return [(schedule.dense(new, target.order) if at_risk and not is_elementwise else new, target)]
+
+
+def may_read(items: Collection[Item], target: View) -> bool:
+    """Whether any of these reads the buffer of `target` when it comes to be computed. A deferred one does not say."""
+    return any(
+        isinstance(item, Deferred) or any(view.buffer is target.buffer for view in leaves(item)) for item in items
+    )

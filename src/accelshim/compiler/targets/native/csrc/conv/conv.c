@@ -81,13 +81,28 @@ static void read_taps(float *to, int64_t step, const as_conv_args *args, as_pixe
     }
 }
 
+/* A window in torch's order, straight from the planes of a picture. Returns 0 if its vectors would leave the picture. */
+static int copy_window(float *to, const as_conv_args *args, as_pixels window) {
+    int64_t wide = args->kernel_w, high = args->kernel_h, down = args->x.strides[2];
+    if (window.x < 0 || window.x + as_round_up(wide, AS_LANES) > args->width) return 0;
+    if (window.y < 0 || window.y + high > args->height) return 0;
+    const float *plane = (const float *)as_image_row(args, window.item, 0, window.y).data + window.x;
+    for (int64_t c = 0, channels = args->channels; c < channels; c++, plane += args->x.strides[1])
+        for (int64_t y = 0; y < high; y++, to += wide)
+            for (int64_t x = 0; x < wide; x += AS_LANES) as_store(to + x, as_read(plane, y * down + x, AS_F32));
+    return 1;
+}
+
 /* Whole vectors are stored, in an order that lets later ones overwrite what earlier ones spilled. */
 static void write_windows(const void *context, float *to, int64_t row_step, int64_t row, int64_t rows) {
     const as_conv_args *args = context;
     int64_t taps = as_taps(args);
     int interleaved = order_of(args) == TAPS_INSIDE;
+    int is_planar = interleaved && args->x.dtype == AS_F32 && args->x.strides[3] == 1 && !args->scale && !args->silu;
+    is_planar &= args->dilation_h * args->dilation_w * args->upsample * args->frames.planes * args->frames.count == 1;
     for (int64_t i = 0; i < rows; i++, to += row_step) {
         as_pixels window = window_of(args, row + i);
+        if (is_planar && as_frame_at(args, window.frame, 0) == 0 && copy_window(to, args, window)) continue;
         if (!interleaved) read_taps(to, args->channels, args, window, 0, taps, 0, args->channels);
         for (int64_t c = 0; interleaved && c < args->channels; c += GATHER_CHANNELS)
             for (int64_t tap = (taps - 1) / AS_LANES * AS_LANES; tap >= 0; tap -= AS_LANES) {

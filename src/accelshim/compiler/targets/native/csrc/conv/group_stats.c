@@ -37,6 +37,17 @@ static void add_strip(as_view x, int64_t pixels, int64_t channels, const as_vec 
     }
 }
 
+/* The same for pixels of one channel that are neighbours in memory. */
+static void add_run(const float *x, int64_t pixels, float origin, float *sum, float *square) {
+    as_vec sums[2] = {0}, squares[2] = {0};
+    for (int64_t i = 0; i < pixels; i += 2 * AS_LANES)
+        AS_UNROLL for (int j = 0; j < 2; j++) {
+            as_vec distance = as_read(x, i + j * AS_LANES, AS_F32) - origin;
+            sums[j] += distance, squares[j] += distance * distance;
+        }
+    *sum = as_sum_lanes(sums[0] + sums[1]), *square = as_sum_lanes(squares[0] + squares[1]);
+}
+
 static void sum_piece(const as_group_stats_args *args, int64_t item, int64_t first, float *own, moments *groups) {
     const int64_t *strides = args->x.strides;
     as_matrix image = {as_offset(args->x.data, item * strides[0], args->x.dtype),
@@ -49,7 +60,11 @@ static void sum_piece(const as_group_stats_args *args, int64_t item, int64_t fir
     float *origins = own, *sums = own + step, *squares = own + 2 * step;
     as_read_matrix(origins, 0, &image, first, 1, args->channels);
     as_zero_block(sums, step, 2, args->channels);
-    for (int64_t done = 0, pixels; done < count; done += pixels) {
+    int is_planar = args->x.dtype == AS_F32 && strides[3] == 1 && strides[2] == args->width && strides[1] != 1;
+    int64_t done = is_planar ? count / (2 * AS_LANES) * (2 * AS_LANES) : 0;
+    for (int64_t c = 0; done && c < args->channels; c++)
+        add_run((const float *)image.data + c * strides[1] + first, done, origins[c], sums + c, squares + c);
+    for (int64_t pixels; done < count; done += pixels) {
         pixels = as_min(STRIP_PIXELS, count - done);
         as_view strip = as_matrix_from(&image, first + done, 0, &pixels);
         for (int64_t c = 0; c < args->channels; c += STRIP_CHANNELS)

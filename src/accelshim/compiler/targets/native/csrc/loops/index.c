@@ -1,7 +1,8 @@
-/* Reading and writing a table at indices. Every index is checked before anything is written. */
+/* Reading and writing a table at indices. */
 #include <string.h>
 
 #include "loops/loop.h"
+#include "team/team.h"
 
 enum { PIECE = 2048, DIRECT = 0, TABLE = 1, INDICES = 2, WORTH_SHARING = 1 << 12 };
 enum action { CHECK, READ, WRITE, ADD };
@@ -97,6 +98,30 @@ static void transfer_each(as_patch direct, as_patch table, const int64_t *positi
     }
 }
 
+/* The same for floats and one row of int64 indices, in one pass. It stops at an index that is negative or too large,
+   and returns how many it has done. */
+AS_INLINE int64_t transfer_floats(as_patch direct, float *table, const uint64_t *indices, const int64_t addressed[2],
+                                  enum action action) {
+    float *row = (float *)direct.data;
+    int64_t j = 0, size = addressed[0], stride = addressed[1];
+    for (; j < direct.columns && indices[j] < (uint64_t)size; j++)
+        if (action == READ) row[j] = table[(int64_t)indices[j] * stride];
+        else if (action == WRITE) table[(int64_t)indices[j] * stride] = row[j];
+        else if (action == ADD) table[(int64_t)indices[j] * stride] += row[j];
+    return j;
+}
+
+/* Moves the position `at`, and each operand's offset, by `step` along the last dimension. */
+AS_INLINE void advance(const as_index_args *args, int64_t *at, int64_t *offsets, int64_t step) {
+    for (int64_t dim = args->rank - 1; dim >= 0; dim--, step = 1) {
+        int wraps = at[dim] + step == args->words[dim];
+        if (wraps) step = -at[dim];
+        at[dim] += step;
+        for (int64_t i = 0; i < args->count; i++) offsets[i] += step * as_operand_at(args->words, args->rank, i)->strides[dim];
+        if (!wraps) break;
+    }
+}
+
 /* Acts on a range of the elements, in order. Returns whether their indices were all in bounds. */
 static int walk(const as_index_args *args, as_range range, enum action action) {
     const int64_t rank = args->rank, last = rank - 1, *shape = args->words;
@@ -112,10 +137,26 @@ static int walk(const as_index_args *args, as_range range, enum action action) {
         scattered |= i >= INDICES && operands[i]->strides[last];
     }
     scattered |= action == ADD && !operands[TABLE]->strides[last]; /* each sum must see the one before it */
+    int is_plain = args->count == INDICES + 1 && operands[INDICES]->dtype == AS_I64 && operands[INDICES]->strides[last] == 1;
+    is_plain = is_plain && operands[DIRECT]->dtype == AS_F32 && operands[DIRECT]->strides[last] == 1;
+    is_plain = is_plain && operands[TABLE]->dtype == AS_F32 && operands[TABLE]->strides[last] == 0;
 
     for (int64_t n = range.begin, run; n < range.end; n += run) {
         run = as_min(as_min(PIECE, shape[last] - at[last]), range.end - n);
-        int64_t count = scattered ? run : 1;
+        int64_t count = scattered ? run : 1, done = 0;
+        if (is_plain) {
+            as_patch row = row_of(operands[DIRECT], offsets[DIRECT], run, last);
+            float *table = (float *)operands[TABLE]->data + offsets[TABLE];
+            const uint64_t *indices = (const uint64_t *)operands[INDICES]->data + offsets[INDICES];
+            done = action == READ    ? transfer_floats(row, table, indices, addressed, READ)
+                   : action == WRITE ? transfer_floats(row, table, indices, addressed, WRITE)
+                   : action == ADD   ? transfer_floats(row, table, indices, addressed, ADD)
+                                     : transfer_floats(row, table, indices, addressed, CHECK);
+        }
+        if (done) {
+            advance(args, at, offsets, run = done);
+            continue;
+        }
         int same = count == known; /* as for every row of an image that is resized */
         for (int64_t i = INDICES; i < args->count; i++) same = same && read_at[i] == offsets[i], read_at[i] = offsets[i];
         for (int64_t j = 0, step = operands[TABLE]->strides[last]; !same && j < count; j++) positions[j] = j * step;
@@ -128,13 +169,7 @@ static int walk(const as_index_args *args, as_range range, enum action action) {
         as_patch table = row_of(operands[TABLE], offsets[TABLE] + (scattered ? 0 : positions[0]), run, last);
         if (action != CHECK && scattered) transfer_each(direct, table, positions, action);
         else if (action != CHECK) transfer(action == READ ? &direct : &table, action == READ ? &table : &direct, action == ADD);
-        for (int64_t dim = last, step = run; dim >= 0; dim--, step = 1) {
-            int wraps = at[dim] + step == shape[dim];
-            if (wraps) step = -at[dim];
-            at[dim] += step;
-            for (int64_t i = 0; i < args->count; i++) offsets[i] += step * operands[i]->strides[dim];
-            if (!wraps) break;
-        }
+        advance(args, at, offsets, run);
     }
     return 1;
 }
@@ -149,9 +184,10 @@ static void change_table(const as_team *team, const as_index_args *args, enum ac
     int64_t count = elements(args), slab = count / args->words[0];
     int apart = as_operand_at(args->words, args->rank, TABLE)->strides[0] != 0;
     as_range mine = as_split(team, count, apart ? as_round_up(WORTH_SHARING, slab) : count);
-    if (mine.begin == mine.end) return;
-    if (walk(args, (as_range){0, count}, CHECK)) walk(args, mine, action);
-    else *team->status = AS_OUT_OF_BOUNDS;
+    if (mine.begin < mine.end && !walk(args, mine, args->check_first ? CHECK : action)) *team->status = AS_OUT_OF_BOUNDS;
+    if (!args->check_first) return;
+    if (apart && count > WORTH_SHARING) as_barrier(team);
+    if (mine.begin < mine.end && *team->status == AS_OK) walk(args, mine, action);
 }
 
 void as_index_write(const as_team *team, const void *args) { change_table(team, args, WRITE); }

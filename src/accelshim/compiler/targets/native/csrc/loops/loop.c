@@ -4,6 +4,7 @@
 #include <string.h>
 
 enum { FOLD_ROWS = 256 }; /* no tile has more rows */
+enum { SCAN_ROWS = 4 };
 
 static int64_t pitch_of(const as_loop_args *loop) { return as_round_up(loop->tile_columns, AS_LANES); }
 static int64_t stage_bytes(const as_loop_args *loop) { return as_round_up(loop->tile_rows * pitch_of(loop) * 8, 64) + 64; }
@@ -55,7 +56,10 @@ static void fetch(as_tile *tile, int64_t i, as_patch patch, char *staged, int64_
 static int is_dense(const as_patch *patch) { return is_computable(patch->dtype) && patch->column_stride == 1; }
 
 static void copy(const as_patch *to, const as_patch *from, char *staged, int64_t pitch) {
-    if (is_dense(to)) {
+    if (as_kind_of(to->dtype) != as_kind_of(from->dtype)) {
+        as_stage_bytes(from, is_dense(to) ? (float *)to->data : (float *)staged, is_dense(to) ? to->row_stride : pitch);
+        if (!is_dense(to)) as_stage_out(to, staged, pitch);
+    } else if (is_dense(to)) {
         as_stage_in(from, to->data, to->row_stride);
     } else if (is_dense(from)) {
         as_stage_out(to, from->data, from->row_stride);
@@ -80,21 +84,38 @@ AS_INLINE as_vec combined(int64_t finish, as_vec a, as_vec b) {
     return finish == AS_SUM ? a + b : finish == AS_MAX ? as_maximum(a, b) : as_minimum(a, b);
 }
 
-/* Folds a tile's rows into `sums`, and stores those after the last row. */
-static void fold_down(const as_loop_args *loop, const tile_position *at, as_patch out, const float *rows, float *sums) {
-    int64_t pitch = pitch_of(loop), finish = loop->finish;
-    for (int64_t j = 0; j < at->columns; j += AS_LANES) {
+AS_INLINE void fold_rows(int64_t finish, tile_position at, const float *rows, int64_t step, float *sums) {
+    for (int64_t j = 0; j < at.columns; j += AS_LANES) {
         as_vec sum = as_load(rows + j);
-        for (int64_t r = 1; r < at->rows; r++) sum = combined(finish, sum, as_load(rows + r * pitch + j));
-        as_store(sums + j, at->row ? combined(finish, as_load(sums + j), sum) : sum);
+        for (int64_t r = 1; r < at.rows; r++) sum = combined(finish, sum, as_load(rows + r * step + j));
+        as_store(sums + j, at.row ? combined(finish, as_load(sums + j), sum) : sum);
     }
+}
+
+/* Folds a tile's rows, which are `step` apart, into those before them, and stores the result after the last row. */
+static void fold_down(const as_loop_args *loop, const tile_position *at, const float *rows, int64_t step, char *stages) {
+    float *sums = (float *)(stages + loop->count * stage_bytes(loop));
+    if (loop->finish == AS_SUM) fold_rows(AS_SUM, *at, rows, step, sums);
+    else if (loop->finish == AS_MAX) fold_rows(AS_MAX, *at, rows, step, sums);
+    else fold_rows(AS_MIN, *at, rows, step, sums);
+    as_patch out = patch_of(loop, 0, at);
     out.rows = 1;
-    if (at->row + at->rows == loop->words[loop->rank - 2]) as_stage_out(&out, (const char *)sums, pitch);
+    if (at->row + at->rows == loop->words[loop->rank - 2]) as_stage_out(&out, (const char *)sums, 0);
+}
+
+/* Running sums of several rows at once, since each addition has to wait for the one before it. */
+static void scan_rows(as_fold *folds, float *to, int64_t to_step, const float *from, int64_t step, const tile_position *at) {
+    double sums[SCAN_ROWS];
+    AS_UNROLL for (int r = 0; r < SCAN_ROWS; r++) sums[r] = at->column ? folds[r].real : 0;
+    for (int64_t j = 0, columns = at->columns; j < columns; j++)
+        AS_UNROLL for (int r = 0; r < SCAN_ROWS; r++) to[r * to_step + j] = (float)(sums[r] += from[r * step + j]);
+    AS_UNROLL for (int r = 0; r < SCAN_ROWS; r++) folds[r].real = sums[r];
 }
 
 static void run_tile(const as_loop_args *loop, const tile_position *at, as_tile *tile, char *stages, as_fold *folds) {
     int64_t pitch = pitch_of(loop), bytes = as_kind_bytes(loop->kind);
     as_patch out = patch_of(loop, 0, at);
+    int scans = loop->finish == AS_CUMSUM && loop->kind == AS_FLOAT;
     if (loop->body) {
         tile->rows = at->rows, tile->columns = at->columns, tile->padded = as_round_up(at->columns, AS_LANES);
         for (int64_t i = 1; i < loop->count; i++)
@@ -109,14 +130,25 @@ static void run_tile(const as_loop_args *loop, const tile_position *at, as_tile 
             copy(&out, &from, stages, pitch);
             return;
         }
+        if (scans && is_dense(&from) && is_dense(&out) && at->rows == SCAN_ROWS) {
+            scan_rows(folds, (float *)out.data, out.row_stride, (const float *)from.data, from.row_stride, at);
+            return;
+        }
+        if (loop->down && is_dense(&from) && from.columns % AS_LANES == 0) {
+            fold_down(loop, at, (const float *)from.data, from.row_stride, stages);
+            return;
+        }
         as_stage_in(&from, stages, pitch);
     }
     if (loop->down) {
-        fold_down(loop, at, out, (const float *)stages, (float *)(stages + loop->count * stage_bytes(loop)));
+        fold_down(loop, at, (const float *)stages, pitch, stages);
         return;
     }
+    int64_t r = 0;
+    for (float *rows = (float *)stages; scans && r + SCAN_ROWS <= at->rows; r += SCAN_ROWS)
+        scan_rows(folds + r, rows + r * pitch, pitch, rows + r * pitch, pitch, at);
     if (loop->finish != AS_STORE)
-        for (int64_t r = 0; r < at->rows; r++)
+        for (; r < at->rows; r++)
             as_fold_row(&folds[r], loop->finish, loop->kind, stages + r * pitch * bytes, at->column, at->columns);
     if (loop->finish == AS_STORE || loop->finish == AS_CUMSUM) as_stage_out(&out, stages, pitch);
     else if (at->column + at->columns == loop->words[loop->rank - 1]) store_folds(loop, out, folds, stages);

@@ -49,6 +49,9 @@ typedef struct {
 void as_stage_in(const as_patch *patch, char *staged, int64_t pitch);
 void as_stage_out(const as_patch *patch, const char *staged, int64_t pitch);
 
+/* Copy a patch of int8 or uint8 to dense rows of floats. */
+void as_stage_bytes(const as_patch *patch, float *staged, int64_t pitch);
+
 /* The state of a reduction along one row. */
 typedef struct {
     union {

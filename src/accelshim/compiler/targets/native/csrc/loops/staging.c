@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "loops/loop.h"
+#include "packed/bytes.h"
 
 #define EACH_ELEMENT(statement)                                                                                        \
     for (int64_t r = 0; r < p.rows; r++)                                                                               \
@@ -108,6 +109,21 @@ AS_INLINE int64_t move_vectors(as_patch p, char *staged, int64_t pitch, int writ
 void as_stage_in(const as_patch *patch, char *staged, int64_t pitch) {
     int64_t done = move_vectors(*patch, staged, pitch, 0);
     if (done < patch->columns) read_elements(*patch, done, staged, pitch);
+}
+
+void as_stage_bytes(const as_patch *patch, float *staged, int64_t pitch) {
+    as_patch p = *patch;
+    int64_t first = p.column_stride == 1 ? p.columns / AS_LANES * AS_LANES : 0;
+    int32_t mask = p.dtype == AS_U8 ? 255 : -1;
+    for (int64_t r = 0; r < p.rows; r++)
+        for (int64_t j = 0; j < first; j += AS_LANES) {
+            as_ivec codes = as_widen_bytes(p.data + r * p.row_stride + j) & mask;
+            as_store(staged + r * pitch + j, __builtin_convertvector(codes, as_vec));
+        }
+    switch (p.dtype) {
+    case AS_I8: READ(float, int8_t);
+    case AS_U8: READ(float, uint8_t);
+    }
 }
 
 void as_stage_out(const as_patch *patch, const char *staged, int64_t pitch) {
