@@ -86,6 +86,11 @@ def test_variants(accelshim):
         assert "Give --variant ema or --variant fp16" in accelshim("run", "model", *words, *CALL).err
 
 
+def test_a_shard_s_name_is_no_variant(tmp_path):
+    (tmp_path / "model.safetensors-00001-of-00002.safetensors").touch()
+    assert loading.hub_settings(str(tmp_path), argparse.Namespace(variant=None, revision=None)) == {"variant": None}
+
+
 def test_revisions(accelshim, monkeypatch, tmp_path):
     """From a hub cache made here, with the network off."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))

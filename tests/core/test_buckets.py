@@ -73,7 +73,7 @@ def test_padding_never_changes_the_picture(name):
 def test_a_unet_s_batch_is_split_with_its_added_conditions():
     twins = Twins.of_pipeline("sdxl", target="torch", batch_buckets=[1])
     assert "the batch keeps" not in notes(twins.ours)
-    assert report(twins.ours)["model_calls"] == 2 * 2 + 1
+    assert report(twins.ours)["model_calls"] == 2 * 2 + 1 + 2  # with the decoder and the text encoders
 
 
 class Mixing(AttnProcessor2_0):

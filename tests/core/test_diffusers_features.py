@@ -146,4 +146,4 @@ def test_freeu_a_controlnet_and_an_image_prompt_adapter():
 def test_torchao(order):
     quantization = pytest.importorskip("torchao.quantization")
     feature = lambda pipe: quantization.quantize_(pipe.transformer, quantization.Int8WeightOnlyConfig())  # noqa: E731
-    assert check_thrice(switched_on("flux2-klein", feature, order))["fusions"]["packed_weight"] > 0
+    assert check_thrice(switched_on("flux2-klein", feature, order))["compiled_share"] > 0.9

@@ -221,7 +221,7 @@ def test_one_step_describes_the_denoiser_and_each_model_has_its_share():
         picture(pipe, "pixart-sigma", num_inference_steps=1, output_type="latent")
     found = report(pipe)
     assert found["shares"]["transformer"]["eager"] == found["shares"]["vae.decoder"]["torch_target"] == 1
-    assert found["compiled_share"] == 0 and "Left to torch: text_encoder" in found["verdict"]
+    assert found["compiled_share"] == 0 and "text_encoder was not accelerated" in found["verdict"]
 
 
 @checks("shares")

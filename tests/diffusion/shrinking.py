@@ -72,7 +72,7 @@ CONFIGS = {
     "PH3ImageTextConnector": {"hidden_state_indices": (0,)},
     "ControlNetUnionModel": {"addition_time_embed_dim": 8},
     "AutoencoderSAME": {"encoder_channels": 16, "dim_heads": 16},
-    **dict.fromkeys([f"Kandinsky{name}Transformer3DModel" for name in ("5", "6", "6SR", "S2V")], {"model_dim": 128}),
+    **{f"Kandinsky{name}Transformer3DModel": {"model_dim": 128} for name in ("5", "6", "6SR", "S2V")},
 }
 
 

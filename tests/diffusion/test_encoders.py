@@ -31,12 +31,14 @@ def test_an_image_encoder_gives_its_hidden_states(name):
 
 def test_what_fails_to_compile_in_one_is_a_note_even_under_strict():
     pipe, seen = tiny_pipeline("pixart-sigma"), []
-    pipe.text_encoder.encoder.block[0].layer[1].register_forward_hook(lambda _, x, y: seen.append(y))
+    pipe.text_encoder.encoder.block[0].layer[1].DenseReluDense.register_forward_hook(lambda _, x, y: seen.append(y))
     expected = picture(pipe, "pixart-sigma")
     calls = len(seen)
     assert error(picture(enable_accel(pipe, strict=True, target="torch"), "pixart-sigma"), expected) < 1e-4
     assert len(seen) == 2 * calls and not report(pipe)["fallbacks"]
-    assert any("text_encoder" in note["where"] and "traced" not in note["reason"] for note in report(pipe)["notes"])
+    assert any(
+        "text_encoder" in note["where"] and "Python state" in note["reason"] for note in report(pipe)["notes"]
+    ), report(pipe)["notes"]
 
 
 @torch.no_grad()

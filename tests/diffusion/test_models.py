@@ -23,7 +23,7 @@ def test_a_sample(name, outcome):
 
 @torch.no_grad()
 def test_a_video_autoencoder_with_a_frame_cache_tiles_and_slices():
-    ours, twin = (models.build("AutoencoderKLWan", base_dim=8, dim_mult=[1, 1, 2, 2]) for _ in range(2))
+    ours, twin = (models.build("AutoencoderKLWan", base_dim=8, dim_mult=[1] * 4, num_res_blocks=1) for _ in range(2))
     enable_accel(ours, strict=True)
 
     def check(latents):

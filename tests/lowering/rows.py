@@ -195,6 +195,9 @@ SPATIAL = [
     *[(lambda x, mode=mode: F.interpolate(x, scale_factor=2, mode=mode), X) for mode in ("nearest", "nearest-exact")],
     *[(lambda x, mode=mode: F.interpolate(x, (10, 4), mode=mode), IMAGE) for mode in ("nearest", "nearest-exact")],
     *[(lambda x, m=mode: F.interpolate(x, None, (1, 2, 1.5), m), VOLUME) for mode in ("nearest", "nearest-exact")],
+    (lambda x: F.interpolate(x, 10, mode="linear", align_corners=True), X),
+    *[(lambda x, mode=mode: F.interpolate(x, (10, 4), mode=mode), IMAGE) for mode in ("bilinear", "bicubic")],
+    (lambda x: F.interpolate(x, None, (1.5, 2, 0.6), "trilinear"), VOLUME),
     (lambda x: [F.max_pool1d(x, 3, 2, 1), F.avg_pool1d(x, 2), F.adaptive_avg_pool1d(x, 3)], X),
     (
         lambda x: [

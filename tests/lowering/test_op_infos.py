@@ -45,7 +45,7 @@ NOT_COMPARED = {
 WITHOUT_SAMPLES = {
     "accelshim": "our own fused ops",
     "_grouped_mm": "it has no OpInfo",
-    "aten.norm$|_neg_view|_unsafe_index_put|__lshift__|__rshift__": "internal spellings, with no OpInfo",
+    "aten.norm$|_neg_view|_unsafe_index|__lshift__|__rshift__": "internal spellings, with no OpInfo",
     "bitwise_(left|right)_shift": "the samples shift by tensors, and only shifts by a number are lowered",
     "reshape|detach": "only a pass leaves them in a graph",
 }

@@ -379,3 +379,17 @@ def test_a_write_to_a_slice_copies_the_rest_only_if_its_old_values_are_needed(re
 
     labels = check(write, sample(100, 7), sample(3, 7), updates={0: 1})
     assert any("[700]" in label for label in labels) == reads_old
+
+
+def test_a_copy_from_before_a_write_in_place_is_not_read_after_it():
+    def write(b, x, y, weight):
+        before = b.reduce("sum", conv(b, x, weight, padding=2), [1])
+        new = b.update_slice(x, y, 2, 0)
+        return [before, conv(b, new, weight, padding=2), new]
+
+    check(write, sample(1, 16, 16, 16), sample(1, 16, 4, 16), sample(16, 16, 5, 5), updates={0: 2})
+
+
+@pytest.mark.parametrize("channels", [1, 2, 40])
+def test_softmax_over_the_channels_of_a_cropped_image(channels):
+    check(lambda b, x: b.emit("softmax", [x], x.dtype, x.shape, dim=1), sample(2, channels, 8, 32)[..., :16])

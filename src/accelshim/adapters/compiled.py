@@ -80,7 +80,7 @@ class _Installation:
 
 def _compiler(model: torch.nn.Module, options: Options, part: _Part) -> Compiler:
     if part.is_optional:
-        options = dataclasses.replace(options, strict=False)
+        options = dataclasses.replace(options, strict=False, precision="full")
         if options.text_encoders == "host" and "text_encoder" in part.where:  # the options were meant for the device
             options = dataclasses.replace(options, target="auto", attention="auto", package=None)
     compiler = Compiler(options, Ledger(part.where, part.is_optional))

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -187,8 +188,10 @@ def _whole_call(pipe: Any, call: dict[str, Any], args: argparse.Namespace, place
     from accelshim.cli import whole_call
     from accelshim.cli.tables import print_table
 
-    if "num_inference_steps" in inspect.signature(pipe.__call__).parameters:
-        call = {"num_inference_steps": _FEW_STEPS, **call}
+    parameters = inspect.signature(pipe.__call__).parameters
+    if "num_inference_steps" in parameters:
+        strength = call.get("strength", parameters["strength"].default if "strength" in parameters else 1)
+        call = {"num_inference_steps": math.ceil(_FEW_STEPS / (strength or 1)), **call}  # a strength skips some
 
     def draw(each: Any) -> None:
         with pipeline.refusals_explained(each):

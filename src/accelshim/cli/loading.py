@@ -15,7 +15,9 @@ from accelshim.cli.pipeline import TINY, Unsaid, expanded
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 SUFFIXES = (".safetensors", ".gguf")
-_WEIGHTS = re.compile(r"(?:diffusion_pytorch_|pytorch_)?model(?:\.(\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
+_WEIGHTS = re.compile(
+    r"(?:diffusion_pytorch_|pytorch_)?model(?:\.(?!safetensors|bin)(\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)"
+)
 
 
 def load_pipeline(args: argparse.Namespace) -> Any:

@@ -104,6 +104,8 @@ class Region:
             reason, lasting = str(error), match is None and not isinstance(error, ForbiddenError)
             known = isinstance(error, KnownFailureError)
         else:
+            if self.may_split and loaded.fallbacks:
+                return self._fall_back(call, loaded.fallbacks[0][1], lasting=True, known=False)
             if self.failure is not None:
                 self.failure = None
                 self.state.failures.changes += 1
@@ -138,7 +140,7 @@ class Region:
 
     def _fall_back(self, call: Call, reason: str, lasting: bool, known: bool) -> Any:
         """`lasting` is false where the next call may well compile, as when only this one's inputs overlap."""
-        has_parts = lasting and self.split is not None and self.split(call.module)
+        has_parts = (lasting or self.may_split) and self.split is not None and self.split(call.module)
         # If the input is at fault, this raises the user's own error, and nothing is held against the module.
         result = _with_parts(has_parts, *call)
         wrapped = has_parts and any("forward" in vars(part) for part in call.module.modules())

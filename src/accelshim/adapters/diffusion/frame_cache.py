@@ -1,7 +1,7 @@
 """Video autoencoders whose blocks write their last frames into a list or a dict that they are given.
 
-A program cannot do that. So a block gets a copy of its own part, and returns what it has made of it. Wan's blocks and their
-like share one list, `feat_cache`, with their place in it in `feat_idx`; given their own parts, equal blocks share a trace.
+A program cannot do that. So a block gets a copy of its own part, and returns what it has made of it. Wan's blocks and
+their like share one list, `feat_cache`, with their place in it in `feat_idx`. With their own parts, they share traces.
 """
 
 from __future__ import annotations
@@ -100,6 +100,8 @@ class FrameCacheRegion(Region):
         has_state = has_list or any(map(_has_dict, given.values()))
         if not (has_state and len(given) == len(args) + len(kwargs) and is_stock(module, "forward", ("diffusers.",))):
             return super().run(module, args, kwargs)
+        if not self.ledger.is_optional and self.state.traces.lacks_in_package(FramePass(module)):
+            return super().run(module, args, kwargs)  # a package from an earlier release has the block's parts
         if not has_list:
             output, states = super().run(StatePass(module), (given,), {})
             for name, marked in states.items():

@@ -101,7 +101,11 @@ def fingerprint(value: Any) -> str:
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     """All that a program assumes of a tensor, sizes and strides aside. A Parameter is as good as a tensor."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_neg() and not tensor.is_conj()
-    return (tensor.dtype, tensor.device) if plain else (type(tensor), tensor.dtype, tensor.device)
+    return (
+        (tensor.dtype, tensor.device)
+        if plain
+        else (type(tensor), getattr(tensor, "dtype", None), getattr(tensor, "device", None))
+    )
 
 
 def _distinct(*tensors: torch.Tensor) -> int:

@@ -127,6 +127,11 @@ class Schedule:
             self.store(item, self._copies[key])
         return self._copies[key]
 
+    def was_overwritten(self, buffer: Buffer) -> None:
+        """Copies that were made of it no longer stand for it."""
+        self.overwritten.add(buffer)
+        self._copies = {key: copy for key, copy in self._copies.items() if key[0].buffer is not buffer}
+
     def suited(self, item: Item, suits: Callable[[View], object], order: Sequence[int] | None = None) -> View:
         """`item` in a layout that `suits` accepts: where it is, if that will do, and else dense in `order`."""
         if isinstance(item, Expression) or not suits(item if isinstance(item, View) else item.view):

@@ -97,7 +97,7 @@ def along_rows(schedule: Schedule, op: str, x: Item, eps: float = 0.0) -> Expres
 def softmax(schedule: Schedule, x: Item, dim: int) -> Item:
     if not x.shape:
         return schedule.reshape(softmax(schedule, schedule.reshape(x, (1,)), 0), ())
-    if isinstance(x, View) and x.buffer.dtype in FLOATS and x.shape[dim] <= _MOST_SUMMED_ROWS:
+    if isinstance(x, View) and x.buffer.dtype in FLOATS and _FEW < x.shape[dim] <= _MOST_SUMMED_ROWS:
         shape = (*x.shape[:dim], 1, *x.shape[dim + 1 :])  # over channels, three passes beat transposing twice
         if (most := _fold_down(schedule, x, "max", dim, shape)) is not None:
             powers = Expression.of(

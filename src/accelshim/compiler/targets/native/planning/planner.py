@@ -138,7 +138,7 @@ class _Planner:
         return found
 
     def _updated_now(self, op: Op, item: Item, index: int) -> Item:
-        """An input's new slice, if later ops read the result, is written at once, provided none needs the old values."""
+        """An input's new slice is written at once if later ops read the result, and none needs the old values."""
         (result,), target = op.results, self.items[op.operands[0].id] if op.kind == "update_slice" else None
         if not isinstance(target, View) or (op.operands[0], result) not in self.program.updates:
             return item
@@ -151,9 +151,9 @@ class _Planner:
             or updates.may_read(waiting, target)
         ):
             return item
-        self.schedule.overwritten.add(target.buffer)
         for new, place in updates.writes(self.schedule, target, item, {target.buffer}, in_place=True):
             self.schedule.store(new, place)
+        self.schedule.was_overwritten(target.buffer)
         return target
 
     def _update(self) -> None:
