@@ -13,6 +13,7 @@ from tests.diffusion import models
     [
         ("AutoencoderOobleck", "compiles"),  # the old weight_norm hook; 1-d and transposed convolutions
         ("AutoencoderKLKVAEVideo", "compiles"),  # frame caches in dicts that its blocks write to
+        ("AutoencoderKLMochi", "compiles"),  # lists of modules that hold None
         ("LuminaNextDiT2DModel", "compiles"),  # a region returns a list of sizes
         ("MochiTransformer3DModel", "split"),  # a shape that depends on data
     ],

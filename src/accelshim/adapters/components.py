@@ -119,8 +119,17 @@ def move(obj: Any, place: torch.device) -> None:
     if find_kind(obj) is Kind.TRANSFORMERS_PIPELINE:
         obj.model.to(place)
         obj.device = obj.model.device
-    else:
+    elif not any(_is_offloaded_to(module, place) for module in components(obj).values()):
         obj.to(place)
+    else:  # moving an offloaded model would undo that, or fail on weights that are not in memory
+        for module in components(obj).values():
+            if not _is_offloaded_to(module, place):
+                module.to(place)
+
+
+def _is_offloaded_to(module: torch.nn.Module, place: torch.device) -> bool:
+    device = offload_device(module)
+    return device is not None and device.type == place.type and place.index in (None, device.index or 0)
 
 
 def _first_weight(module: torch.nn.Module) -> tuple[list[torch.nn.Module], torch.Tensor | None]:

@@ -168,4 +168,5 @@ def _is_chain(stack: nn.Module) -> bool:
 
 def _is_stack(module: nn.Module) -> bool:
     least = 1 if isinstance(module, nn.ModuleList) else 2
-    return isinstance(module, nn.ModuleList | nn.Sequential) and sum(map(_is_block, module)) >= least
+    members = module if isinstance(module, nn.ModuleList | nn.Sequential) else ()
+    return sum(_is_block(member) for member in members if member is not None) >= least
