@@ -4,6 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
+import accelerate
 import diffusers
 import huggingface_hub
 import pytest
@@ -13,7 +14,7 @@ from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
 from safetensors.torch import save_file
 
-from accelshim import load_gguf
+from accelshim import enable_accel, load_gguf
 from accelshim.cli import loading, pipeline
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
 from benchmarks import gguf_files
@@ -103,12 +104,17 @@ def test_revisions(accelshim, monkeypatch, tmp_path):
     assert "its revision 'v3'" in accelshim("run", "example/model", "--revision", "v3", *CALL).err
 
 
-@pytest.mark.parametrize("how", ["model", "block", "sequential"])
+@pytest.mark.parametrize("how", ["model", "block"])
 def test_offloading(accelshim, monkeypatch, how):
     pipes, offload = [], loading.offload
     monkeypatch.setattr(loading, "offload", lambda pipe, *rest: pipes.append(pipe) or offload(pipe, *rest))
     assert levels_apart(ran(accelshim, "tiny:flux", "--offload", how, "--no-compile"), stock("flux")) == 0
     assert any({"_hf_hook", "_diffusers_hook"} & set(vars(module)) for module in pipes[0].transformer.modules())
+
+
+def test_naming_the_device_leaves_an_offloaded_model_where_it_is():
+    accelerate.cpu_offload((pipe := tiny_pipeline("flux")).transformer, "cpu")
+    assert drawn(enable_accel(pipe, device="cpu", compile=False)) == stock("flux")
 
 
 def test_a_picture_switches_the_pipeline(accelshim):
@@ -143,6 +149,7 @@ def test_float32_on_an_accelerator_is_said_unless_it_was_asked_for(capsys):
         (["folder/absent.gguf"], "does not exist"),
         (["lora.safetensors", "--base", "base"], "does not hold the transformer of base"),
         (["other.safetensors"], "Name its pipeline with --base"),
+        (["tiny:flux", "--offload", "sequential", "--device", "cpu"], "needs another --device"),
         (["tiny:flux", "--base", "base"], "--base is for a single"),
         (["base", "--revision", "v2"], "is a folder"),
         (["tiny:pixart-alpha", "--image", "picture.png"], "leave out --image"),

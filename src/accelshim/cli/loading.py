@@ -65,6 +65,8 @@ def advise_on_dtype(args: argparse.Namespace, device: Any) -> None:
 def offload(pipe: Any, how: str, device: Any) -> None:
     import torch
 
+    if how == "sequential" and device.type == "cpu":  # accelerate fails there, in the first call
+        raise OptionError("--offload sequential keeps the weights on the CPU, so it needs another --device.")
     try:
         if how == "block":
             pipe.enable_group_offload(device, torch.device("cpu"), "block_level", num_blocks_per_group=1)
