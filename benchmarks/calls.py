@@ -13,14 +13,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-import platformdirs
 import torch
 import transformers
 
 from accelshim import accel_report, enable_accel
 from accelshim.cli.contest import interleave, twin
-from accelshim.cli.pipeline import positive
-from benchmarks import ctranslate2_peer, record
+from benchmarks import arguments, ctranslate2_peer, record
 from benchmarks.denoisers import in_fresh_process
 from benchmarks.generate import SMOLLM2, speed_up
 
@@ -135,14 +133,7 @@ def write_page(folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)} (default: all)")
-    add("--rounds", type=positive, default=5, help="default: %(default)s")
-    add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
-    add("--out", type=Path, default=record.RESULTS, help="default: benchmarks/results/")
-    args = parser.parse_args()
-    if unknown := set(args.rows) - set(ROWS):
-        parser.error(f"unknown row {min(unknown)!r}; choose from {', '.join(ROWS)}")
+    args = arguments.parse(parser, ROWS, rounds=5)
     here = record.Record(args.out, "calls", ["torch", "transformers"])
     for name in args.rows or ROWS:
         here.rows[name] = in_fresh_process(contest, name, args.cache, args.rounds)

@@ -14,15 +14,23 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import platformdirs
 import torch
 
 from accelshim import enable_accel, load_gguf
 from accelshim.cli.contest import interleave, relative_error, timed, twin
-from accelshim.cli.pipeline import positive
 from accelshim.cli.quality import mean_kl
 from accelshim.compiler.targets import native
-from benchmarks import contenders, generate, gguf_files, llama_cpp_peer, machine, quantized, record, workloads
+from benchmarks import (
+    arguments,
+    contenders,
+    generate,
+    gguf_files,
+    llama_cpp_peer,
+    machine,
+    quantized,
+    record,
+    workloads,
+)
 from benchmarks.denoisers import in_fresh_process
 from benchmarks.publish import spread_of
 from benchmarks.quality import chat_text
@@ -219,15 +227,8 @@ def write_page(folder: Path) -> Path:
 
 def main() -> None:
     parser, peers = argparse.ArgumentParser(description=__doc__), ["OpenVINO", "llama.cpp"]
-    add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)} (default: all)")
-    add("--peers", nargs="*", choices=peers, default=peers, help="default: all")
-    add("--rounds", type=positive, default=5, help="default: %(default)s")
-    add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
-    add("--out", type=Path, default=record.RESULTS, help="default: benchmarks/results/")
-    args = parser.parse_args()
-    if unknown := set(args.rows) - set(ROWS):
-        parser.error(f"unknown row {min(unknown)!r}; choose from {', '.join(ROWS)}")
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="default: all")
+    args = arguments.parse(parser, ROWS, rounds=5)
     if "llama.cpp" in args.peers and (package := llama_cpp_peer.missing()):
         print(f"Skipping llama.cpp: {package} is not installed. benchmarks/llama_cpp_peer.py says how to build it.")
         args.peers.remove("llama.cpp")

@@ -12,16 +12,14 @@ from statistics import median
 from typing import Any
 
 import diffusers
-import platformdirs
 import torch
 import transformers
 
 from accelshim import accel_report, enable_accel
 from accelshim.cli import whole_call
-from accelshim.cli.contest import relative_error, timed
-from accelshim.cli.pipeline import positive
+from accelshim.cli.contest import relative_error, timed, twin
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
-from benchmarks import record, workloads
+from benchmarks import arguments, record, workloads
 from benchmarks.denoisers import in_fresh_process
 from benchmarks.publish import spread_of
 
@@ -50,7 +48,7 @@ def _pipeline(name: str) -> tuple[Any, dict[str, Any]]:
 
 def whole(name: str, args: argparse.Namespace) -> dict[str, Any]:
     pipe, call = _pipeline(name)
-    ours = enable_accel(whole_call.twin(pipe), strict=True, cache_dir=args.cache / "accelshim")
+    ours = enable_accel(twin(pipe), strict=True, cache_dir=args.cache / "accelshim")
 
     def draw(each: Any) -> torch.Tensor:
         return torch.as_tensor(each(**call, generator=torch.Generator().manual_seed(0))[0])
@@ -90,14 +88,7 @@ def write_page(folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)} (default: all)")
-    add("--rounds", type=positive, default=3, help="default: %(default)s")
-    add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
-    add("--out", type=Path, default=record.RESULTS, help="default: benchmarks/results/")
-    args = parser.parse_args()
-    if unknown := set(args.rows) - set(ROWS):
-        parser.error(f"unknown row {min(unknown)!r}; choose from {', '.join(ROWS)}")
+    args = arguments.parse(parser, ROWS, rounds=3)
     here = record.Record(args.out, "pipelines", ["torch", "transformers", "diffusers"])
     for name in args.rows or ROWS:
         here.rows[name] = in_fresh_process(whole, name, args) if name in CALLS else in_fresh_process(new_sizes, name)

@@ -185,7 +185,7 @@ def _whole_call(pipe: Any, call: dict[str, Any], args: argparse.Namespace, place
     import torch
 
     from accelshim import accel_report, enable_accel
-    from accelshim.cli import whole_call
+    from accelshim.cli import contest, whole_call
     from accelshim.cli.tables import print_table
 
     parameters = inspect.signature(pipe.__call__).parameters
@@ -197,7 +197,7 @@ def _whole_call(pipe: Any, call: dict[str, Any], args: argparse.Namespace, place
         with pipeline.refusals_explained(each):
             each(**call, generator=torch.Generator().manual_seed(args.seed))
 
-    ours = enable_accel(whole_call.twin(pipe), device=place, **pipeline.accel_options(args))
+    ours = enable_accel(contest.twin(pipe), device=place, **pipeline.accel_options(args))
     pipes = {"eager": enable_accel(pipe, device=place, compile=False), "accelshim": ours}
     for each in pipes.values():
         draw(each)

@@ -60,10 +60,12 @@ def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
     return float((result - reference).norm() / reference.norm())
 
 
-def twin(model: torch.nn.Module) -> torch.nn.Module:
-    """Another module over the same weights, which can be compiled without touching `model` or doubling memory."""
-    shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
-    return copy.deepcopy(model, shared)
+def twin(obj: Any) -> Any:
+    """Another model or pipeline over the same weights. It can be compiled without touching `obj` or doubling memory."""
+    parts = [obj] if isinstance(obj, torch.nn.Module) else obj.components.values()
+    models = (part for part in parts if isinstance(part, torch.nn.Module))
+    tensors = (tensor for model in models for tensor in itertools.chain(model.parameters(), model.buffers()))
+    return copy.deepcopy(obj, {id(tensor): tensor for tensor in tensors})
 
 
 def compile_with_inductor(model: torch.nn.Module) -> None:

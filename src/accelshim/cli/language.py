@@ -13,7 +13,7 @@ from typing import Any
 from accelshim.base.errors import OptionError, unknown_choice
 from accelshim.cli import loading, pipeline, settings
 
-_FOR_PIPELINES: tuple[str, ...] = (
+_FOR_PIPELINES = (
     "negative_prompt",
     "image",
     "mask",
@@ -23,8 +23,10 @@ _FOR_PIPELINES: tuple[str, ...] = (
     "width",
     "prompts",
     "out",
+    "lora",
+    "base",
+    "offload",
 )
-_FOR_PIPELINES += ("lora", "base", "offload")
 
 
 def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
 import functools
-import itertools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,13 +17,6 @@ from accelshim.cli.contest import Samples
 from accelshim.dispatch.intercept import intercept
 
 REST, WHOLE = "the rest", "whole call"
-
-
-def twin(pipe: Any) -> Any:
-    """Another pipeline over the same weights."""
-    models = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
-    tensors = (tensor for model in models for tensor in itertools.chain(model.parameters(), model.buffers()))
-    return copy.deepcopy(pipe, {id(tensor): tensor for tensor in tensors})
 
 
 def by_component(pipe: Any, call: Callable[[Any], Any], device: torch.device) -> dict[str, float]:

@@ -142,14 +142,12 @@ class _Planner:
         (result,), target = op.results, self.items[op.operands[0].id] if op.kind == "update_slice" else None
         if not isinstance(target, View) or (op.operands[0], result) not in self.program.updates:
             return item
+        if self.readers[result.id] < 2 or "native_in_place" in self.schedule.disabled:
+            return item
         needed = {value for later in self.program.ops[index + 1 :] for value in later.operands}
         needed |= {value for _, value in self.program.updates}
         waiting = [self.items[value.id] for value in needed if value.id in self.items]
-        if (
-            self.readers[result.id] < 2
-            or "native_in_place" in self.schedule.disabled
-            or updates.may_read(waiting, target)
-        ):
+        if updates.may_read(waiting, target):
             return item
         for new, place in updates.writes(self.schedule, target, item, {target.buffer}, in_place=True):
             self.schedule.store(new, place)
