@@ -59,7 +59,7 @@ def _chat() -> tuple[Any, Call]:
         for _ in range(3):
             ids = torch.cat([ids, turn], 1)
             settings = {"max_new_tokens": 24, "min_new_tokens": 24, "do_sample": False}
-            ids = model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, **settings)
+            ids = model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **settings)
         return ids
 
     return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32"), call

@@ -15,7 +15,7 @@ from torch.utils import flop_counter
 from accelshim import accel_report
 from accelshim.cli.contest import interleave, relative_error, timed
 from accelshim.compiler.targets import native
-from accelshim.compiler.targets.native.running.process import return_free_memory
+from accelshim.compiler.targets.native.platforms import return_free_memory
 from benchmarks import machine, workloads
 from benchmarks.contenders import CONTENDERS, Step, in_fp32
 

@@ -38,7 +38,7 @@ for message in filter(None, map(str.strip, args.messages or sys.stdin)):
         cache.crop(-surplus)
 
     start = time.perf_counter()
-    output = model.generate(**inputs, cache=cache, max_new_tokens=args.tokens, streamer=streamer)[0].tolist()
+    output = model.generate(**inputs, past_key_values=cache, max_new_tokens=args.tokens, streamer=streamer)[0].tolist()
     print(f"({len(output) - len(ids)} tokens in {time.perf_counter() - start:.2f} s; {kept} came from the cache)\n")
     chat.append({"role": "assistant", "content": tokenizer.decode(output[len(ids) :], skip_special_tokens=True)})
     cached_ids = output[: cache.get_seq_length()]

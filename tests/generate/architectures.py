@@ -17,6 +17,7 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from accelshim import accel_report, enable_accel
+from accelshim.adapters.compat.transformers import CACHE
 
 VOCABULARY = 200
 _OTHERS = {
@@ -124,10 +125,10 @@ def calls(model, beams):
     if beams:
         yield model.generate(**{name: value[:1] for name, value in inputs.items()}, **settings, num_beams=2)
     yield (first := model.generate(**inputs, **settings))
-    if not model.config.is_encoder_decoder and isinstance(first.get("cache"), transformers.DynamicCache):
+    if not model.config.is_encoder_decoder and isinstance(first.get(CACHE), transformers.DynamicCache):
         more = torch.cat([first.sequences, ids], 1)
         mask = torch.cat([mask, mask.new_ones(2, more.shape[1] - 11)], 1)
-        yield model.generate(more, attention_mask=mask, cache=first.cache, **settings)
+        yield model.generate(more, attention_mask=mask, **{CACHE: first[CACHE]}, **settings)
 
 
 def takes_beams(model):

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from accelshim import accel_report, enable_accel
+from accelshim.adapters.compat.transformers import CACHE
 
 VOCABULARY = 97
 _COMMON = {
@@ -71,6 +72,7 @@ def prompt(*lengths, seed=0):
 
 def generate(model, inputs, **settings):
     torch.manual_seed(0)
+    settings = {CACHE if name == "cache" else name: value for name, value in settings.items()}
     return model.generate(
         **inputs, **{"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True, **settings}
     )

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import StaticCache
 
+from accelshim.adapters.compat.transformers import CACHE
 from tests.generate.models import agree, assert_same, assert_same_cache, generate, pair, prompt, report
 
 
@@ -12,12 +13,12 @@ from tests.generate.models import agree, assert_same, assert_same_cache, generat
 def test_the_returned_cache(kind, length):
     model, twin = pair(kind)
     ours, theirs = (generate(m, prompt(length), cache_implementation="static", max_cache_len=20) for m in (model, twin))
-    assert_same_cache(ours.cache, theirs.cache)
+    assert_same_cache(ours[CACHE], theirs[CACHE])
 
 
 def test_the_returned_cache_of_an_encoder_and_a_decoder():
     model, twin = pair("t5")
-    ours, theirs = (generate(m, prompt(5), cache_implementation="static").cache for m in (model, twin))
+    ours, theirs = (generate(m, prompt(5), cache_implementation="static")[CACHE] for m in (model, twin))
     assert_same_cache(ours.self_attention_cache, theirs.self_attention_cache)
     assert_same_cache(ours.cross_attention_cache, theirs.cross_attention_cache)
     assert ours.is_updated == theirs.is_updated
@@ -31,7 +32,7 @@ def test_a_conversation_continues_in_the_callers_cache(kind):
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         ours = generate(speaker, inputs, cache=cache, max_new_tokens=3)
         assert_same(ours, generate(twin, inputs, max_new_tokens=3))
-        assert ours.cache is cache
+        assert ours[CACHE] is cache
         ids = torch.cat([ours.sequences, prompt(4, seed=turn)["input_ids"]], 1)
     assert report(model)["eager_calls"] == 0
 

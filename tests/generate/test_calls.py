@@ -10,6 +10,7 @@ import transformers
 from transformers import DynamicCache, StaticCache
 
 from accelshim import enable_accel
+from accelshim.adapters.compat.transformers import CACHE
 from accelshim.adapters.generate.cache import stored_layers
 from accelshim.adapters.generate.decoding import Decoding
 from tests.generate.models import (
@@ -44,7 +45,7 @@ def test_searches(kind, settings, lengths):
         ours = generate(model, prompt(*lengths), **settings)
     assert_same(ours, theirs := generate(twin, prompt(*lengths), **settings))
     if kind != "gemma2" or len(lengths) == 1:  # its attention gives a padding token the mean of all slots
-        assert_same_cache(ours.cache, theirs.cache)
+        assert_same_cache(ours[CACHE], theirs[CACHE])
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -56,7 +57,7 @@ def test_assisted_decoding(kind, helper):
     with compiled(model):
         ours = generate(model, REPEATING, assistant_model=assistants[0], max_new_tokens=12, **settings)
     assert_same(ours, theirs := generate(twin, REPEATING, assistant_model=assistants[1], max_new_tokens=12, **settings))
-    assert_same_cache(ours.cache, theirs.cache)
+    assert_same_cache(ours[CACHE], theirs[CACHE])
     if helper == "assistant":
         seen = report(assistants[0])
         assert seen["compiled_calls"] > 0 == seen["eager_calls"], seen["notes"]
@@ -86,7 +87,7 @@ def test_a_chat_on_one_cache_that_is_copied_between_turns(kind):
         with compiled(model):
             ours = generate(model, {"input_ids": ids}, cache=caches[0])
         assert_same(ours, generate(twin, {"input_ids": ids}, cache=caches[1]))
-        assert ours.cache is caches[0]
+        assert ours[CACHE] is caches[0]
         kept.append((copy.copy(caches[0].layers[1]), copy.deepcopy(caches[1].layers[1])))
         ids = torch.cat([ours.sequences, prompt(7, seed=turn)["input_ids"]], 1)
     assert_same_cache(*caches)
@@ -105,10 +106,10 @@ def test_a_loop_of_the_users(kind, make):
         with torch.no_grad():
             with compiled(model):
                 ours = model(ids, past_key_values=caches[0])
-            theirs = twin(ids, cache=caches[1])
+            theirs = twin(ids, **{CACHE: caches[1]})
         assert type(ours) is type(theirs) and ours.keys() == theirs.keys()
         torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
-        assert_same_cache(*(caches := [ours.cache, theirs.cache]))
+        assert_same_cache(*(caches := [ours[CACHE], theirs[CACHE]]))
         ids = theirs.logits[:, -3 if step == 2 else -1 :].argmax(-1)
 
 
@@ -122,12 +123,12 @@ def test_cropping_editing_and_reordering_overwrite_nothing_that_was_kept():
         lambda cache: cache.reset(),
     ]
     with torch.no_grad(), compiled(model):
-        caches = [each(prompt(8, 8)["input_ids"]).cache for each in (model, twin)]
+        caches = [each(prompt(8, 8)["input_ids"])[CACHE] for each in (model, twin)]
         for step, edit in enumerate(edits):
             kept = caches[0].layers[0].keys
             before, ids = kept.clone(), torch.tensor([[step + 3], [step + 9]])
             edit(caches[0]), edit(caches[1])
-            ours, theirs = model(ids, cache=caches[0]), twin(ids, cache=caches[1])
+            ours, theirs = model(ids, **{CACHE: caches[0]}), twin(ids, **{CACHE: caches[1]})
             torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
             assert torch.equal(kept, before)
 
@@ -160,7 +161,7 @@ def test_a_loss(kind):
         assert len(model(**inputs, return_dict=False)) == len(theirs)
     assert type(ours) is type(theirs) and ours.keys() == theirs.keys()
     torch.testing.assert_close((ours.loss, ours.logits), (theirs.loss, theirs.logits), atol=1e-4, rtol=1e-4)
-    assert_same_cache(ours.cache, theirs.cache)
+    assert_same_cache(ours[CACHE], theirs[CACHE])
 
 
 def test_training_is_stocks():
@@ -178,7 +179,7 @@ def test_memory_follows_the_tokens_and_not_the_limit(monkeypatch):
     with compiled(model):
         ours = generate(model, prompt(9), **stop)
     assert_same(ours, generate(twin, prompt(9), **stop))
-    assert slots == [768, 768] and ours.cache.layers[0].keys.untyped_storage().nbytes() == 399 * 2 * 8 * 4
+    assert slots == [768, 768] and ours[CACHE].layers[0].keys.untyped_storage().nbytes() == 399 * 2 * 8 * 4
 
 
 def test_a_beam_step_copies_only_where_the_beams_differ():

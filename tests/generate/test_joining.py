@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from accelshim import enable_accel
+from accelshim.adapters.compat.transformers import CACHE
 from tests.generate.models import assert_same, compiled, generate, pair, prompt, report, tiny
 
 COLD = {"disable": ["warm_start"], "target": "torch"}
@@ -51,7 +52,7 @@ def test_a_hook_that_is_added_to_a_block_between_tokens_runs():
             for token in range(6):
                 if token == 4:
                     model.model.layers[1].register_forward_hook(lambda module, args, hidden: hidden * 2)
-                output = model(torch.tensor([[token + 2]]), cache=output.cache)
+                output = model(torch.tensor([[token + 2]]), **{CACHE: output[CACHE]})
         return output.logits
 
     model, twin = pair("llama", COLD)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from accelshim import enable_accel
+from accelshim.adapters.compat.transformers import CACHE
 from tests.generate import architectures
 from tests.generate.models import agree, assert_same, compiled, generate, pair, prompt, report, tiny
 
@@ -88,7 +89,7 @@ def test_indexed_attention_with_beams_leaves_stocks_cache():
         ours, theirs = (generate(each, prompt(7), num_beams=2) for each in (model, twin))
     assert_same(ours, theirs)
     for name in ("compressed_states", "compression_tails"):
-        mine, reference = ([getattr(layer, name, {}) for layer in each.cache.layers] for each in (ours, theirs))
+        mine, reference = ([getattr(layer, name, {}) for layer in each[CACHE].layers] for each in (ours, theirs))
         assert any(reference)
         torch.testing.assert_close(mine, reference, atol=1e-4, rtol=0)
 

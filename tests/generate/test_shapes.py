@@ -6,6 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from accelshim import AccelWarning, warmup
+from accelshim.adapters.compat.transformers import CACHE
 from accelshim.adapters.generate import sizes
 from tests.generate.models import agree, assert_same, generate, pair, prompt, report
 
@@ -21,7 +22,7 @@ def test_forty_prompt_lengths_take_few_traces(kind, kinds_of_block):
 def test_nothing_carries_over_from_one_call_to_the_next():
     model, twin = pair("llama")
     first = agree(model, twin, prompt(9), max_new_tokens=4)
-    kept = [layer.keys.clone() for layer in first.cache.layers]
+    kept = [layer.keys.clone() for layer in first[CACHE].layers]
     for count in (40, 4):
         agree(model, twin, prompt(9, seed=count), max_new_tokens=count)
     for lengths in ((3, 9), (5,), (20, 2, 11)):
@@ -35,7 +36,7 @@ def test_nothing_carries_over_from_one_call_to_the_next():
     with pytest.raises(KeyboardInterrupt):
         generate(model, prompt(9), cache_implementation="static", logits_processor=[fails])
     agree(model, twin, prompt(7))
-    assert all(map(torch.equal, kept, (layer.keys for layer in first.cache.layers)))
+    assert all(map(torch.equal, kept, (layer.keys for layer in first[CACHE].layers)))
 
 
 @pytest.mark.parametrize("kind", ["mistral", "gemma2"])
@@ -53,7 +54,7 @@ def test_a_ring_wraps_around(kind):
     model, twin = pair(kind, max_position_embeddings=1024)
     for lengths in ((530, 300), (265, 3)):  # within the prompt, and while decoding
         ours = agree(model, twin, prompt(*lengths), max_new_tokens=12, do_sample=True)
-    assert ours.cache.layers[0].keys.shape[2] == 8
+    assert ours[CACHE].layers[0].keys.shape[2] == 8
 
 
 def test_the_callers_chunk_length_is_the_only_one():
@@ -69,7 +70,7 @@ def test_the_encoder_takes_any_length():
     model, twin = pair("t5")
     for length in range(1, 41, 3):
         ours = agree(model, twin, prompt(length))
-        assert ours.cache.cross_attention_cache.layers[0].keys.shape[2] == length
+        assert ours[CACHE].cross_attention_cache.layers[0].keys.shape[2] == length
     assert report(model)["traces"] <= 6
     before = report(model)["traces"]
     for length in (206, 389):

@@ -9,6 +9,7 @@ from transformers import CompileConfig, GenerationMixin, PreTrainedModel
 
 from accelshim import enable_accel
 from accelshim.adapters.compat import transformers as compat
+from accelshim.adapters.compat.transformers import CACHE
 from accelshim.adapters.generate import loop
 from tests.generate.models import prompt, report, tiny
 
@@ -22,7 +23,7 @@ def decision(model, device_type, **settings):
     gate = getattr(GenerationMixin, compat.AUTO_COMPILE_GATE)
 
     def decide(self, model_kwargs, config):
-        layers = [(type(layer), layer.is_compileable) for layer in model_kwargs["cache"].layers]
+        layers = [(type(layer), layer.is_compileable) for layer in model_kwargs[CACHE].layers]
         raise Decided(gate(self, model_kwargs, config), config.to_dict(), config.compile_config, layers)
 
     with (

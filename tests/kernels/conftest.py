@@ -40,9 +40,9 @@ def build(folder, flags):
         subprocess.run([*compiler, "-I", SOURCES, *arguments], cwd=folder, check=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda source: run("-c", source), sources))
-    run(*folder.glob("*.o"), "-o", "runner", "-rdynamic", "-lm", "-ldl")
-    return Runner([*shlex.split(os.environ.get("KERNEL_TEST_EMULATOR", "")), folder / "runner"], folder, run)
+        list(pool.map(lambda source: run("-c", source, "-o", f"{source.stem}.o"), sources))
+    run(*folder.glob("*.o"), "-o", "runner.exe", "-rdynamic", "-pthread", "-lm")  # Wine needs the suffix
+    return Runner([*shlex.split(os.environ.get("KERNEL_TEST_EMULATOR", "")), folder / "runner.exe"], folder, run)
 
 
 class Runner:
@@ -60,9 +60,8 @@ class Runner:
     def __call__(self, call, threads, status="AS_OK"):
         """Runs the call on its tensors, and returns how many variants it has."""
         if self.process is None:
-            environment = {**os.environ, "OMP_WAIT_POLICY": "passive"}
             self.process = subprocess.Popen(
-                self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, cwd=self.folder
+                self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=self.folder
             )
         words, relocations, buffers = call.args.words + [0] * (SIZES[call.args.name] - len(call.args.words)), [], {}
         functions = [index for index, word in enumerate(words) if type(word) is Body]

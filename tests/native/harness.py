@@ -1,6 +1,7 @@
 """Runs a program on the native target and, op by op, on ATen."""
 
 import contextlib
+from unittest import mock
 
 import torch
 
@@ -8,7 +9,7 @@ from accelshim.base.options import Options
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.base import Context
-from accelshim.compiler.targets.native import NativeTarget
+from accelshim.compiler.targets.native import NativeTarget, platforms
 from accelshim.compiler.targets.native.planning.planner import make_plan
 from accelshim.compiler.targets.torch_ops import run_op
 from accelshim.devices import get_device
@@ -80,10 +81,12 @@ def assert_close(got, wanted, note=""):
 
 @contextlib.contextmanager
 def threads(count):
+    """A team of this size, on a machine with any number of cores."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        yield
+        with mock.patch.object(platforms, "cores", lambda: count):
+            yield
     finally:
         torch.set_num_threads(before)
 

@@ -81,9 +81,9 @@ def test_a_forked_child_runs_on_as_many_threads_as_torch_is_given(count):
     run = load(trace(block, *inputs)).run
 
     def child():
-        torch.set_num_threads(count)
-        before = len(list(Path("/proc/self/task").iterdir()))
-        return run(inputs)[0].tolist(), len(list(Path("/proc/self/task").iterdir())) - before
+        with threads(count):
+            before = len(list(Path("/proc/self/task").iterdir()))
+            return run(inputs)[0].tolist(), len(list(Path("/proc/self/task").iterdir())) - before
 
     with threads(2):
         (wanted,) = run(inputs)

@@ -59,6 +59,16 @@ def source_template(source: Any) -> str:
     return source._name_template
 
 
+def guard_parts(guard: Any) -> tuple[str, Any, dict[str, Any]]:
+    """The kind of one of Dynamo's guards, the source that it is on, and its keywords."""
+    kind, source = guard.create_fn_name(), guard.originating_source
+    details = getattr(guard.create_fn, "keywords", {})
+    if kind == "HASATTR" and "attr" not in details:  # earlier releases put it on the attribute itself
+        source = source if hasattr(source, "member") else source.base
+        return kind, source.base, {"attr": source.member}
+    return kind, source, details
+
+
 @contextlib.contextmanager
 def own_history(varying: Iterable[str]) -> Iterator[None]:
     """Replace Dynamo's automatic-dynamic history by one in which exactly the sources in `varying` are dynamic."""

@@ -33,11 +33,12 @@ def fewer_guards() -> Iterator[None]:
         yield
 
 
-def _choose_conv(original: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+def _choose_conv(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The choice of eager's backend depends on the image size but only affects strides, so it needs no guard."""
+    x = args[0] if args else kwargs["input"]
     shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
     with shapes.suppress_guards() if shapes else contextlib.nullcontext():
-        return original(x, *args, **kwargs)
+        return original(*args, **kwargs)
 
 
 def _reshape(original: Callable[..., Any], x: torch.Tensor, shape: Sequence[Any], allow_copy: bool) -> Any:

@@ -112,6 +112,8 @@ class Compiler:
             if remark:
                 self.ledger.note("target", remark)
                 self.passed_over.add(place)
+            if remark := target.remark():
+                self.ledger.note(target.name, remark)
             self._targets[place] = target, dataclasses.replace(context, precision=self._precision(target))
         self.ledger.target = self._targets[place][0].name
         return self._targets[place]

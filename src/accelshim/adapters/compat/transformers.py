@@ -2,31 +2,63 @@
 
 from __future__ import annotations
 
+import importlib
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from accelshim._torch_private import lazy
 
 NAMES = {
     "active_collector": "transformers.utils.output_capturing:_active_collector",
-    "DummyLayer": "transformers.cache_utils:DummyLayer",
+    "GenerationMixin": "transformers.generation:GenerationMixin",
     "GgufProcessor": "transformers.modeling_gguf_pytorch_utils:TensorProcessor",
     "GgufQuantizer": "transformers.quantizers.quantizer_gguf:GgufHfQuantizer",
     "gguf_conversions": "transformers.integrations.gguf.utils:get_gguf_conversion_mapping",
     "gguf_names": "transformers.modeling_gguf_pytorch_utils:get_gguf_hf_weights_map",
     "gguf_plan": "transformers.integrations.gguf.utils:get_gguf_plan",
     "gguf_processors": "transformers.modeling_gguf_pytorch_utils:TENSOR_PROCESSORS",
-    "KVSharingDict": "transformers.cache_utils:KVSharingDict",
-    "layer_types_and_settings": "transformers.cache_utils:get_layer_types_and_kwargs",
+    "layer_types_and_kwargs": "transformers.cache_utils:get_layer_types_and_kwargs",
 }
-__getattr__ = lazy(globals(), NAMES)
+_private = lazy(globals(), NAMES)
+
+
+def _cache_class(name: str) -> type:
+    """One that not every release has. Where it is missing, a class of which nothing is an instance."""
+    return getattr(importlib.import_module("transformers.cache_utils"), name, None) or type(name, (), {})
+
+
+def _cache_name() -> str:
+    parameters = inspect.signature(_private("GenerationMixin").prepare_inputs_for_generation).parameters
+    return "cache" if "cache" in parameters else "past_key_values"
+
+
+def _method(*names: str) -> str:
+    """The one of these that `GenerationMixin` has, or else the first."""
+    return next((name for name in names if hasattr(_private("GenerationMixin"), name)), names[0])
+
+
+# Names whose values depend on the release. Each is worked out on first use.
+_BY_RELEASE: dict[str, Callable[[], Any]] = {
+    "CACHE": _cache_name,  # the name of the cache among a model's arguments and outputs
+    "RUN_ENCODER": lambda: _method(
+        "_prepare_text_encoder_decoder_kwargs_for_generation", "_prepare_encoder_decoder_kwargs_for_generation"
+    ),
+    "DummyLayer": lambda: _cache_class("DummyLayer"),
+    "DynamicCompressedLayer": lambda: _cache_class("DynamicCompressedLayer"),
+    "KVSharingDict": lambda: _cache_class("KVSharingDict"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    return globals().setdefault(name, _BY_RELEASE[name]()) if name in _BY_RELEASE else _private(name)
+
 
 # Methods of `GenerationMixin` that are wrapped.
 AUTO_COMPILE_GATE = "_valid_auto_compile_criteria"
 PREPARE_CACHE = "_prepare_cache_for_generation"
-RUN_ENCODER = "_prepare_text_encoder_decoder_kwargs_for_generation"
-RUN_IMAGE_ENCODER = "_prepare_multimodal_encoder_kwargs_for_generation"
+RUN_IMAGE_ENCODER = "_prepare_multimodal_encoder_kwargs_for_generation"  # earlier releases leave that to the model
 
-CACHE = "cache"  # the name of the cache among a model's arguments and outputs
 OLD_CACHE_NAMES = ("past_key_values", "cache_params")
 # Where transformers compiles `generate` by itself, with device graphs and a deferred stop check that we lack.
 SELF_COMPILING_DEVICES = ("cuda", "xpu", "mps")
@@ -52,6 +84,19 @@ def declares_static_shapes(model: Any) -> bool:
 
 def attention_implementation(config: Any) -> str | None:
     return config._attn_implementation
+
+
+def layer_types_and_settings(config: Any) -> tuple[list[str], list[dict[str, Any]]]:
+    """The kind of each layer of the cache, and the keywords that it is made with."""
+    kinds, settings = _private("layer_types_and_kwargs")(config)
+    if isinstance(settings, dict):  # earlier releases give one set for all layers
+        settings = [settings if "sliding" in kind or "chunked" in kind else {} for kind in kinds]
+    return kinds, settings
+
+
+def recurrent_count(layer: Any) -> Any:
+    """The number of tokens that a recurrent layer has seen, in releases where it counts them."""
+    return getattr(layer, "cumulative_length_linear", None)
 
 
 def key_heads(model: Any) -> tuple[Any, Any] | None:

@@ -79,8 +79,9 @@ def _prepare_cache(
 
 
 def _run_encoder(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (current := _loop_of(model)) is None or args:
+    if (current := _loop_of(model)) is None:
         return original(model, *args, **kwargs)
+    kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
     given = kwargs.pop("inputs_tensor"), kwargs.pop("model_kwargs"), current.route.pads
     run = functools.partial(encoder.encode, original, model, *given, **kwargs)
     return current.server.model_call(run, current.is_strict)
@@ -128,5 +129,6 @@ WRAPPERS: dict[str, Any] = {
     "prepare_inputs_for_generation": _prepare_inputs,
     compat.PREPARE_CACHE: _prepare_cache,
     compat.RUN_ENCODER: _run_encoder,
-    compat.RUN_IMAGE_ENCODER: _run_image_encoder,
 }
+if hasattr(GenerationMixin, compat.RUN_IMAGE_ENCODER):
+    WRAPPERS[compat.RUN_IMAGE_ENCODER] = _run_image_encoder

@@ -71,8 +71,8 @@ class GuardCollector:
     def translate(self) -> None:
         """Call it after lowering, which may add to the shape guards."""
         for dynamo_guard in sorted(self.output.guards, key=lambda each: (each.name, each.create_fn_name())):
-            if (kind := dynamo_guard.create_fn_name()) not in _THREAD_STATE and not self.is_fixed(dynamo_guard.name):
-                self._translate(kind, dynamo_guard.originating_source, getattr(dynamo_guard.create_fn, "keywords", {}))
+            if dynamo_guard.create_fn_name() not in _THREAD_STATE and not self.is_fixed(dynamo_guard.name):
+                self._translate(*private.guard_parts(dynamo_guard))
         for source in sorted(self.output.guard_on_key_order, key=lambda source: source.name):
             if not self.is_fixed(source.name):
                 self._translate("DICT_KEYS_MATCH", source, {})

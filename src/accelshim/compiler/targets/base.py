@@ -63,6 +63,10 @@ class TargetBase(abc.ABC):
         """Why this target cannot be used, and what to install; None if it can."""
         return None
 
+    def remark(self) -> str | None:
+        """What a user should know of how it runs on this machine. It becomes a note in the report."""
+        return None
+
     def lacks_int8(self) -> str | None:
         """Why it cannot multiply in 8-bit integers here; None if it can."""
         return f"the {self.name} target has no integer kernels; the native target, on a CPU, has"

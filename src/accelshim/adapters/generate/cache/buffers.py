@@ -20,6 +20,7 @@ from transformers.cache_utils import (
     StaticLayer,
 )
 
+from accelshim.adapters.compat.transformers import recurrent_count
 from accelshim.adapters.generate.cache import stored_layers
 from accelshim.adapters.generate.cache.stored_layers import KINDS, CrossKeyValues, Indexed, KeyValues, both
 from accelshim.adapters.generate.cache.traced_layers import Pair, State
@@ -47,6 +48,8 @@ def why_not_buffered(cache: Any, windows: tuple[int, ...]) -> str | None:
             return "a recurrent or indexed layer records its past states, as assisted decoding needs"
         if getattr(layer, "sliding_window", window) != window:
             return "the cache has another sliding window than the model"
+    if own.layers and not any(KINDS[type(layer)] or recurrent_count(layer) is not None for layer in own.layers):
+        return "no layer of the cache counts its tokens in this release of transformers"
     if len({int(layer.get_seq_length()) for layer in own.layers if KINDS[type(layer)]}) > 1:
         return "the layers of the cache hold different numbers of tokens"
     return None
@@ -156,8 +159,8 @@ class Buffers:
             part.length += count
         if self.has_states:
             for layer in self.recurrent:
-                if layer is not None:
-                    layer.cumulative_length_linear = layer.cumulative_length_linear + count
+                if layer is not None and (seen := recurrent_count(layer)) is not None:
+                    layer.cumulative_length_linear = seen + count
 
     def repeat_rows(self, copies: int) -> None:
         """Each row of the batch becomes that many. Not for layers with other state than keys and values."""

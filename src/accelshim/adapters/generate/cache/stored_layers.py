@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils as stock
 
-from accelshim.adapters.compat.transformers import DummyLayer
+from accelshim.adapters.compat.transformers import DummyLayer, DynamicCompressedLayer
 from accelshim.adapters.generate.cache.traced_layers import INDEXER, Pair, State
 from accelshim.adapters.generate.host import host_for
 from accelshim.adapters.generate.sizes import padded
@@ -270,7 +270,7 @@ def set_recurrent_state(layer: Any, state: State) -> None:
 KINDS: dict[type, type[KeyValues] | None] = {
     stock.DynamicLayer: Dynamic,
     stock.DynamicSlidingWindowLayer: DynamicSliding,
-    stock.DynamicCompressedLayer: Indexed,
+    DynamicCompressedLayer: Indexed,
     stock.StaticLayer: Static,
     stock.StaticSlidingWindowLayer: Static,
     stock.LinearAttentionLayer: None,

@@ -16,6 +16,7 @@ _ARITHMETIC_IN = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
+_CACHES = {"L1": "l1d_cache_size", "L2": "l2_cache_size"}
 _LEVELS = {"AVX2": _AVX2, "AVX512": _AVX2 | _AVX512}
 
 
@@ -38,6 +39,12 @@ def integer_dot() -> str | None:
     return "dotprod" if present.get("dot") else None
 
 
+def cache_sizes() -> dict[str, int]:
+    """The bytes in a core's first two levels of data cache, where torch knows them."""
+    present = torch.cpu.get_capabilities()
+    return {level: size for level in ("L1", "L2") if (size := present.get(_CACHES[level]))}
+
+
 def has_matrix_units() -> bool:
     return any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "sme")))
 
@@ -57,4 +64,5 @@ def cpu_signature() -> str:
     """Equal on two machines only if code built for one runs on the other, and is likely to be as fast there."""
     present = torch.cpu.get_capabilities()
     traits = [present.get("cpu_name"), *sorted(name for name, value in present.items() if value is True), extensions()]
+    traits.append(cache_sizes())
     return f"{platform.system()}-{platform.machine()}-{hashlib.sha256(repr(traits).encode()).hexdigest()[:16]}"

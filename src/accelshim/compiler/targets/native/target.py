@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from accelshim.base.errors import UnavailableError
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Context, Executable, Target
-from accelshim.compiler.targets.native import cpu
+from accelshim.compiler.targets.native import cpu, platforms
 from accelshim.compiler.targets.native.building import libraries
 from accelshim.compiler.targets.native.building.binary import Binary, encode, loop_functions
 from accelshim.compiler.targets.native.building.toolchain import find_toolchain
@@ -42,6 +42,9 @@ class NativeTarget(Target):
         except UnavailableError as error:
             return str(error)
         return None
+
+    def remark(self) -> str | None:
+        return platforms.fewer_threads()
 
     def lacks_int8(self) -> str | None:
         return None if cpu.integer_dot() else "this CPU has neither AVX2 nor Arm's dot product"

@@ -7,11 +7,11 @@ import ctypes
 import functools
 import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Mapping
 
 from accelshim.base.errors import CompileError
+from accelshim.compiler.targets.native import platforms
 from accelshim.compiler.targets.native.building.toolchain import Toolchain, find_toolchain
 from accelshim.compiler.targets.native.declarations import SOURCES, static_checks
 from accelshim.compiler.targets.native.ir import codegen
@@ -43,12 +43,15 @@ def kernels_key(toolchain: Toolchain) -> str:
     return f"{toolchain.identity} {_sources_digest()}"
 
 
+def kernel_files() -> dict[str, str]:
+    return {name: text for name, text in _sources().items() if name.endswith(".c")} | {"checks.c": static_checks()}
+
+
 def fetch_kernels(cache: Cache, key: str) -> bytes:
     """The kernel library. It needs a compiler only if neither the cache nor this process has it."""
 
     def build() -> bytes:
-        files = {name: text for name, text in _sources().items() if name.endswith(".c")}
-        return _built.get(key) or find_toolchain(cache).build({**files, "checks.c": static_checks()})
+        return _built.get(key) or find_toolchain(cache).build(kernel_files())
 
     _built[key] = library = cache.fetch(KERNELS, key, build)
     return library
@@ -89,27 +92,13 @@ def fetch_loops(cache: Cache, functions: Mapping[str, Body]) -> dict[str, bytes]
 
 
 def open_library(library: bytes) -> ctypes.CDLL:
-    """Load these very bytes: a file in the cache could change between its checksum and its use."""
     digest = hashlib.sha256(library).digest()
     if digest not in _opened:
         try:
-            _opened.setdefault(digest, _open(library, f"accelshim-{digest.hex()[:32]}"))
+            loaded = platforms.load_library(library, f"accelshim-{digest.hex()[:32]}")
         except OSError as error:
             raise CompileError(f"Native code could not be loaded: {error}") from error
+        if hasattr(loaded, "as_use_pool"):  # kernels from an older package bring OpenMP with them
+            loaded.as_use_pool(ctypes.c_void_p(platforms.thread_pool()))
+        _opened.setdefault(digest, loaded)
     return _opened[digest]
-
-
-def _open(library: bytes, name: str) -> ctypes.CDLL:
-    try:
-        with tempfile.TemporaryDirectory(prefix="accelshim-") as folder:
-            with open(path := os.path.join(folder, f"{name}.so"), "wb") as file:
-                file.write(library)
-            return ctypes.CDLL(path)
-    except OSError:  # the temporary folder is full, or forbids running code
-        if not hasattr(os, "memfd_create"):
-            raise
-    # The loader knows a library by its path, so this descriptor stays open and its number is never used again.
-    handle = os.memfd_create(name)
-    with open(handle, "wb", closefd=False) as file:
-        file.write(library)
-    return ctypes.CDLL(f"/proc/self/fd/{handle}")

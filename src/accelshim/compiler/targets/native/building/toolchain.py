@@ -4,58 +4,65 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import importlib.util
 import json
 import os
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from accelshim.base.errors import CompileError, UnavailableError
-from accelshim.compiler.targets.native.cpu import cpu_signature, extensions
+from accelshim.compiler.targets.native import cpu, platforms
 from accelshim.compiler.targets.native.declarations import SOURCES
-from accelshim.store.cache import Cache
+from accelshim.store.cache import Cache, default_folder
 
-_COMMON_FLAGS = ("-O2", "-fPIC", "-pipe", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv")
-_THREAD_FLAGS = (("-fopenmp",), ())
-_ADVICE = "Install gcc or clang, or name one in the environment variable CC."
+COMMON_FLAGS = ("-O2", "-fPIC", "-pipe", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv")
+_ADVICE = (
+    """Install accelshim's cc extra, which brings one (pip install ".[cc]" in its folder, or pip install ziglang), """
+    "or install gcc or clang, or name one in the environment variable CC."
+)
 _PROBE = """#include <stdlib.h>
-#ifdef _OPENMP
-#include <omp.h>
-int threads(void) { return omp_get_max_threads(); }
-#endif
 typedef float lanes __attribute__((vector_size(16)));
 lanes twice(lanes x) { return x + x; }
 """
 
 
-def _command() -> tuple[str, ...]:
-    """CC may be a path with spaces in it, or a command with arguments."""
+def zig_command(target: str) -> tuple[str, ...] | None:
+    """The compiler of the `cc` extra, if that is installed: Zig's build of clang, which brings its own C headers."""
+    spec = importlib.util.find_spec("ziglang")
+    found = spec and spec.origin and shutil.which("zig", path=os.path.dirname(spec.origin))
+    return (found, "cc", "-target", target, "-s") if found else None
+
+
+def _commands() -> Iterator[tuple[str, ...]]:
+    """The compilers to try, the best first. CC may be a path with spaces in it, or a command with arguments."""
     given = os.environ.get("CC", "").strip()
     if not given:
-        if found := shutil.which("gcc") or shutil.which("cc") or shutil.which("clang"):
-            return (found,)
-        raise UnavailableError(f"No C compiler was found on PATH. {_ADVICE}")
+        yield from ((found,) for name in platforms.SYSTEM_COMPILERS if (found := shutil.which(name)))
+        yield from filter(None, [zig_command(platforms.zig_target())])
+        return
     try:
         program, *arguments = [given] if shutil.which(given) else shlex.split(given)
     except ValueError as error:
         raise UnavailableError(f"CC={given!r} cannot be read as a command ({error}). {_ADVICE}") from None
-    if found := shutil.which(program):
-        return (os.path.abspath(found), *arguments)
-    raise UnavailableError(f"CC={given!r} names no program that can be run. {_ADVICE}")
+    if not (found := shutil.which(program)):
+        raise UnavailableError(f"CC={given!r} names no program that can be run. {_ADVICE}")
+    yield (os.path.abspath(found), *arguments)
 
 
 @dataclasses.dataclass(frozen=True)
 class Toolchain:
     command: tuple[str, ...]
     identity: str  # changes with the compiler's file, its arguments and the CPU
+    zig_cache: Path  # where Zig keeps the support libraries that it builds at its first run
     version: str = ""
     flags: tuple[str, ...] = ()
 
-    def build(self, sources: Mapping[str, str]) -> bytes:
+    def build(self, sources: Mapping[str, str], suffix: str = platforms.LIBRARY_SUFFIX) -> bytes:
         """A shared library of these C files, given by name and text. They may include the headers in csrc/."""
         try:
             with tempfile.TemporaryDirectory(prefix="accelshim-") as name:
@@ -64,60 +71,79 @@ class Toolchain:
                     (folder / file).write_text(text, encoding="utf-8")
                 inputs = list(sources)
                 if len(inputs) > 1:
-                    with ThreadPoolExecutor(_cores(), "accelshim-cc") as pool:
-                        list(pool.map(lambda file: self._run(folder, "-c", file), inputs))
-                    inputs = sorted(file.removesuffix(".c") + ".o" for file in inputs)
-                self._run(folder, "-shared", *inputs, "-o", "library.so", "-lm")
-                return (folder / "library.so").read_bytes()
+                    with ThreadPoolExecutor(platforms.cores(), "accelshim-cc") as pool:
+                        list(pool.map(lambda file: self._run(folder, "-c", file, "-o", f"{file}.o"), inputs))
+                    inputs = sorted(f"{file}.o" for file in inputs)
+                self._run(folder, "-shared", *inputs, "-o", f"library{suffix}", "-lm")
+                return (folder / f"library{suffix}").read_bytes()
         except OSError as error:
             raise CompileError(f"The C compiler {self.command[0]} could not be run to the end: {error}") from error
 
     def _run(self, folder: Path, *arguments: str) -> None:
-        done = _execute([*self.command, *self.flags, "-I", str(SOURCES), *arguments], folder)
+        done = self.execute([*self.flags, "-I", str(SOURCES), *arguments], folder)
         if done.returncode:
             raise CompileError(f"{shlex.join(self.command)} failed ({done.returncode}): {done.stdout.strip()[-2000:]}")
 
-
-def _execute(command: list[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.run(command, cwd=folder, text=True, errors="replace", check=False, **pipes)  # type: ignore[call-overload]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    def execute(self, arguments: list[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
+        caches = {"ZIG_GLOBAL_CACHE_DIR": str(self.zig_cache), "ZIG_LOCAL_CACHE_DIR": str(folder or self.zig_cache)}
+        return subprocess.run(
+            [*self.command, *arguments],
+            cwd=folder,
+            env=caches | dict(os.environ),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            check=False,
+        )
 
 
 def _probe(bare: Toolchain) -> bytes:
     """The best flags that this compiler accepts, and its version."""
-    wanted = tuple(f"-m{name}" for name in extensions())
+    wanted = tuple(f"-m{name}" for name in cpu.extensions())
     older = tuple(flag for flag in wanted if flag != "-mavx512bf16")
-    machines = dict.fromkeys([(*wanted, "-mtune=native"), older, ()])
-    for flags in (_COMMON_FLAGS + machine + threads for threads in _THREAD_FLAGS for machine in machines):
+    caches = tuple(f"-DAS_{level}_BYTES={size}" for level, size in cpu.cache_sizes().items())
+    for machine in dict.fromkeys([(*wanted, "-mtune=native"), wanted, older, ()]):
+        flags = COMMON_FLAGS + machine + caches
         try:
             dataclasses.replace(bare, flags=flags).build({"probe.c": _PROBE})
         except CompileError as error:
             problem = error
         else:
-            version = _execute([*bare.command, "--version"]).stdout.partition("\n")[0]
+            version = bare.execute(["--version"]).stdout.partition("\n")[0]
             return json.dumps([version, flags]).encode()
     raise UnavailableError(f"The C compiler cannot build a shared library. {problem} {_ADVICE}")
 
 
 _found: dict[str, Toolchain] = {}
+_broken: dict[str, str] = {}  # compilers that failed the probe while a later one passed it, and why
 
 
 def find_toolchain(cache: Cache | None = None) -> Toolchain:
-    """Raises UnavailableError. With a cache that has seen this compiler, no process is started."""
-    command = _command()
-    programs = [os.path.realpath(path) for word in command if (path := shutil.which(word))]  # as in "ccache gcc"
-    files = [(path, os.path.getsize(path), os.path.getmtime(path)) for path in programs]
-    identity = json.dumps([files, command[1:], _COMMON_FLAGS, cpu_signature()])
-    if identity not in _found:
-        bare = Toolchain(command, hashlib.sha256(identity.encode()).hexdigest())
-        probed = cache.fetch("toolchain", identity, lambda: _probe(bare)) if cache else _probe(bare)
-        version, flags = json.loads(probed)
-        _found[identity] = dataclasses.replace(bare, version=version, flags=tuple(flags))
-    return _found[identity]
+    """The first compiler that works. Raises UnavailableError. One that the cache has seen work is not started."""
+    problems: dict[str, str] = {}
+    for command in _commands():
+        programs = [os.path.realpath(path) for word in command if (path := shutil.which(word))]  # as in "ccache gcc"
+        files = [(path, os.path.getsize(path), os.path.getmtime(path)) for path in programs]
+        identity = json.dumps([files, command[1:], COMMON_FLAGS, cpu.cpu_signature()])
+        try:
+            if identity in _broken:
+                raise UnavailableError(_broken[identity])
+            toolchain = _found.get(identity) or _found.setdefault(identity, _probed(command, identity, cache))
+        except UnavailableError as error:
+            problems[identity] = str(error)
+        else:
+            _broken.update(problems)
+            return toolchain
+    raise UnavailableError(next(iter(problems.values()), f"No C compiler was found on PATH. {_ADVICE}"))
+
+
+def _probed(command: tuple[str, ...], identity: str, cache: Cache | None) -> Toolchain:
+    folder = cache.folder if cache else default_folder().absolute()
+    bare = Toolchain(command, hashlib.sha256(identity.encode()).hexdigest(), folder / "zig")
+    version, flags = json.loads(cache.fetch("toolchain", identity, lambda: _probe(bare)) if cache else _probe(bare))
+    return dataclasses.replace(bare, version=version, flags=tuple(flags))
 
 
 def describe() -> dict[str, str]:
@@ -125,11 +151,11 @@ def describe() -> dict[str, str]:
     try:
         toolchain = find_toolchain()
     except UnavailableError as error:
-        return {"cpu": cpu_signature(), "problem": str(error)}
+        return {"cpu": cpu.cpu_signature(), "problem": str(error)}
     return {
-        "cpu": cpu_signature(),
+        "cpu": cpu.cpu_signature(),
         "compiler": shlex.join(toolchain.command),
         "version": toolchain.version,
         "flags": " ".join(toolchain.flags),
-        "threads": "OpenMP" if "-fopenmp" in toolchain.flags else "one, since this compiler has no OpenMP",
+        "threads": platforms.fewer_threads() or f"{platforms.team_size()}, of torch's own pool",
     }

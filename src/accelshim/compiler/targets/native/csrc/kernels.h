@@ -230,9 +230,15 @@ typedef struct {
     int64_t step_count, word_count, relocation_count, arena_bytes;
 } as_plan;
 
-/* Runs a plan on up to `threads` OpenMP threads and returns an as_status. The plan is not written to, so threads may
-   share it. The arena (64-byte aligned) and the workspace belong to the calling thread and serve its later calls.
-   `seconds`, unless null, gets each step's time. */
+/* Where as_run gets its threads; without a pool it uses the caller's alone. This is the type of torch_parallel_for in
+   torch's stable C interface. It cuts [begin, end) into equal shares of at least `grain`, and runs them all at once. */
+typedef int32_t as_parallel_for(int64_t begin, int64_t end, int64_t grain, void (*run)(int64_t, int64_t, void *),
+                                void *context);
+void as_use_pool(as_parallel_for *parallel_for);
+
+/* Runs a plan on up to `threads` of the pool's threads and returns an as_status. The plan is not written to, so
+   threads may share it. The arena (64-byte aligned) and the workspace belong to the calling thread and serve its later
+   calls. `seconds`, unless null, gets each step's time. */
 int64_t as_run(const as_plan *plan, void *const *buffers, int64_t threads, double *seconds);
 
 /* Frees the calling thread's arena and workspace. */

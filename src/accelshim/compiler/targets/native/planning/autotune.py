@@ -24,7 +24,7 @@ from accelshim.compiler.targets.native.ir.steps import NativeStep
 from accelshim.compiler.targets.native.planning.planner import LIBRARY, make_plan
 from accelshim.compiler.targets.native.planning.precision import Precision
 from accelshim.compiler.targets.native.planning.trials import trials
-from accelshim.compiler.targets.native.running.process import return_free_memory
+from accelshim.compiler.targets.native.platforms import return_free_memory
 from accelshim.store.cache import Cache
 
 # A challenger must take less than this share of the default's time. A trial does not show what the library's kernel

@@ -18,11 +18,12 @@ from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op, Program
 from accelshim.compiler.targets import torch_ops
 from accelshim.compiler.targets.base import Arithmetic, Executable
+from accelshim.compiler.targets.native import platforms
 from accelshim.compiler.targets.native.building.binary import LITERALS, Binary
 from accelshim.compiler.targets.native.building.libraries import open_library
 from accelshim.compiler.targets.native.declarations import CONSTANTS, SIZES, pack
 from accelshim.compiler.targets.native.ops.support import has_kernel
-from accelshim.compiler.targets.native.running import process, profiling
+from accelshim.compiler.targets.native.running import profiling
 
 _CPU = torch.device("cpu")
 _data_ptr = torch.Tensor.data_ptr
@@ -75,7 +76,7 @@ class _NativeStage:
     def __call__(self, tensors: list[Any], addresses: array.array[int]) -> None:
         profile = profiling.ACTIVE.get()
         seconds = (ctypes.c_double * len(self._steps))() if profile else None
-        if status := self._as_run(self._plan, _address(addresses), torch.get_num_threads(), seconds):
+        if status := self._as_run(self._plan, _address(addresses), platforms.team_size(), seconds):
             error, message = next(entry for name, entry in _ERRORS.items() if CONSTANTS[name] == status)
             raise error(message)
         if profile and seconds:
@@ -145,12 +146,12 @@ def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
     spare = [None] * (header["slots"] - (LITERALS + 1) - len(program.inputs) - len(layouts))
     zeros = [0] * len(spare)
     sizes = [math.prod(shape) * dtype.itemsize for shape, _, dtype in layouts]
-    large = [number for number, size in enumerate(sizes) if size >= process.LARGE_BYTES]
+    large = [number for number, size in enumerate(sizes) if size >= platforms.LARGE_BYTES]
 
     def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=_CPU) for shape, strides, dtype in layouts]
         for number in large:
-            process.prefer_huge_pages(outputs[number])
+            platforms.prefer_huge_pages(outputs[number])
         tensors: list[Any] = [None, *inputs, *outputs, *spare]
         addresses = array.array("Q", [_address(literals), *map(_data_ptr, inputs), *map(_data_ptr, outputs), *zeros])
         for stage, allocations, freed in stages:

@@ -6,8 +6,8 @@
 enum {
     BLOCK_ROWS = 528,
     PART_ROWS = 48,
-    STRIP_ROWS = 132, /* a slice of a strip stays in the second-level cache for all of a task's panels */
-    SLICE_DEPTH = AS_LANES == 16 ? 576 : 256,
+    /* A slice of a strip takes under a third of the second-level cache, and stays there for all of a task's panels. */
+    STRIP_ROWS = AS_CLAMP(AS_L2_BYTES * 3 / 10 / (4 * AS_SLICE_DEPTH), 48, 132) / AS_MR * AS_MR,
     TASK_COLS = 64,
 };
 
@@ -95,7 +95,7 @@ static int skips_packing_a(const as_blocking *plan) {
 }
 
 void as_plan_gemm(as_blocking *plan, int64_t threads) {
-    as_cut_blocks(plan, (as_block_limits){BLOCK_ROWS, AS_MR, TASK_COLS, AS_NR, SLICE_DEPTH}, threads);
+    as_cut_blocks(plan, (as_block_limits){BLOCK_ROWS, AS_MR, TASK_COLS, AS_NR, AS_SLICE_DEPTH}, threads);
     plan->stages.pack = pack_rows, plan->stages.use = multiply_columns;
     plan->stages.private_floats = (plan->slice_depth + plan->block_rows) * TASK_COLS;
     if (skips_packing_a(plan)) return;

@@ -6,7 +6,7 @@
 enum {
     BLOCK_ROWS = 256,
     PART_ROWS = AS_NR < 16 ? AS_NR : 16, /* a cache line of a panel */
-    SLICE_DEPTH = AS_LANES == 16 ? 768 : 384,
+    SLICE_DEPTH = AS_LANES == 16 ? AS_SLICE_DEPTH * 4 / 3 / 64 * 64 : AS_SLICE_DEPTH * 3 / 2,
     NARROW_COLS = 48, /* whole A panels and whole vectors */
     WIDE_COLS = 2 * NARROW_COLS,
     WIDENED_STEP = SLICE_DEPTH + AS_LINE / 4,

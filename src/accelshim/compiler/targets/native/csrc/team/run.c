@@ -1,23 +1,16 @@
 /* Runs a plan: one team of threads for all of its steps, on scratch memory that the calling thread keeps. */
-#define _GNU_SOURCE
-#include <pthread.h>
-#include <sched.h>
+#include "team/platform.h"
+
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <time.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "team/team.h"
 
-enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, SPINS = 1 << 9, YIELDS = 1 << 12 };
+enum { SPINS = 1 << 9, YIELDS = 1 << 12 };
 
 struct as_sync {
-    _Alignas(CACHE_LINE) _Atomic int64_t arrived, tasks_taken;
-    _Alignas(CACHE_LINE) _Atomic int64_t round;
+    _Alignas(AS_CACHE_LINE) _Atomic int64_t arrived, tasks_taken;
+    _Alignas(AS_CACHE_LINE) _Atomic int64_t round;
     int64_t status_at_barrier; /* the same for every thread, even once a quick one has failed in the next step */
 };
 
@@ -30,9 +23,9 @@ static void wait_a_little(int64_t attempt) {
         __asm__ volatile("yield");
 #endif
     } else if (attempt < SPINS + YIELDS) {
-        sched_yield();
+        as_yield();
     } else {
-        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+        as_nap();
     }
 }
 
@@ -63,23 +56,23 @@ typedef struct {
     block words, arena, workspace;
 } scratch;
 
-static pthread_key_t scratch_key;
-static pthread_once_t scratch_once = PTHREAD_ONCE_INIT;
+static as_thread_key scratch_key;
 static int have_scratch_key;
 
 static void free_scratch(void *pointer) {
     scratch *memory = pointer;
     if (!memory) return;
-    free(memory->words.data), free(memory->arena.data), free(memory->workspace.data), free(memory);
+    as_free(memory->words.data), as_free(memory->arena.data), as_free(memory->workspace.data), free(memory);
 }
 
-static void make_scratch_key(void) { have_scratch_key = pthread_key_create(&scratch_key, free_scratch) == 0; }
+__attribute__((constructor)) static void make_scratch_key(void) {
+    have_scratch_key = as_make_key(&scratch_key, free_scratch);
+}
 
 static scratch *own_scratch(void) {
-    pthread_once(&scratch_once, make_scratch_key);
     if (!have_scratch_key) return NULL;
-    scratch *memory = pthread_getspecific(scratch_key);
-    if (!memory && (memory = calloc(1, sizeof *memory)) && pthread_setspecific(scratch_key, memory)) {
+    scratch *memory = as_get_key(scratch_key);
+    if (!memory && (memory = calloc(1, sizeof *memory)) && !as_set_key(scratch_key, memory)) {
         free(memory);
         return NULL;
     }
@@ -89,7 +82,7 @@ static scratch *own_scratch(void) {
 void as_release(void) {
     scratch *memory = own_scratch();
     if (!memory) return;
-    pthread_setspecific(scratch_key, NULL);
+    as_set_key(scratch_key, NULL);
     free_scratch(memory);
 }
 
@@ -97,31 +90,19 @@ void as_release(void) {
 static int reserve(block *memory, int64_t bytes) {
     if (bytes < 0) return 0;
     if (memory->data && bytes <= memory->bytes) return 1;
-    free(memory->data);
-    *memory = (block){0};
-    void *data;
-    if (posix_memalign(&data, bytes >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE, bytes ? (size_t)bytes : 1)) return 0;
-#ifdef MADV_HUGEPAGE
-    if (bytes >= HUGE_PAGE) madvise(data, (size_t)bytes, MADV_HUGEPAGE); /* only a hint: it may fail */
-#endif
-    *memory = (block){data, bytes};
-    return 1;
+    as_free(memory->data);
+    *memory = (block){as_allocate(bytes ? (size_t)bytes : 1), bytes};
+    return memory->data != NULL;
 }
 
 typedef struct {
     struct as_sync sync;
-    _Alignas(CACHE_LINE) int64_t status;
+    _Alignas(AS_CACHE_LINE) int64_t status;
     const as_plan *plan;
     const int64_t *words;
     block *workspace;
     double *seconds;
 } job;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
 
 static int64_t workspace_bytes(const job *work, int64_t threads) {
     int64_t most = 0;
@@ -134,7 +115,7 @@ static int64_t workspace_bytes(const job *work, int64_t threads) {
     return most;
 }
 
-/* The workspace is sized here because OpenMP may grant fewer threads than were asked for. */
+/* The workspace is sized here because the pool may grant fewer threads than were asked for. */
 static void take_part(job *work, int64_t id, int64_t size) {
     as_team team = {.id = id, .size = size, .status = &work->status, .sync = &work->sync};
     int64_t bytes = id == 0 ? workspace_bytes(work, size) : 0;
@@ -144,12 +125,25 @@ static void take_part(job *work, int64_t id, int64_t size) {
     double *seconds = id == 0 ? work->seconds : NULL;
     for (int64_t i = 0; i < work->plan->step_count && work->sync.status_at_barrier == AS_OK; i++) {
         const as_plan_step *step = &work->plan->steps[i];
-        double start = seconds ? now() : 0;
+        double start = seconds ? as_seconds() : 0;
         step->run(&team, work->words + step->first_word);
         as_barrier(&team);
-        if (seconds) seconds[i] = now() - start;
+        if (seconds) seconds[i] = as_seconds() - start;
     }
 }
+
+/* The pool gives each of its threads an equal share of a range, and tells it nothing else. With a range this long,
+   rounding cannot hide the thread's number or the team's size. */
+#define RANGE ((int64_t)1 << 40)
+
+static void take_share(int64_t begin, int64_t end, void *work) {
+    int64_t share = end - begin;
+    take_part(work, (begin + share / 2) / share, (RANGE + share / 2) / share);
+}
+
+static as_parallel_for *pool;
+
+void as_use_pool(as_parallel_for *parallel_for) { pool = parallel_for; }
 
 int64_t as_run(const as_plan *plan, void *const *buffers, int64_t threads, double *seconds) {
     scratch *memory = own_scratch();
@@ -164,14 +158,9 @@ int64_t as_run(const as_plan *plan, void *const *buffers, int64_t threads, doubl
     }
 
     job work = {.plan = plan, .words = words, .workspace = &memory->workspace, .seconds = seconds};
-#ifdef _OPENMP
-    if (threads > 1) { /* one thread stays out of OpenMP, whose pool does not survive a fork */
-#pragma omp parallel num_threads((int)threads)
-        take_part(&work, omp_get_thread_num(), omp_get_num_threads());
-        return work.status;
-    }
-#endif
-    (void)threads;
-    take_part(&work, 0, 1);
+    if (pool && threads > 1) /* one thread stays out of the pool, which does not survive a fork */
+        pool(0, RANGE, (RANGE + threads - 1) / threads, take_share, &work);
+    else
+        take_part(&work, 0, 1);
     return work.status;
 }

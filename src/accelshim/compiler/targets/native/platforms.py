@@ -1,0 +1,140 @@
+"""All that differs between Linux, macOS and Windows on the Python side. csrc/team/platform.h is the C side."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from accelshim._torch_private import threads as private
+
+WINDOWS = sys.platform == "win32"
+LIBRARY_SUFFIX = ".dll" if WINDOWS else ".so"
+# Those on Windows do not serve: MSVC has no vector extensions, and MinGW's gcc misaligns wide vectors on the stack.
+SYSTEM_COMPILERS = () if WINDOWS else ("gcc", "cc", "clang")
+LARGE_BYTES = 4 << 20
+
+_OMP_PAUSE_SOFT = 1
+_HUGE_PAGE = 2 << 20
+
+
+def zig_target() -> str:
+    """This machine, as `zig cc -target` names it."""
+    machine = platform.machine().lower()
+    system = {"win32": "windows-gnu", "darwin": "macos"}.get(sys.platform, "linux-gnu")
+    return f"{ {'amd64': 'x86_64', 'arm64': 'aarch64'}.get(machine, machine) }-{system}"
+
+
+def load_library(library: bytes, name: str) -> ctypes.CDLL:
+    """Load these very bytes: a file in the cache could change between its checksum and its use. Raises OSError."""
+    if WINDOWS:  # which cannot delete a loaded library, so processes share one copy in the user's temporary folder
+        path = Path(tempfile.gettempdir(), name + LIBRARY_SUFFIX)
+        with contextlib.suppress(PermissionError):  # it is loaded already
+            path.write_bytes(library)
+        if path.read_bytes() != library:
+            raise OSError(f"{path} is in use, and holds other code")
+        return ctypes.CDLL(str(path))
+    try:
+        with tempfile.TemporaryDirectory(prefix="accelshim-") as folder:
+            (path := Path(folder, name + LIBRARY_SUFFIX)).write_bytes(library)
+            return ctypes.CDLL(str(path))
+    except OSError:  # the temporary folder is full, or forbids running code
+        if not hasattr(os, "memfd_create"):
+            raise
+    # The loader knows a library by its path, so this descriptor stays open and its number is never used again.
+    handle = os.memfd_create(name)
+    with open(handle, "wb", closefd=False) as file:
+        file.write(library)
+    return ctypes.CDLL(f"/proc/self/fd/{handle}")
+
+
+@functools.cache
+def _torch_library() -> ctypes.CDLL:
+    """Outside Windows, a lookup in it also searches what torch is linked with: its OpenMP runtime and the C library."""
+    return ctypes.CDLL("torch_cpu.dll" if WINDOWS else private.extension_file)
+
+
+def thread_pool() -> int | None:
+    """The address of `torch_parallel_for`, if this torch runs it on OpenMP.
+
+    Its other pool is a queue, in which two teams could wait for each other's threads for ever.
+    """
+    if torch.backends.openmp.is_available() and hasattr(_torch_library(), "torch_parallel_for"):
+        return ctypes.cast(_torch_library().torch_parallel_for, ctypes.c_void_p).value
+    return None
+
+
+@functools.cache
+def cores() -> int:
+    """How many threads of this process can run at once."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    # OMP_PROC_BIND pins this thread to one core, and only the OpenMP runtime remembers the others.
+    count = getattr(_torch_library(), "omp_get_num_procs", None)
+    return min(count() if count else len(os.sched_getaffinity(0)), cpu_quota())
+
+
+def cpu_quota(root: Path = Path("/")) -> int:
+    """The cores' worth of time that this process's control groups allow, as `docker run --cpus` sets it."""
+    limits = [sys.maxsize]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # version 1, or 2
+            own = Path(group.lstrip("/"))
+            for folder in (root / "sys/fs/cgroup" / controllers / path for path in (own, *own.parents)):
+                with contextlib.suppress(OSError, ValueError):  # no limit is "max", or -1
+                    quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
+                    limits += [math.ceil(quota / period)] * (quota > 0)
+    return min(limits)
+
+
+def team_size() -> int:
+    """As many threads as torch is given, but no more than can run at once: the rest would hold up each barrier."""
+    threads = torch.get_num_threads()
+    return threads if threads == 1 else min(threads, cores())
+
+
+def fewer_threads() -> str | None:
+    """Why a native call runs on fewer threads than torch's own ops, if it does."""
+    threads = torch.get_num_threads()
+    if threads > 1 and thread_pool() is None:
+        return f"native runs on 1 thread, not on torch's {threads}, because this build of torch has no OpenMP pool"
+    if (size := team_size()) < threads:
+        return f"native runs on {size} of torch's {threads} threads, because this process may use no more cores"
+    return None
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """For a large new tensor, whose page faults can cost more than computing it."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        start = ctypes.c_void_p(tensor.data_ptr() + skipped)
+        _torch_library().madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+def return_free_memory() -> None:
+    """Give the system the freed memory that malloc keeps, such as what tracing used."""
+    if hasattr(_torch_library(), "malloc_trim"):
+        _torch_library().malloc_trim(ctypes.c_size_t(0))
+
+
+def _end_idle_threads() -> None:
+    """OpenMP's threads do not survive a fork, and a child that expects them hangs. We use them for work so small that
+    eager would not, so they are ended before a fork; parent and child each start new ones when they need them."""
+    if torch.get_num_threads() > 1 and hasattr(_torch_library(), "omp_pause_resource_all"):
+        _torch_library().omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_end_idle_threads, after_in_child=cores.cache_clear)
