@@ -16,7 +16,7 @@ import torch._inductor.config
 import torch.utils._pytree as pytree
 
 from accelshim import enable_accel
-from accelshim.cli.contest import compile_with_inductor, twin
+from accelshim.cli.contest import compile_with_inductor, own_recompile_limit, twin
 from benchmarks import workloads
 from benchmarks.workloads import Case
 
@@ -46,6 +46,13 @@ def accelshim(case: Case, row: str, cache: Path) -> Step:
     return case.step
 
 
+def accelshim_on_inductor(case: Case, row: str, cache: Path) -> Step:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "our-inductor")
+    case = copied(case)
+    enable_accel(case.model, target="inductor", strict=True, cache_dir=cache / "accelshim")
+    return case.step
+
+
 def inductor(case: Case, row: str, cache: Path) -> Step:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     case = copied(case)
@@ -57,7 +64,7 @@ def inductor_frozen(case: Case, row: str, cache: Path) -> Step:
     """The whole model, with its weights made constants and packed. A later change to a weight is ignored."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     case = copied(case)
-    getattr(case.model, "decoder", case.model).compile(dynamic=False, isolate_recompiles=True)
+    getattr(case.model, "decoder", case.model).compile(dynamic=False, **own_recompile_limit())
     # Dynamo reads this setting too, so passing it in `options` would not be enough.
     return torch._inductor.config.patch(freezing=True)(case.step)
 

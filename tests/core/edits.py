@@ -22,6 +22,7 @@ import torch
 from accelshim import enable_accel
 from tests.core.edit_kinds import KINDS, OWNERS, PLACES
 from tests.core.twins import finish, report, start
+from tests.other_target import OTHER_TARGET
 
 FIRST, SECOND = "2.0", "3.5"
 SOURCE = """
@@ -86,7 +87,9 @@ def agree(model, calls=1):
 def enabled(folder, *modules):
     torch.manual_seed(0)
     model = Host(*(module.Block() for module in modules))
-    return enable_accel(model, strict=True, target="torch", cache_dir=Path(folder, modules[0].__name__))
+    return enable_accel(
+        model, strict=True, cache_dir=Path(folder, modules[0].__name__), **{"target": "torch", **OTHER_TARGET}
+    )
 
 
 def first_process(name, case, folder):

@@ -20,7 +20,7 @@ def is_stock(model):
 @pytest.mark.parametrize("area", [found.name for found in pkgutil.iter_modules(_torch_private.__path__)])
 def test_every_private_torch_name_is_where_we_look(area):
     module = import_module(f"accelshim._torch_private.{area}")
-    assert [name for name in getattr(module, "NAMES", ()) if not hasattr(module, name)] == []
+    assert _torch_private.missing(module) == []
 
 
 def test_every_public_name_and_option_is_in_the_reference():

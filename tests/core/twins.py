@@ -12,6 +12,7 @@ import torch
 
 from accelshim import accel_report, enable_accel
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
+from tests.other_target import OTHER_TARGET
 
 ROOT = Path(__file__).parents[2]
 PRELUDE = "from accelshim import *\nfrom tests.core.twins import *\n"
@@ -61,7 +62,7 @@ class Twins:
     def __init__(self, make, run, before=lambda obj: None, compiled=True, **options):
         self.ours, self.twin, self.run = make(), make(), run
         self.both(before)
-        enable_accel(self.ours, **{"strict": True, **options})
+        enable_accel(self.ours, **{"strict": True, **options, **OTHER_TARGET})
         self.last = None
         self.check(compiled=compiled)
 

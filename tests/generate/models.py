@@ -9,6 +9,7 @@ import transformers
 
 from accelshim import accel_report, enable_accel
 from accelshim.adapters.compat.transformers import CACHE
+from tests.other_target import OTHER_TARGET
 
 VOCABULARY = 97
 _COMMON = {
@@ -60,7 +61,7 @@ def tokenizer():
 def pair(kind, options=None, **settings):
     """An accelerated model, strict unless `options` say otherwise, and its twin."""
     twin = tiny(kind, **settings)
-    return enable_accel(copy.deepcopy(twin), **{"strict": True, **(options or {})}), twin
+    return enable_accel(copy.deepcopy(twin), **{"strict": True, **(options or {}), **OTHER_TARGET}), twin
 
 
 def prompt(*lengths, seed=0):

@@ -78,6 +78,6 @@ def test_the_private_names_of_transformers_are_there():
 
 
 def test_a_method_that_is_gone_is_reported(monkeypatch):
-    monkeypatch.delattr(GenerationMixin, compat.RUN_IMAGE_ENCODER)
+    monkeypatch.delattr(GenerationMixin, compat.RUN_ENCODER)
     notes = report(enable_accel(tiny("llama")))["notes"]
-    assert [note["where"] for note in notes] == [f"GenerationMixin.{compat.RUN_IMAGE_ENCODER}"]
+    assert [note["where"] for note in notes] == [f"GenerationMixin.{compat.RUN_ENCODER}"]

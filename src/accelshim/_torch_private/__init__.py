@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 
@@ -21,3 +22,14 @@ def lazy(namespace: dict[str, Any], names: Mapping[str, str]) -> Callable[[str],
         return value
 
     return resolve
+
+
+def missing(module: ModuleType) -> list[str]:
+    """The entries of a module's `NAMES` that the installed release does not have."""
+    found = []
+    for name in getattr(module, "NAMES", {}).values():
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            found.append(name)
+    return found

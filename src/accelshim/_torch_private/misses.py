@@ -11,7 +11,7 @@ from unittest import mock
 
 from torch._dynamo.exc import ObservedAttributeError, ObservedKeyError
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.variables import ConstDictVariable, PythonModuleVariable, UserDefinedObjectVariable
+from torch._dynamo.variables import ConstDictVariable, PythonModuleVariable, UserDefinedObjectVariable, dicts
 
 _GETATTR = "var_getattr" if hasattr(PythonModuleVariable, "var_getattr") else "tp_getattro_impl"  # from torch 2.14
 
@@ -44,7 +44,9 @@ def _item(variable: Any, original: Callable[..., Any], tx: Any, key: Any) -> Any
     try:
         return original(variable, tx, key)
     except ObservedKeyError:
-        variable.install_dict_contains_guard(tx, [key])
+        install = variable.install_dict_contains_guard
+        takes_one = "key" in inspect.signature(install).parameters  # earlier releases take a list of arguments
+        install(tx, dicts.HashableTracker(key) if takes_one else [key])
         raise
 
 

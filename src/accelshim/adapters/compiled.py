@@ -18,16 +18,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accelshim.adapters import encoders, interception, package_fit  # importing `encoders` registers all the stand-ins
+from accelshim.adapters import encoders, interception, package_fit, self_check  # `encoders` registers all the stand-ins
 from accelshim.adapters.base import Adapter, Subject, Undo, subject_of
 from accelshim.adapters.components import Kind, components, find_kind, inner_models, kind_of
 from accelshim.adapters.diffusion.buckets import Bucketing
 from accelshim.adapters.diffusion.frame_cache import FrameCacheRegion
 from accelshim.adapters.mixed_adapters import limit_assignments
 from accelshim.adapters.text_padding import TextPadding
+from accelshim.base.errors import StrictError
 from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
 from accelshim.compiler.backend import Compiler
+from accelshim.compiler.targets import warn_once
 from accelshim.dispatch.intercept import compiled_by_user, intercept
 from accelshim.dispatch.model import compile_regions
 from accelshim.dispatch.model_state import ModelState
@@ -100,6 +102,7 @@ class _Claims:
         self.held: list[_Claim] = []
 
     def update(self, wanted: dict[torch.nn.Module, _Part]) -> None:
+        wanted = {model: part for model, part in wanted.items() if self._passes_self_check(model, part)}
         with _lock:
             for claim in [claim for claim in self.held if claim.model() not in wanted]:
                 self.held.remove(claim)
@@ -112,6 +115,18 @@ class _Claims:
                     installation = _installations.setdefault(model, _Installation())
                     installation.claims.append(self.held[-1])
                     installation.settle(model)
+
+    def _passes_self_check(self, model: torch.nn.Module, part: _Part) -> bool:
+        install = _compile_transformers_model if find_kind(model) is Kind.TRANSFORMERS_MODEL else compile_regions
+        if (reason := self_check.failure(model, install, self.subject.options)) is None:
+            return True
+        if self.subject.options.strict and not part.is_optional:
+            raise StrictError(
+                f"{part.where} cannot be compiled: {reason}. Install an earlier release, or a later accelshim."
+            )
+        self.subject.ledger.note(part.where, f"it runs as stock: {reason}")
+        warn_once(f"{reason}. The models that this affects run as stock.")
+        return False
 
 
 def ledgers(obj: Any) -> list[Ledger]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 import itertools
 import statistics
 import time
@@ -75,4 +76,10 @@ def compile_with_inductor(model: torch.nn.Module) -> None:
     if not blocks and all(len({type(block) for block in members}) == 1 for members in lists):
         blocks = [block for members in lists for block in members]
     for block in blocks or [getattr(model, "decoder", model)]:
-        block.compile(dynamic=False, recompile_limit=64, isolate_recompiles=True)
+        block.compile(dynamic=False, **own_recompile_limit())
+
+
+def own_recompile_limit() -> dict[str, Any]:
+    """Keywords that keep one model's shapes from using up another's recompiles, where `torch.compile` has them."""
+    wanted = {"recompile_limit": 64, "isolate_recompiles": True}
+    return {name: value for name, value in wanted.items() if name in inspect.signature(torch.compile).parameters}

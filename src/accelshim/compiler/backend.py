@@ -20,8 +20,8 @@ from accelshim.base.progress import Progress
 from accelshim.compiler import arithmetic, targets
 from accelshim.compiler.build_queue import WARMING_UP
 from accelshim.compiler.capture.binding import Binding, bind, example_values
-from accelshim.compiler.dump import dumper, graph_text
-from accelshim.compiler.executor import Compiled, Loaded
+from accelshim.compiler.dump import dumper, graph_digest, graph_text
+from accelshim.compiler.executor import Compiled, Delegated, Loaded
 from accelshim.compiler.passes import PASS_NAMES, run_passes
 from accelshim.compiler.passes.limits import check_limits
 from accelshim.compiler.passes.user import check_additions
@@ -72,11 +72,11 @@ class Compiler:
             check_limits(graph, place, context.device, self.options, has_host=isinstance(target, Delegate))
             if isinstance(target, Delegate):
                 flops, hits = {"ours": arithmetic.of_graph(graph)}, graphs_from_cache()
+                digest = graph_digest(graph)
                 function = target.compile(graph, inputs, context)
                 self.ledger.add("cache_hits" if graphs_from_cache() > hits else "builds")
                 self.ledger.tally(self.ledger.fusions, fusions)
-                loaded = Loaded(lambda args: function(*args), flops)
-                return Compiled(binding, None, fusions, place, loaded)
+                return Compiled(binding, None, fusions, place, Delegated.of(function, flops, digest))
             program = lower(graph, context.device, self.options)
             context.dump("program.txt", program.text)
         return self.adopt(binding, program, fusions, context)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import re
 import warnings
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torch.fx import GraphModule
+from torch.fx.node import map_arg
 
 from accelshim.base.errors import AccelWarning
 from accelshim.base.options import Options
@@ -17,6 +19,15 @@ from accelshim.base.options import Options
 def graph_text(graph: GraphModule) -> str:
     """The graph as Python, with each value's dtype, shape and strides."""
     return graph.print_readable(print_output=False, include_stride=True)
+
+
+def graph_digest(graph: GraphModule) -> str:
+    """Covers the ops and their arguments, and not the source lines that they came from."""
+    numbers = {node: f"%{number}" for number, node in enumerate(graph.graph.nodes)}
+    calls = [
+        (node.target, map_arg((node.args, node.kwargs), numbers.get)) for node in numbers if node.op != "placeholder"
+    ]
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(calls)).encode()).hexdigest()
 
 
 def file_name(name: str) -> str:

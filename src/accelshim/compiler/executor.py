@@ -29,6 +29,18 @@ class Loaded:
     calls: int = 0
 
 
+@dataclasses.dataclass(eq=False)
+class Delegated(Loaded):
+    """A delegate's `function`, for all sizes. `digest` is that of the graph that it was made from."""
+
+    function: Any = None
+    digest: str = ""
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], flops: Flops, digest: str) -> Delegated:
+        return cls(lambda args: function(*args), flops, function=function, digest=digest)
+
+
 class Loader(Protocol):
     """Makes one graph runnable at one set of sizes. `where` names the region in messages."""
 
@@ -43,7 +55,7 @@ class Loader(Protocol):
 class Compiled:
     """A graph that is ready to run at any sizes that its guards allow.
 
-    A delegate's has no `program`, and one `Loaded` for all sizes in place of a loader.
+    A delegate's has no `program`, and a `Delegated` in place of a loader.
     """
 
     def __init__(
@@ -88,6 +100,14 @@ class Compiled:
                 if len(self._loaded) > _MOST_SIZES:
                     del self._loaded[next(iter(self._loaded))]
         return loaded
+
+    @property
+    def digest(self) -> str:
+        """Equal for two graphs that compute the same."""
+        if isinstance(self.loader, Delegated):
+            return self.loader.digest
+        assert self.program is not None
+        return self.program.digest
 
     def sizes(self, args: Sequence[Any]) -> tuple[int, ...]:
         return tuple([args[position] for position in self.binding.sizes.values()])

@@ -82,6 +82,7 @@ class Dispatcher:
         self._sizes: reasons.Sizes = {}  # that it was last compiled for
         self._origin = f"{state.identity} {where}"
         self._place, self._device_type = torch.device("cpu"), "cpu"  # reading a device's type is slow
+        self._fixes_threads = False  # a delegate's CPU code may hold one buffer for each thread
         self._library = state.traces.library_code
         self._kernels = attention.registered()
 
@@ -110,8 +111,12 @@ class Dispatcher:
         if self._kernels != (kernels := attention.registered()):
             self._used, self._checks, self._kernels = (), {}, kernels
 
+    def _settings(self) -> dict[str, str]:
+        found = torch_state.settings(self._device_type)
+        return {**found, "the number of threads": str(torch.get_num_threads())} if self._fixes_threads else found
+
     def _first(self, traces: Iterable[Trace], call: Call) -> Match | None:
-        settings, missed = torch_state.settings(self._device_type), False
+        settings, missed = self._settings(), False
         self._library.check(MODEL_CALL.value)
         for trace in traces:
             if trace.settings != settings or (of_arguments := trace.checker.arguments(*call)) is None:
@@ -141,6 +146,9 @@ class Dispatcher:
             with compiler.charged():
                 self._place = place_of([*tensors_in(call[1:]), *itertools.islice(call.module.parameters(), 1)])
                 self._device_type = self._place.type
+                self._fixes_threads = self._device_type == "cpu" and not isinstance(
+                    compiler.target(self._place)[0], Target
+                )
                 environment = state.traces.environment(self._place)
                 family = state.traces.of(call.module, self._place)
                 usable = (trace for trace in family if not trace.guards.unvouched or trace in self._checks)
@@ -156,7 +164,7 @@ class Dispatcher:
             return match
 
     def _trace(self, call: Call, environment: dict[str, str], family: list[Trace]) -> Match:
-        compiler, settings = self.state.compiler, torch_state.settings(self._place.type)
+        compiler, settings = self.state.compiler, self._settings()
         target, context = compiler.target(self._place)
         limit = MOST_STATIC_TRACES if context.device.static_shapes else MOST_TRACES
         if len(self._used) >= limit:
@@ -202,11 +210,7 @@ class Dispatcher:
         with self.state.compiler.working(f"verifying {self.where}"):
             captured, fresh = self._capture(call, match.trace.variables)
         stored = match.compiled
-        if (str(fresh.program), fresh.binding, captured.result) != (
-            str(stored.program),
-            stored.binding,
-            match.trace.result,
-        ):
+        if (fresh.digest, fresh.binding, captured.result) != (stored.digest, stored.binding, match.trace.result):
             raise AccelError(
                 f"The stored program of {self.where} is not what a fresh trace gives, so something that it reads has "
                 "no fingerprint. Pass disable=['warm_start'], and please report this."

@@ -53,6 +53,9 @@ def _settings(device_type: str) -> dict[str, str]:
         found |= {name: "off" for name, enabled in switches.items() if not enabled}
     elif (kernels := [kernel.name for kernel in private_aten.sdpa_backends(with_priority=True)]) != _DEFAULT_KERNELS:
         found["the choice of attention kernels"] = ", ".join(kernels)
+    if device_type == "cuda":  # Inductor writes this into its own matmul and convolution kernels
+        found["the precision of float32 matmuls"] = torch.backends.cuda.matmul.fp32_precision
+        found["the precision of float32 convolutions"] = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     return found
 
 

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 
 from accelshim.base.errors import PackageError
+from accelshim.compiler import stored
 from accelshim.compiler.backend import Compiler
-from accelshim.compiler.capture.binding import Binding
 from accelshim.compiler.capture.dynamo import Variables
 from accelshim.compiler.capture.guards import Guard, GuardSet, without_module_init
 from accelshim.compiler.executor import Compiled
 from accelshim.compiler.program import Program, serialize
-from accelshim.compiler.targets.base import Delegate
+from accelshim.compiler.targets.base import Context, Delegate, StoringDelegate, Target
 from accelshim.devices import attention
 from accelshim.dispatch.guard_checker import GuardChecker
 from accelshim.dispatch.watch import LibraryCode
@@ -85,7 +85,7 @@ class Traces:
             "accelshim's source": own_source(),
             "the device": str(place) + ("" if options.host_rng is None else f", host_rng={options.host_rng}"),
             "the device's record": str(context.device),
-            "the kind of target": "delegate" if isinstance(target, Delegate) else "program",
+            "the kind of target": _kind_of(target, context),
             "the attention kernel": f"{options.attention}: {attention.select(options.attention, place).name}",
             "disable=": describe(sorted(options.disable)),
             "leave_on_aten=": describe(sorted(map(str, options.leave_on_aten))),
@@ -111,8 +111,9 @@ class Traces:
         trace.why_not_stored = self._why_not_stored(compiled.place) or trace.guards.unvouched or held or None
         if trace.why_not_stored:
             return
-        assert compiled.program is not None
-        program = serialize.dumps(compiled.program)
+        if (of_graph := stored.store(self.compiler, compiled)) is None:
+            trace.why_not_stored = f"{self.compiler.ledger.target} could not store what it has built"
+            return
         record = {
             "paths": trace.guards.paths,
             "facts": trace.guards.guards,  # the key that format 1 uses
@@ -121,15 +122,12 @@ class Traces:
             "settings": trace.settings,
             "variables": dataclasses.astuple(trace.variables),
             "result": repr(trace.result),
-            "binding": dataclasses.asdict(compiled.binding),
-            "fusions": compiled.fusions,
-            "program": compiled.program.digest,
+            **of_graph,
             "origin": trace.origin,
         }
         line = json.dumps(record)
         trace.record = family, line
         self._known.add(line)
-        cache.put("program", compiled.program.digest, program.encode())
         with cache.lock("traces", family):
             lines = dict.fromkeys([*self._lines("traces", family), line])
             cache.put("traces", family, "\n".join(list(lines)[-_MOST_STORED:]).encode())
@@ -137,7 +135,7 @@ class Traces:
     def _why_not_stored(self, place: torch.device) -> str | None:
         options = self.compiler.options
         target, _ = self.compiler.target(place)
-        if isinstance(target, Delegate):
+        if isinstance(target, Delegate) and not isinstance(target, StoringDelegate):
             return f"{target.name} keeps its own cache"
         if options.passes_before or options.passes_after or options.decompositions:
             return "your own passes and decompositions have no fingerprint"
@@ -163,7 +161,7 @@ class Traces:
                 record["settings"],
                 Variables(*map(tuple, record["variables"])),
                 ast.literal_eval(record["result"]),
-                functools.partial(_revive, self.compiler, record, place),
+                functools.partial(stored.revive, self.compiler, record, place),
                 stored=True,
                 record=(family, line),
                 origin="" if line in packaged else record.get("origin", "unknown"),
@@ -176,7 +174,11 @@ def exported_entries(traces: Iterable[Trace]) -> dict[tuple[str, str], bytes]:
     for trace in traces:
         if trace.record is None:
             raise PackageError(f"A region cannot be exported, because {trace.why_not_stored}.")
-        assert trace.compiled is not None and trace.compiled.program is not None
+        assert trace.compiled is not None
+        if trace.compiled.program is None:
+            raise PackageError(
+                "A region cannot be exported, because its target keeps its own cache. Use target='native'."
+            )
         family, line = trace.record
         families[family].append(line)
         entries["program", json.loads(line)["program"]] = serialize.dumps(
@@ -192,11 +194,11 @@ def _without_folders(program: Program) -> Program:
     return dataclasses.replace(program, ops=ops)
 
 
-def _revive(compiler: Compiler, record: dict[str, Any], place: torch.device) -> Compiled | None:
-    if (text := compiler.cache.get("program", record["program"])) is None:
-        return None
-    _, context = compiler.target(place)
-    return compiler.adopt(Binding(**record["binding"]), serialize.loads(text.decode()), record["fusions"], context)
+def _kind_of(target: Target | Delegate, context: Context) -> str:
+    """Every target that builds programs can share a trace. What a delegate has built serves it alone."""
+    if isinstance(target, StoringDelegate):
+        return f"{target.name} {target.fingerprint(context)}"
+    return "delegate" if isinstance(target, Delegate) else "program"
 
 
 def _family(module: torch.nn.Module) -> str:

@@ -117,3 +117,19 @@ class Delegate(TargetBase):
     @abc.abstractmethod
     def compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any], context: Context) -> Callable[..., Any]:
         """A function of the graph's arguments that returns its outputs. `inputs` are one real call's."""
+
+
+class StoringDelegate(Delegate):
+    """A delegate whose work can be stored beside our guards, so that a later process neither traces nor compiles."""
+
+    @abc.abstractmethod
+    def fingerprint(self, context: Context) -> str:
+        """Everything outside the graph, the options and torch's version that decides what `compile` gives."""
+
+    @abc.abstractmethod
+    def store(self, function: Callable[..., Any], context: Context) -> bytes | None:
+        """What `compile` gave, as bytes for the user's own cache; None if this one cannot be stored."""
+
+    @abc.abstractmethod
+    def load(self, artifact: bytes, context: Context) -> Callable[..., Any]:
+        """The function again. If this raises, the region is traced and compiled anew."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,21 +11,26 @@ from typing import Any
 import torch
 
 from accelshim._torch_private import inductor as private
+from accelshim._torch_private import missing
+from accelshim.base import releases
 from accelshim.base.errors import CompileError
 from accelshim.compiler.dump import graph_text
 from accelshim.compiler.passes import expand_fused
 from accelshim.compiler.passes.decisions import decided_on
-from accelshim.compiler.targets.base import Context, Delegate
+from accelshim.compiler.targets.base import Context, StoringDelegate
+from accelshim.compiler.targets.native.cpu import cpu_signature
 
 # In force for this one compilation, whatever the user has set for their own. Frozen weights would go stale, a CUDA
 # graph's outputs are overwritten by its next replay, and Inductor's random numbers are not eager's.
 _SETTINGS = {"freezing": False, "triton.cudagraphs": False, "fallback_random": True}
 
 
-class InductorTarget(Delegate):
+class InductorTarget(StoringDelegate):
     name = "inductor"
 
     def unavailable(self, context: Context) -> str | None:
+        if (newer := releases.untested("torch")) and (gone := missing(private)):
+            return f"{newer[0]} is newer than accelshim was tested with, and has no {', '.join(gone)}"
         if context.place.type == "cpu":
             try:
                 private.inductor_cpp_compiler()
@@ -52,6 +59,22 @@ class InductorTarget(Delegate):
         fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
         try:
             with torch.no_grad():
-                return private.compile_fx(graph, fakes, config_patches=_SETTINGS | rounding)
+                return private.build(graph, fakes, _SETTINGS | rounding)
         except Exception as error:
             raise CompileError(f"Inductor failed: {type(error).__name__}: {error}") from error
+
+    def fingerprint(self, context: Context) -> str:
+        machine: object = cpu_signature()
+        if context.place.type != "cpu":
+            module = torch.get_device_module(context.place)
+            has_name = hasattr(module, "get_device_name")
+            triton = getattr(importlib.import_module("triton"), "__version__", "")
+            machine = machine, has_name and module.get_device_name(context.place), triton
+        return hashlib.sha256(repr((machine, sorted(private.settings().items()))).encode()).hexdigest()[:16]
+
+    def store(self, function: Callable[..., Any], context: Context) -> bytes | None:
+        assert isinstance(function, private.Built)
+        return private.serialize(function)
+
+    def load(self, artifact: bytes, context: Context) -> Callable[..., Any]:
+        return private.deserialize(artifact)
