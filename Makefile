@@ -3,13 +3,24 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+TARGET ?= inductor
+OLD_LIBRARIES := transformers==5.17.0 diffusers==0.40.0
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 
 .PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits architectures diffusers-models patches-check bench
+.PHONY: test-oldest test-newest test-old-libraries never-stale gpu cross-build test-arm test-windows
 
 help:
 	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
 	@echo "make test           the test suite"
+	@echo "make test-oldest    the suite on the oldest supported releases; 6 GB, and Python 3.12"
+	@echo "make test-newest    the suite on the newest releases that install; 6 GB, and Python 3.13"
+	@echo "make test-old-libraries  a sample of it on the oldest diffusers and transformers, with this torch"
+	@echo "make never-stale    the tests of changes and edits on another target: TARGET=inductor"
+	@echo "make gpu            tests and benchmarks on CUDA; with no GPU, a rehearsal on the CPU"
+	@echo "make cross-build    build and link the kernels for macOS, Windows and Arm Linux"
+	@echo "make test-arm       the kernels' tests under qemu; test-windows runs them under Wine"
 	@echo "make lint           ruff, mypy and the import rules"
 	@echo "make sanitize       the C kernels and generated code under AddressSanitizer"
 	@echo "make edits          1,000 seeded edits between two starts; none may give a stale result"
@@ -39,7 +50,38 @@ demo: | $(VENV)/.base
 
 # Most of a test is tracing, which uses one core. A test that needs threads asks for them.
 test: | $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(RUN) $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) $(BIN)/python $(PYTEST) $(ARGS)
+
+# The libraries go in first, as a user's would, and installing accelshim must leave them as they are.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PYTHON=$(or $(OLDEST_PYTHON),python3.12) TORCH="torch==2.11.0 $(OLD_LIBRARIES)"
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest PYTHON=$(or $(NEWEST_PYTHON),python3.13) TORCH=torch
+
+# They go into a folder that is searched before the environment's own. Neither of them brings a torch.
+$(VENV)/old-libraries/.done: Makefile | $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(@D) $(OLD_LIBRARIES)
+	@touch $@
+
+test-old-libraries: $(VENV)/old-libraries/.done
+	PYTHONPATH="$(abspath $(<D))" OMP_NUM_THREADS=1 $(RUN) $(BIN)/python -m pytest -q $(ARGS) \
+		tests/generate/test_stock_compile.py tests/generate/test_joining.py tests/devices/test_diffusers_contract.py \
+		tests/passes/test_real_models.py
+
+never-stale: | $(VENV)/.dev
+	TESTED_TARGET=$(TARGET) OMP_NUM_THREADS=1 $(RUN) $(BIN)/python $(PYTEST) $(ARGS) \
+		tests/core/test_changes.py tests/core/test_edits.py tests/core/test_warm_start.py tests/generate/test_never_stale.py
+
+# It installs nothing, so that it runs with no network: in .venv if there is one, or else in PYTHON's own environment.
+gpu:
+	PYTHONPATH="$(abspath src):$$PYTHONPATH" $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
+
+cross-build: | $(VENV)/.dev
+	$(BIN)/python -m tests.native.cross
+
+test-arm test-windows: test-%: | $(VENV)/.dev
+	$(RUN) bash tests/kernels/emulate.sh $* $(ARGS)
 
 lint: | $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -40,9 +40,10 @@ class Case:
     def to(self, dtype: torch.dtype) -> Case:
         """Cast in place. Timesteps and positions stay as they are, as in a pipeline."""
         torch.nn.Module.to(self.model, dtype)
-        for name, value in self.inputs.items():
-            if name.endswith(("hidden_states", "projections")):
-                self.inputs[name] = value.to(dtype)
+        for group in (self.inputs, self.inputs.get("added_cond_kwargs", {})):
+            for name, value in group.items():
+                if name.endswith(("sample", "hidden_states", "projections", "embeds")):
+                    group[name] = value.to(dtype)
         return self
 
 
@@ -50,7 +51,8 @@ def random_model(model_class: Any, **config: Any) -> Any:
     """Weights scaled as torch's defaults are, but copied from one pool: drawing a billion numbers takes too long."""
     with accelerate.init_empty_weights():
         model = model_class(**config)
-    pool = torch.empty(2 * _POOL_SIZE).uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
+    pool = torch.empty(2 * _POOL_SIZE, device="cpu").uniform_(-1, 1, generator=torch.Generator().manual_seed(0))
+    pool = pool.to(torch.get_default_device())
     pool[_POOL_SIZE:] = pool[:_POOL_SIZE]
     weights, start = {}, 0
     for name, empty in model.named_parameters(remove_duplicate=False):
@@ -66,7 +68,8 @@ def random_model(model_class: Any, **config: Any) -> Any:
 
 
 def _noise(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(math.prod(shape)))
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(math.prod(shape)), device="cpu")
+    return noise.to(torch.get_default_device())
 
 
 def pixart(height: int = 32, width: int = 32, text: int = 120, **config: Any) -> Case:
@@ -81,15 +84,14 @@ def pixart(height: int = 32, width: int = 32, text: int = 120, **config: Any) ->
     return Case(model, inputs)
 
 
-def flux2(height: int = 16, width: int = 16, text: int = 64) -> Case:
+def flux2(height: int = 16, width: int = 16, text: int = 64, **config: Any) -> Case:
+    config = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 24, **config}
     model = random_model(
         diffusers.Flux2Transformer2DModel,
-        num_layers=1,
-        num_single_layers=2,
-        num_attention_heads=24,
         attention_head_dim=128,
         joint_attention_dim=7680,
         guidance_embeds=False,
+        **config,
     )
     inputs = {
         "hidden_states": _noise(1, height * width, 128),
@@ -101,20 +103,24 @@ def flux2(height: int = 16, width: int = 16, text: int = 64) -> Case:
     return Case(model, inputs)
 
 
-def sdxl(height: int = 32, width: int = 32) -> Case:
+def sdxl(height: int = 32, width: int = 32, **config: Any) -> Case:
+    config = {
+        "block_out_channels": (320, 640, 1280),
+        "attention_head_dim": (5, 10, 20),
+        "transformer_layers_per_block": (1, 1, 2),
+        **config,
+    }
     model = random_model(
         diffusers.UNet2DConditionModel,
         sample_size=128,
-        block_out_channels=(320, 640, 1280),
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-        attention_head_dim=(5, 10, 20),
-        transformer_layers_per_block=(1, 1, 2),
         cross_attention_dim=2048,
         use_linear_projection=True,
         addition_embed_type="text_time",
         addition_time_embed_dim=256,
         projection_class_embeddings_input_dim=2816,
+        **config,
     )
     sizes = torch.tensor([[height, width, 0, 0, height, width]]) * 8.0
     inputs = {
