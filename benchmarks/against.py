@@ -17,11 +17,11 @@ _DONE = "step done\n"
 
 
 @contextlib.contextmanager
-def stepper(checkout: Path, row: str, cache: Path) -> Iterator[Callable[[], None]]:
+def stepper(checkout: Path, row: str, cache: Path, **variables: str) -> Iterator[Callable[[], None]]:
     """A function that runs one step of `row`, already compiled, on the accelshim of `checkout`."""
     source = checkout.resolve() / "src"
     command = [sys.executable, "-m", __name__, row, str(source), str(cache.resolve())]
-    environment = os.environ | {"PYTHONPATH": str(source)}
+    environment = os.environ | {"PYTHONPATH": str(source)} | variables
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=_ROOT, env=environment, text=True, **pipes) as process:
 

@@ -125,3 +125,4 @@ CONTENDERS: dict[str, Callable[[Case, str, Path], Step]] = {
     "inductor-frozen": inductor_frozen,
     "openvino": openvino,
 }
+ON_OTHER_TARGETS = {"accelshim on inductor": accelshim_on_inductor}

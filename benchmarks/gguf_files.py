@@ -90,7 +90,7 @@ def add_letters(writer: gguf.GGUFWriter) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_token_list([*map(chr, range(33, 127)), "Ġ", "Ċ", "ab"])
     writer.add_token_types([1] * 97)
-    writer.add_token_merges(["a b"])
+    writer.add_token_merges(["a b"] * 2)  # transformers 5.17 takes a list of one for a string
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(0)
 

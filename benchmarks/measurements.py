@@ -17,7 +17,7 @@ from accelshim.cli.contest import interleave, relative_error, timed
 from accelshim.compiler.targets import native
 from accelshim.compiler.targets.native.platforms import return_free_memory
 from benchmarks import machine, workloads
-from benchmarks.contenders import CONTENDERS, Step, in_fp32
+from benchmarks.contenders import CONTENDERS, ON_OTHER_TARGETS, Step, in_fp32
 
 _PROC = Path("/proc/self")
 _SMALL_STEPS = 10  # so that a turn of the small row lasts about as long as one of the large
@@ -92,7 +92,7 @@ def contest(row: str, caches: dict[str, Path], rounds: int) -> dict[str, Any]:
 
 
 def _first_call(case: workloads.Case, row: str, name: str, cache: Path) -> tuple[Step, torch.Tensor, float]:
-    step, set_up = timed(lambda: CONTENDERS[name](case, row, cache))
+    step, set_up = timed(lambda: (CONTENDERS | ON_OTHER_TARGETS)[name](case, row, cache))
     output, first = timed(step)
     return step, output, set_up + first
 

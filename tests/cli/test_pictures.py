@@ -7,6 +7,7 @@ from PIL import Image, ImageCms
 from accelshim.base.errors import OptionError
 from accelshim.cli.pictures import read_picture
 from tests.cli.support import levels_apart, stock
+from tests.releases import needs
 
 GREYS = np.arange(256, dtype=np.uint8).reshape(16, 16)
 SHAPE = np.zeros((16, 16), np.uint8)
@@ -36,7 +37,7 @@ def layer(colour, alpha):
     [
         (GREYS, "a.png"),
         (GREYS.astype("u2") * 257, "a.png"),
-        (GREYS.astype("u2") * 257, "a.pgm"),
+        pytest.param(GREYS.astype("u2") * 257, "a.pgm", marks=needs("pillow", "11", "it cannot write this file")),
         ((GREYS.astype("u2") * 257).astype(">u2"), "a.tif"),
         (GREYS.astype("f4") / 255, "a.tif"),
     ],
@@ -71,6 +72,7 @@ def test_a_colour_profile_is_applied(read):
     assert abs(read(COLOURS, icc_profile=swapped) - COLOURS[..., ::-1]).max() <= 1
 
 
+@needs("pillow", "11", "it cannot write 16 bits with transparency")
 def test_what_a_transparent_part_hides_stays_hidden(read):
     assert (read(layer(0, SHAPE)) == 255 - SHAPE[..., None]).all()
     assert (read(SHAPE.astype("u2") * 20, transparency=0) == np.where(SHAPE, 20, 255)[..., None]).all()

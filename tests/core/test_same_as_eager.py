@@ -26,6 +26,7 @@ from accelshim.compiler.backend import Compiler
 from accelshim.dispatch.guard_checker import GuardChecker, GuardFunction
 from tests.core.edits import Host
 from tests.core.twins import Twins, report, step
+from tests.releases import needs
 
 X = torch.linspace(-1, 1, 16).view(2, 8)
 
@@ -74,7 +75,10 @@ def scaled_by(factor):
 @pytest.mark.parametrize(
     "acts",
     [
-        (torch.Tensor.relu, torch.tanh, torch.Tensor.tanh, torch.Tensor.__neg__, torch.Tensor.__abs__),
+        pytest.param(
+            (torch.Tensor.relu, torch.tanh, torch.Tensor.tanh, torch.Tensor.__neg__, torch.Tensor.__abs__),
+            marks=needs("torch", "2.13", "Dynamo cannot call an unbound tensor method that an attribute holds"),
+        ),
         (torch.ops.aten.relu, torch.ops.aten.tanh, torch.ops.aten.sin.default, torch.ops.aten.cos.default),
         (nn.functional.silu, nn.functional.mish, scaled_by(2), scaled_by(3), abs),
         (functools.partial(torch.mul, other=2), functools.partial(torch.add, other=2)),

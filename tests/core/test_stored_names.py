@@ -10,6 +10,7 @@ import pytest
 import accelshim
 from accelshim.compiler.capture import guard_collector, guards
 from accelshim.store import fingerprint
+from tests.releases import needs
 
 FORMAT_1_HELPERS = """
     layout distinct describe scalar hook_kinds modules math torch inspect inf device utils_device
@@ -20,6 +21,7 @@ FORMAT_1_HELPERS = """
 """
 
 
+@needs("torch", "2.13", "not all of these exist; format 1 has no trace for such a torch")
 def test_every_helper_that_a_format_1_guard_may_name_stays():
     assert set(FORMAT_1_HELPERS.split()) <= guards.helpers().keys()
 

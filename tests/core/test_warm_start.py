@@ -13,6 +13,7 @@ from diffusers.models.attention_processor import AttnProcessor
 from accelshim import AccelError
 from accelshim.compiler import backend
 from tests.core.twins import Twins, finish, pixart, report, start, step
+from tests.releases import needs
 
 RUN = """
     import os
@@ -113,6 +114,7 @@ def test_edited_model_code(restart, tmp_path, monkeypatch, edit):
     assert report(twins.ours)["traces"] == bool(edit), notes(twins.ours)
 
 
+@needs("torch", "2.13", "Dynamo cannot read a dict whose key is a bare object")
 def test_what_has_no_fingerprint_is_traced_at_each_start(restart):
     token = object()
 

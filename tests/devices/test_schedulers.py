@@ -26,6 +26,7 @@ from tests.devices.pictures import (
     use_scheduler,
 )
 from tests.devices.remote import on
+from tests.releases import needs
 
 ALL = {name.removesuffix("Scheduler") for name in dir(diffusers.schedulers) if name.endswith("Scheduler")}
 _DOCS = (Path(__file__).parents[2] / "docs/emulation.md").read_text().partition("## Schedulers")[2]
@@ -40,6 +41,7 @@ VARIANTS = [
 shared_pair = functools.cache(pair)
 
 
+@needs("diffusers", "0.43", "some of the schedulers are not there")
 def test_the_docs_leave_out_only_schedulers_that_exist():
     assert LEFT_OUT and LEFT_OUT | more_pipelines.SCHEDULERS < ALL
 

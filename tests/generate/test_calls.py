@@ -126,8 +126,8 @@ def test_cropping_editing_and_reordering_overwrite_nothing_that_was_kept():
         caches = [each(prompt(8, 8)["input_ids"])[CACHE] for each in (model, twin)]
         for step, edit in enumerate(edits):
             kept = caches[0].layers[0].keys
-            before, ids = kept.clone(), torch.tensor([[step + 3], [step + 9]])
             edit(caches[0]), edit(caches[1])
+            before, ids = kept.clone(), torch.tensor([[step + 3], [step + 9]])
             ours, theirs = model(ids, **{CACHE: caches[0]}), twin(ids, **{CACHE: caches[1]})
             torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
             assert torch.equal(kept, before)

@@ -13,6 +13,7 @@ from transformers import CompileConfig, GenerationMixin
 
 from accelshim import accel_report, disable_accel, enable_accel
 from tests.generate.models import VOCABULARY, agree, assert_same, generate, pair, prompt, report, tiny, tokenizer
+from tests.releases import needs
 
 STATIC = {"cache_implementation": "static"}
 
@@ -20,7 +21,11 @@ STATIC = {"cache_implementation": "static"}
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}}, "the cache is quantized"),
+        pytest.param(
+            {"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}},
+            "the cache is quantized",
+            marks=needs("transformers", "5.27", "there is no fp8 cache"),
+        ),
         ({"use_cache": False}, "use_cache is off"),
         ({**STATIC, "disable_compile": True}, "disable_compile"),
         ({**STATIC, "output_hidden_states": True}, "output_hidden_states"),

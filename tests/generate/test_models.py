@@ -1,6 +1,7 @@
 """Each kind of model gives the tokens and the logits of an eager twin with a dynamic cache."""
 
 import copy
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from accelshim import enable_accel
 from accelshim.adapters.compat.transformers import CACHE
 from tests.generate import architectures
 from tests.generate.models import agree, assert_same, compiled, generate, pair, prompt, report, tiny
+from tests.releases import before, needs
 
 NAMED = ["llama", "qwen3", "phi3", "gpt2", "mistral", "gemma2"]
 OTHERS = ["falcon", "mixtral", "t5", "bart"]
@@ -66,7 +68,12 @@ def test_a_plain_call_is_compiled_with_a_cache_and_without():
             torch.testing.assert_close(model(**prompt(9), use_cache=use_cache).logits, twin(**prompt(9)).logits)
 
 
-@pytest.mark.parametrize("kind", ["lfm2", "mamba2", "bloom", "gemma4_text", "gemma3", "moonshine", "qwen4_text", "mvp"])
+has_qwen4 = needs("transformers", "5.27", "there is no Qwen4")
+MAMBA2 = pytest.param("mamba2", marks=needs("transformers", "5.27", "Mamba's forward has arguments of its own"))
+QWEN4 = pytest.param("qwen4_text", marks=has_qwen4)
+
+
+@pytest.mark.parametrize("kind", ["lfm2", MAMBA2, "bloom", "gemma4_text", "gemma3", "moonshine", QWEN4, "mvp"])
 def test_a_sample_of_the_architectures(kind):
     assert architectures.verdict(kind, strict=True) == ("compiles", "")
 
@@ -82,6 +89,7 @@ def test_a_model_with_state_in_its_blocks_is_not_run_twice():
     assert outcome == "eager" and "keeps state" in reason
 
 
+@has_qwen4
 def test_indexed_attention_with_beams_leaves_stocks_cache():
     twin = architectures.build("qwen4_text")
     model = enable_accel(copy.deepcopy(twin), strict=True, target="torch")
@@ -100,7 +108,12 @@ def test_a_package_of_the_first_release_needs_no_trace(kind, tmp_path):
     package = Path(__file__).with_name(f"format-1-{kind}.accelshim")
     model, twin = pair(kind, {"package": package, "cache_dir": tmp_path}, seed=2)
     agree(model, twin, prompt(9))
-    assert report(model)["traces"] == 0, report(model)["notes"]
+    # Its traces serve the Python and the libraries that they were made with. Any others trace, and say so.
+    is_same = (
+        sys.version_info[:2] == (3, 11) and torch.__version__ == "2.13.0+cpu" and not before("transformers", "5.27")
+    )
+    notes = report(model)["notes"]
+    assert report(model)["traces"] == 0 if is_same else "version" in str(notes), notes
     if kind == "llama":
         for each in (model, twin):
             each.model.layers[1].self_attn.scaling = 2.0

@@ -12,6 +12,7 @@ from accelshim.adapters.compat import transformers as compat
 from accelshim.adapters.compat.transformers import CACHE
 from accelshim.adapters.generate import loop
 from tests.generate.models import prompt, report, tiny
+from tests.releases import needs
 
 
 class Decided(Exception):
@@ -40,7 +41,10 @@ STATIC = {"cache_implementation": "static"}
 CALLS = [STATIC, {}, {**STATIC, "disable_compile": True}, {**STATIC, "compile_config": CompileConfig(mode="default")}]
 
 
-@pytest.mark.parametrize("device_type", ["cuda", "xpu", "mps"])
+@pytest.mark.parametrize(
+    "device_type",
+    ["cuda", "xpu", pytest.param("mps", marks=needs("transformers", "5.27", "it does not compile on MPS"))],
+)
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
 def test_the_decision_and_its_settings_are_stocks(device_type, kind):
     model, twin = enable_accel(tiny(kind), strict=True), tiny(kind)

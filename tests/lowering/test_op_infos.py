@@ -17,6 +17,7 @@ from tests.lowering.samples import OP_INFOS, lowered_sample, samples
 NAMES = [
     name if name in OP_INFOS else f"nn.functional.{name}"
     for name in Path(__file__).with_name("op_infos.txt").read_text().split()
+    if name != "native_group_norm" or name in OP_INFOS  # torch 2.11 has no samples for it
 ]
 BATCHES = 24 if EVERYTHING else 4  # each is one build
 

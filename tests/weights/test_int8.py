@@ -1,5 +1,7 @@
 """precision="int8": what it changes, what it leaves alone, and what it says."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -15,7 +17,8 @@ pytestmark = pytest.mark.skipif(cpu.integer_dot() is None, reason="this CPU has 
 
 
 def dense():
-    return load("bf16").dequantize().float()
+    with mock.patch("torch.accelerator.current_accelerator", lambda: "cpu"):  # a CUDA build names cuda, GPU or not
+        return load("bf16").dequantize().float()
 
 
 def stored(model):

@@ -18,8 +18,9 @@ def lazy(namespace: dict[str, Any], names: Mapping[str, str]) -> Callable[[str],
     def resolve(name: str) -> Any:
         if name not in names:
             raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
-        value = namespace[name] = pkgutil.resolve_name(names[name])
-        return value
+        if name not in namespace:
+            namespace[name] = pkgutil.resolve_name(names[name])
+        return namespace[name]
 
     return resolve
 

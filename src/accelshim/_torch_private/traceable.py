@@ -8,7 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ConstantVariable, ConstDictVariable, GetAttrVariable, TorchInGraphFunctionVariable
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstantVariable,
+    ConstDictVariable,
+    DeletedVariable,
+    GetAttrVariable,
+    TensorVariable,
+    TorchInGraphFunctionVariable,
+)
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from accelshim._torch_private.misses import wrapping
@@ -18,7 +26,9 @@ def tracing_more() -> contextlib.AbstractContextManager[None]:
     """Hold Dynamo's lock."""
     return wrapping(
         (GetAttrVariable, "call_method", _on_module_name),
+        (GetAttrVariable, "call_method", _delete_from_vars),
         (ConstDictVariable, "call_method", _clear_empty),
+        (BuiltinVariable, "call_function", _tensor_is_no_text),
         (TorchInGraphFunctionVariable, "call_function", _arange_from_tensor),
     )
 
@@ -50,6 +60,28 @@ def _on_module_name(variable: Any, original: Callable[..., Any], tx: Any, name: 
     if variable.name == "__module__" and isinstance(variable.obj, TorchInGraphFunctionVariable):
         return ConstantVariable.create(variable.obj.value.__module__).call_method(tx, name, args, kwargs)
     return original(variable, tx, name, args, kwargs)
+
+
+def _delete_from_vars(variable: Any, original: Callable[..., Any], tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """`del obj.__dict__[key]`, for a key that this trace has set. Later releases of torch have their own way."""
+    if (variable.name, name) == ("__dict__", "__delitem__") and args[0].is_python_constant():
+        key, effects = args[0].as_python_constant(), tx.output.side_effects
+        if not isinstance(
+            effects.store_attr_mutations.get(variable.obj, {}).get(key, DeletedVariable()), DeletedVariable
+        ):
+            effects.store_attr(variable.obj, key, DeletedVariable())
+            return ConstantVariable.create(None)
+    return original(variable, tx, name, args, kwargs)
+
+
+def _tensor_is_no_text(variable: Any, original: Callable[..., Any], tx: Any, args: Any, kwargs: Any) -> Any:
+    """`tensor == "text"` is false, as where a cache holds a tensor or a marker."""
+    compares_tensor = (
+        variable.fn in (operator.eq, operator.ne) and len(args) == 2 and isinstance(args[0], TensorVariable)
+    )
+    if compares_tensor and args[1].is_python_constant() and type(args[1].as_python_constant()) is str:
+        return ConstantVariable.create(variable.fn is operator.ne)
+    return original(variable, tx, args, kwargs)
 
 
 def _clear_empty(variable: Any, original: Callable[..., Any], tx: Any, name: str, args: Any, kwargs: Any) -> Any:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from accelshim._torch_private import lazy
 
@@ -99,9 +102,23 @@ def recurrent_count(layer: Any) -> Any:
     return getattr(layer, "cumulative_length_linear", None)
 
 
+def mark_initialized(layer: Any, keys: Any) -> None:
+    """Set what a cache layer's `lazy_initialization` sets beside its tensors."""
+    layer.device, layer.is_initialized = keys.device, True
+    if _layers_keep_dtype():
+        layer.dtype = keys.dtype
+
+
+@functools.cache
+def _layers_keep_dtype() -> bool:
+    layer = _cache_class("DynamicLayer")()
+    layer.lazy_initialization(*torch.empty(2, 1, 1, 1, 1, device="cpu"))
+    return hasattr(layer, "dtype")
+
+
 def key_heads(model: Any) -> tuple[Any, Any] | None:
     """The number and the width of the key heads, each for all layers or as a list; None if the config does not say."""
     try:
         return model._get_static_cache_init_shape()
-    except (AttributeError, TypeError):  # a model without attention
+    except Exception:  # a model without attention, or, in earlier releases, one whose layers differ
         return None

@@ -244,7 +244,9 @@ class Decoding:
     def _mask(self, call: Call, end: int, as_given: bool) -> Tensor:
         """For the tokens up to `end`. A causal mask hides the slots after those; for any other, this one does."""
         capacity = self.buffers.capacity
-        if call.mask is None and self.route.has_plain_masks and not as_given:
+        # Given a prompt's mask of ones and then zeros, transformers would drop it, and that would need another trace.
+        hides_nothing = call.mask is None or (call.count > 1 and bool(call.mask.to(self.host).all()))
+        if hides_nothing and self.route.has_plain_masks and not as_given:
             if self._no_padding is None or self._no_padding.shape != (call.batch, capacity):
                 self._no_padding = torch.ones(call.batch, capacity, dtype=torch.bool, device=self.host).to(self.place)
             return self._no_padding

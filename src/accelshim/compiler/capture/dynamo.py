@@ -21,7 +21,7 @@ import torch
 from torch.fx import GraphModule
 
 from accelshim._torch_private import capture as private
-from accelshim._torch_private.shapes import fewer_guards
+from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards
 from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, CompileError
 from accelshim.compiler.capture import stand_ins
 from accelshim.compiler.capture.coverage import Coverage
@@ -98,7 +98,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     try:
         with (
             private.dynamo_config.patch(_SETTINGS),
-            torch.compiler.config.patch(dynamic_sources=",".join(variables.sizes)),  # type: ignore[attr-defined]
+            dynamic_sizes(variables.sizes),
             private.own_history(variables.floats),
             _without_rewinding(torch.cuda),  # not around Inductor, whose benchmarks do draw on a GPU
             guarding_misses(),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils as stock
 
-from accelshim.adapters.compat.transformers import DummyLayer, DynamicCompressedLayer
+from accelshim.adapters.compat.transformers import DummyLayer, DynamicCompressedLayer, mark_initialized
 from accelshim.adapters.generate.cache.traced_layers import INDEXER, Pair, State
 from accelshim.adapters.generate.host import host_for
 from accelshim.adapters.generate.sizes import padded
@@ -293,7 +293,7 @@ def _own_copy(part: Tensor, place: torch.device) -> Tensor:
 
 def _hand_over(layer: Any, pair: Pair) -> None:
     layer.keys, layer.values = pair
-    layer.device, layer.is_initialized = pair[0].device, True
+    mark_initialized(layer, pair[0])
 
 
 def _fill_static(layer: Any, pair: Pair, length: int, place: torch.device) -> None:

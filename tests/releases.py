@@ -1,0 +1,15 @@
+"""Skipping what an older release lacks."""
+
+import importlib.metadata
+
+import pytest
+from packaging.version import Version
+
+
+def before(library, release):
+    return Version(importlib.metadata.version(library)).release < Version(release).release
+
+
+def needs(library, release, lack):
+    """A mark. `release` is the first on which the test is known to pass, and `lack` is what earlier ones lack."""
+    return pytest.mark.skipif(before(library, release), reason=f"before {library} {release}: {lack}")
