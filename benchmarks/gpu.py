@@ -1,7 +1,7 @@
 """`make gpu`: the device tests on CUDA, then bf16 steps and `generate` beside eager and stock compiling.
 
-It needs no network, and stops after ten minutes with what it has. It writes docs/gpu.md. With no GPU it rehearses
-everything on the CPU at tiny sizes, and writes build/gpu.md.
+It needs no network, and stops after ten minutes with what it has. It writes the page gpu.md into docs. With no GPU it
+rehearses everything on the CPU at tiny sizes, and writes the page into build.
 """
 
 from __future__ import annotations

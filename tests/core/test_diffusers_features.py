@@ -10,7 +10,7 @@ from diffusers.models.attention_processor import IPAdapterAttnProcessor2_0
 from accelshim import AccelWarning
 from accelshim.testing.pipelines import tiny_pipeline
 from tests.core.twins import Twins, picture, report
-from tests.releases import before
+from tests.releases import older_than
 
 both_orders = pytest.mark.parametrize("order", ["before", "after"])
 
@@ -78,7 +78,7 @@ STEP_CACHES = {
 @both_orders
 @pytest.mark.parametrize("kind", STEP_CACHES)
 def test_step_caches(kind, order):
-    if (kind, order) == ("first block", "after") and before("diffusers", "0.43"):
+    if (kind, order) == ("first block", "after") and older_than("diffusers", "0.43"):
         pytest.skip("stock raises if this cache is enabled after the pipeline's first call")
     run = lambda pipe: picture(pipe, "flux", num_inference_steps=4, output_type="latent")  # noqa: E731
     twins = switched_on("flux", lambda pipe: pipe.transformer.enable_cache(STEP_CACHES[kind](pipe)), order, run)

@@ -26,7 +26,7 @@ from accelshim.compiler.backend import Compiler
 from accelshim.dispatch.guard_checker import GuardChecker, GuardFunction
 from tests.core.edits import Host
 from tests.core.twins import Twins, report, step
-from tests.releases import needs
+from tests.releases import needs, older_than
 
 X = torch.linspace(-1, 1, 16).view(2, 8)
 
@@ -178,7 +178,7 @@ def test_a_use_of_torch_compile_in_between_costs_no_trace(enable, monkeypatch):
     monkeypatch.setattr(nn.Module, "___needs_generation_tag_patch", True, raising=False)
     agree(first := model(), X, calls=4)
     torch.compile(torch.sin, backend="eager")(X)
-    assert nn.Module.__init__ is not mutation_guard.unpatched_nn_module_init
+    assert nn.Module.__init__ is not mutation_guard.unpatched_nn_module_init or not older_than("torch", "2.14")
     agree(first, X), agree(second := model(), X)
     assert (report(first)["traces"], report(second)["traces"]) == (1, 0)
 

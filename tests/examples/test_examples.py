@@ -14,7 +14,7 @@ from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
 from benchmarks import gguf_files
 from tests.cli.support import free_port, levels_apart, python, stock
 from tests.generate.models import tiny
-from tests.releases import before
+from tests.releases import older_than
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -118,7 +118,7 @@ def test_context_parallelism_composes_with_compiled_blocks(tmp_path):
     out = python(*launch, "--master-port", free_port(), EXAMPLES / "context_parallel.py", *words, cwd=tmp_path)
     assert levels_apart(tmp_path / "out/flux.png", stock("flux", prompt="fog")) <= 1
     assert "all_to_all" in out
-    if before("torch", "2.13"):  # whose Dynamo cannot trace the gather after the last layer
+    if older_than("torch", "2.13"):  # whose Dynamo cannot trace the gather after the last layer
         assert re.search(r"fallbacks +transformer.proj_out: .*\n +notes", out)
     else:
         assert re.search(r"fallbacks +none", out)

@@ -12,7 +12,7 @@ from accelshim import enable_accel
 from accelshim.adapters.compat.transformers import CACHE
 from tests.generate import architectures
 from tests.generate.models import agree, assert_same, compiled, generate, pair, prompt, report, tiny
-from tests.releases import before, needs
+from tests.releases import needs, older_than
 
 NAMED = ["llama", "qwen3", "phi3", "gpt2", "mistral", "gemma2"]
 OTHERS = ["falcon", "mixtral", "t5", "bart"]
@@ -110,7 +110,7 @@ def test_a_package_of_the_first_release_needs_no_trace(kind, tmp_path):
     agree(model, twin, prompt(9))
     # Its traces serve the Python and the libraries that they were made with. Any others trace, and say so.
     is_same = (
-        sys.version_info[:2] == (3, 11) and torch.__version__ == "2.13.0+cpu" and not before("transformers", "5.27")
+        sys.version_info[:2] == (3, 11) and torch.__version__ == "2.13.0+cpu" and not older_than("transformers", "5.27")
     )
     notes = report(model)["notes"]
     assert report(model)["traces"] == 0 if is_same else "version" in str(notes), notes

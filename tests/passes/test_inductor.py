@@ -63,6 +63,8 @@ def test_a_new_process_neither_traces_nor_compiles(tmp_path):
     )
     code = f"""
         from tests.passes.test_inductor import F, Stack, run
+        import torch._inductor.config
+        torch._inductor.config.load_config({torch._inductor.config.save_config()!r})  # torchao's tests change it
         torch.set_num_threads({torch.get_num_threads()})
         model, twin = Stack(F.tanh), Stack(F.tanh)
         for each in (model, twin):
@@ -70,7 +72,7 @@ def test_a_new_process_neither_traces_nor_compiles(tmp_path):
         print(json.dumps(run(enable_accel(model, target="inductor", strict=True), (5, 11, 3), twin)))
     """
     warm = finish(start(code, ACCELSHIM_CACHE_DIR=tmp_path, TORCHINDUCTOR_CACHE_DIR=tmp_path / "empty"))
-    assert (warm["traces"], warm["builds"], warm["cache_hits"]) == (0, 0, 2)
+    assert (warm["traces"], warm["builds"], warm["cache_hits"]) == (0, 0, 2), warm["notes"]
     assert not list(tmp_path.rglob("*.so"))
 
 

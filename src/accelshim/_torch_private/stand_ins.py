@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import UserDefinedObjectVariable, UserFunctionVariable
+from torch._dynamo.variables import UserDefinedObjectVariable, UserFunctionVariable, UserMethodVariable
 from torch._dynamo.variables.base import VariableTracker
 from torch._guards import ChainedSource
 
@@ -37,7 +37,9 @@ def standing_in(
             given.insert(1, VariableTracker.build(tx, describe(owner.value), source))
         return VariableTracker.build(tx, method, _source_of(tx, method)).call_function(tx, given, kwargs)
 
-    return wrapping((UserFunctionVariable, "call_function", call))
+    # In earlier releases a method's variable is a function's too, and its call passes through that one's.
+    kinds = [UserFunctionVariable] + [UserMethodVariable] * (not issubclass(UserMethodVariable, UserFunctionVariable))
+    return wrapping(*((kind, "call_function", call) for kind in kinds))
 
 
 def _source_of(tx: Any, function: Callable[..., Any]) -> Any:

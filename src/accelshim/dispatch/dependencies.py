@@ -136,6 +136,8 @@ class Dependencies:
             return get(base, name) if name in ("__func__", "__self__") else self._attribute(base.__func__, name)
         if name in ("__closure__", "__globals__") and isinstance(base, types.FunctionType):  # read-only
             return get(base, name)
+        if isinstance(base, types.CodeType):  # which cannot be changed
+            return get(base, name)
         if name == "__dict__" and isinstance(base, types.ModuleType):
             return vars(base)
         if isinstance(base, type):
