@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tests.releases import older_than
+
 
 class Kind(NamedTuple):
     """`source` defines things from the number `V`. `new` makes an object `o`, with which `use` transforms `x`.
@@ -220,3 +222,6 @@ PLACES = {
         " def set_up(block):\n  def hook(module, args, x): BODY\n  block.layer.register_forward_hook(hook)"
     ),
 }
+
+if older_than("torch", "2.13"):  # whose Dynamo cannot trace these at all
+    del KINDS["vars"], KINDS["builtin"]

@@ -162,7 +162,9 @@ INDEXING = [
 
 def grouped(x, y, ends=None):
     """Eager takes only dense bfloat16 with rows of a multiple of 16 bytes."""
-    return F.grouped_mm(x.bfloat16().contiguous(), y.bfloat16().contiguous(), offs=ends.contiguous())
+    return F.grouped_mm(
+        x.bfloat16().contiguous(), y.bfloat16().contiguous(), offs=ends if ends is None else ends.contiguous()
+    )
 
 
 ENDS = given([2, 2, 7, 8], torch.int32)

@@ -13,6 +13,7 @@ from accelshim.compiler.lowering.complex_numbers import COMPLEX_RULES
 from accelshim.compiler.lowering.registry import RULES
 from tests.lowering.harness import EVERYTHING, mismatches
 from tests.lowering.samples import OP_INFOS, lowered_sample, samples
+from tests.releases import older_than
 
 NAMES = [
     name if name in OP_INFOS else f"nn.functional.{name}"
@@ -50,6 +51,8 @@ WITHOUT_SAMPLES = {
     "bitwise_(left|right)_shift": "the samples shift by tensors, and only shifts by a number are lowered",
     "reshape|detach": "only a pass leaves them in a graph",
 }
+if older_than("torch", "2.13"):
+    WITHOUT_SAMPLES["as_strided"] = "the samples that we take give an offset there"
 
 
 def counts(name):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import importlib
 import inspect
@@ -26,9 +27,9 @@ NAMES = {
 _private = lazy(globals(), NAMES)
 
 
-def _cache_class(name: str) -> type:
-    """One that not every release has. Where it is missing, a class of which nothing is an instance."""
-    return getattr(importlib.import_module("transformers.cache_utils"), name, None) or type(name, (), {})
+def _cache_class(name: str, earlier: type | None = None) -> type:
+    """One that not every release has. Where it is missing, `earlier`, or a class of which nothing is an instance."""
+    return getattr(importlib.import_module("transformers.cache_utils"), name, earlier) or type(name, (), {})
 
 
 def _cache_name() -> str:
@@ -49,7 +50,7 @@ _BY_RELEASE: dict[str, Callable[[], Any]] = {
     ),
     "DummyLayer": lambda: _cache_class("DummyLayer"),
     "DynamicCompressedLayer": lambda: _cache_class("DynamicCompressedLayer"),
-    "KVSharingDict": lambda: _cache_class("KVSharingDict"),
+    "KVSharingDict": lambda: _cache_class("KVSharingDict", collections.UserDict),
 }
 
 
