@@ -223,5 +223,4 @@ PLACES = {
     ),
 }
 
-if older_than("torch", "2.13"):  # whose Dynamo cannot trace these at all
-    del KINDS["vars"], KINDS["builtin"]
+UNTRACEABLE = ("vars", "builtin") if older_than("torch", "2.13") else ()  # for the Dynamo of those releases

@@ -20,7 +20,7 @@ import diffusers
 import torch
 
 from accelshim import enable_accel
-from tests.core.edit_kinds import KINDS, OWNERS, PLACES
+from tests.core.edit_kinds import KINDS, OWNERS, PLACES, UNTRACEABLE
 from tests.core.twins import finish, report, start
 from tests.other_target import OTHER_TARGET
 
@@ -55,7 +55,8 @@ def draw(count, seed):
     """Every kind has its turn before any has a second."""
     rng = random.Random(seed)
     kinds = [kind for _ in range(0, count, len(KINDS)) for kind in rng.sample(list(KINDS), len(KINDS))][:count]
-    return [(kind, rng.choice(list(OWNERS)), rng.choice(list(PLACES)), rng.random() < 0.15) for kind in kinds]
+    cases = [(kind, rng.choice(list(OWNERS)), rng.choice(list(PLACES)), rng.random() < 0.15) for kind in kinds]
+    return [case for case in cases if case[0] not in UNTRACEABLE]
 
 
 def load(name, case, value, folder):

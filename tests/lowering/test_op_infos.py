@@ -52,7 +52,7 @@ WITHOUT_SAMPLES = {
     "reshape|detach": "only a pass leaves them in a graph",
 }
 if older_than("torch", "2.13"):
-    WITHOUT_SAMPLES["as_strided"] = "the samples that we take give an offset there"
+    WITHOUT_SAMPLES["as_strided"] = "none of the samples that we take there is lowered"
 
 
 def counts(name):

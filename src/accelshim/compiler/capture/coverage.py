@@ -76,7 +76,7 @@ class Coverage:
 
     def _locate(self) -> Iterator[tuple[Any, str]]:
         """Each touched value that its source really leads to, with its path. The others go to `sourceless`."""
-        asks_for_gradients = any("requires_grad" in code.co_names for code in self._users_codes())
+        asks_for_gradients = "requires_grad" in self._users_names
         for value, source in {(id(value), source): (value, source) for value, source in self.touched.values}.values():
             if isinstance(value, torch.Tensor) and source is not None:
                 continue
@@ -325,7 +325,7 @@ class Coverage:
         """`ABC.register` changes what `isinstance` says, and no class."""
         touched = {id(value): value for value, _ in self.touched.values if isinstance(value, abc.ABCMeta)}
         own = [cls for cls in self.guards.classes.keys() | self.bases if id(cls) in self.paths and not is_pinned(cls)]
-        if any({"isinstance", "issubclass"} & set(code.co_names) for code in self._users_codes()):
+        if {"isinstance", "issubclass"} & self._users_names:
             for key in touched.keys() & self.paths.keys():
                 for path in sorted(self.paths[id(cls)] for cls in own):
                     with contextlib.suppress(CompileError):  # as a Protocol may refuse the question
@@ -362,8 +362,11 @@ class Coverage:
     def _names(self) -> str:
         return self.guards.name(repr(" ".join(sorted(self.names))))
 
-    def _users_codes(self) -> Iterator[types.CodeType]:
-        return (value.__code__ for value, _ in self.touched.values if _is_users_function(value))
+    @functools.cached_property
+    def _users_names(self) -> set[str]:
+        """The names in the user's functions, and in the functions, lambdas and comprehensions inside those."""
+        codes = {value.__code__ for value, _ in self.touched.values if _is_users_function(value)}
+        return {name for code in codes for name in _global_names(code)}
 
     def _refuse(self, reason: str) -> None:
         self.unvouched = self.unvouched or reason
