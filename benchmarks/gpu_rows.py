@@ -114,7 +114,7 @@ def contest(case: Case, cache: Path, rounds: int) -> dict[str, Any]:
     for name in CONTENDERS:
         output, _ = _first_call(twin := copied(case), name, cache)
         steps[name] = _awaited(twin)
-        for _ in range(2):  # CUDA graphs are recorded on a later call
+        for _ in range(5):  # CUDA graphs are recorded, and our guards are made quick, in later calls
             steps[name]()
         if isinstance(case, Generation):
             same = int((output == expected).cumprod(1).sum()) - case.inputs["input_ids"].numel()

@@ -3,13 +3,14 @@ import shutil
 
 import pytest
 
+from accelshim import enable_accel
 from accelshim.store.cache import default_folder
-from tests.core.twins import Twins
+from tests.core.twins import pixart, step
 
 
 @pytest.fixture(scope="session")
 def _kernels():
-    Twins.of_model()
+    step(enable_accel(pixart(), strict=True))
     return [max(default_folder().glob(f"{kind}-*.entry"), key=os.path.getmtime) for kind in ("kernels", "toolchain")]
 
 

@@ -95,6 +95,11 @@ def test_what_is_stored_serves_only_the_same_code_settings_and_threads(tmp_path)
     assert (traces(), traces()) == (1, 0)
 
 
+def test_a_replaced_operator_does_not_get_into_inductors_own_decompositions(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "__truediv__", lambda self, other: self.div(2 * other))
+    run(enable_accel(Stack(F.silu), target="inductor", strict=True), [5], Stack(F.silu))
+
+
 def test_it_cannot_be_exported(tmp_path):
     with pytest.raises(AccelError, match="keeps its own cache"):
         export(enable_accel(Stack(), target="inductor"), tmp_path / "model.accelshim", {"x": rows()})

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import hashlib
 import importlib.machinery
+import inspect
 import pickle
 import tempfile
 import threading
@@ -64,6 +65,25 @@ def build(graph: torch.fx.GraphModule, fakes: Sequence[Any], settings: Mapping[s
     context = _get("TracingContext").try_get() or _get("TracingContext")(_get("find_fake_mode")(fakes))
     with _get("tracing")(context), _get("aot_config").patch(bundled_autograd_cache=True), _cpu_kernels({}) as kernels:
         return Built(_get("compile_fx")(graph, fakes, config_patches=dict(settings)), kernels)
+
+
+@contextlib.contextmanager
+def without_replacements(is_pinned: Callable[[Any], bool]) -> Iterator[None]:
+    """For this thread, undo the user's replacements of torch's C functions and tensor methods.
+
+    The graph already holds their effect. Inductor's decompositions would call them where eager does not.
+    """
+    thread = threading.get_ident()
+
+    def by_thread(stock: Any, replacement: Any) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (stock if threading.get_ident() == thread else replacement)(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for owner, in_c in ((torch.Tensor, torch._C.TensorBase), (torch, torch._C._VariableFunctions)):
+            for name, found in list(vars(owner).items()):
+                if inspect.isfunction(found) and hasattr(in_c, name) and not is_pinned(found):
+                    stack.enter_context(mock.patch.object(owner, name, by_thread(getattr(in_c, name), found)))
+        yield
 
 
 def serialize(built: Built) -> bytes | None:

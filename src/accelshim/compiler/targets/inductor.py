@@ -14,6 +14,7 @@ from accelshim._torch_private import inductor as private
 from accelshim._torch_private import missing
 from accelshim.base import releases
 from accelshim.base.errors import CompileError
+from accelshim.compiler.capture.origins import is_pinned
 from accelshim.compiler.dump import graph_text
 from accelshim.compiler.passes import expand_fused
 from accelshim.compiler.passes.decisions import decided_on
@@ -58,7 +59,7 @@ class InductorTarget(StoringDelegate):
         # The fake inputs carry the symbolic sizes; the real ones would fix them.
         fakes = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
         try:
-            with torch.no_grad():
+            with torch.no_grad(), private.without_replacements(is_pinned):
                 return private.build(graph, fakes, _SETTINGS | rounding)
         except Exception as error:
             raise CompileError(f"Inductor failed: {type(error).__name__}: {error}") from error
