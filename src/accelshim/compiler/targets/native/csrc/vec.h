@@ -39,7 +39,12 @@
 
 #define AS_INLINE static inline __attribute__((always_inline, unused))
 #define AS_OUTLINE static __attribute__((noinline, unused))
+#ifdef __clang__ /* Given a count, older ones unroll before inlining shows the real count, and leave sums in memory. */
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define AS_UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define AS_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define AS_INFINITY __builtin_inff()
 
 typedef float as_vec __attribute__((vector_size(4 * AS_LANES)));
