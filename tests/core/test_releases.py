@@ -12,7 +12,9 @@ import transformers
 from accelshim import AccelWarning, StrictError, accel_report, enable_accel
 from accelshim._torch_private import capture
 from accelshim.adapters import self_check
+from accelshim.adapters.base import Adapter
 from accelshim.adapters.compat import transformers as compat
+from accelshim.api import enable
 from accelshim.base import releases
 from accelshim.compiler import targets
 from accelshim.dispatch.guard_checker import GuardChecker
@@ -96,6 +98,17 @@ def test_only_what_a_newer_transformers_has_broken_runs_as_stock(newer, monkeypa
     encoder = enable_accel(self_check._encoder().eval().requires_grad_(False), target="torch", strict=True)
     encoder(PROMPT["input_ids"])
     assert compiled_calls(encoder) > 0
+
+
+def test_an_adapter_that_a_newer_release_has_broken_is_left_out(newer, monkeypatch):
+    broken = Adapter("broken", lambda subject: None, lambda subject: torch.moved)
+    monkeypatch.setattr(enable, "DEVICE_ADAPTERS", [broken])
+    with pytest.raises(AttributeError):
+        enable_accel(Stack(), compile=False)
+    newer("diffusers")
+    with pytest.warns(AccelWarning, match="not tested with diffusers .* its broken adapter fails"):
+        model = enable_accel(Stack(), compile=False)
+    assert "broken" not in accel_report(model).to_dict()["adapters"]
 
 
 def test_generate_passes_the_check(newer):

@@ -9,8 +9,11 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from accelshim.base import releases
+from accelshim.base.errors import AccelError, StrictError
 from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
+from accelshim.compiler.targets import warn_once
 
 T = TypeVar("T")
 Undo = Callable[[], None]
@@ -66,16 +69,31 @@ def apply_all(adapters: Iterable[Adapter], subject: Subject) -> None:
 
     If one fails, the ones before it are undone.
     """
-    verdicts = [(adapter, adapter.check(subject)) for adapter in adapters]
+    verdicts = [(adapter, _or_why_not(adapter, adapter.check, subject)) for adapter in adapters]
     with contextlib.ExitStack() as stack:
         _set_listed(subject, True)
         stack.callback(_set_listed, subject, False)
         for adapter, reason in verdicts:
-            subject.ledger.adapter(adapter.name, reason)
-            if reason is None:
-                stack.callback(adapter.apply(subject))
+            outcome = _or_why_not(adapter, adapter.apply, subject) if reason is None else reason
+            subject.ledger.adapter(adapter.name, outcome if isinstance(outcome, str) else None)
+            if not isinstance(outcome, str):
+                stack.callback(outcome)
         subject.undo = undo = weakref.finalize(subject.obj, stack.pop_all().close)
         undo.atexit = False
+
+
+def _or_why_not(adapter: Adapter, step: Callable[[Subject], T], subject: Subject) -> T | str:
+    """On a release newer than those tested, an adapter that breaks is skipped."""
+    try:
+        return step(subject)
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        if isinstance(error, AccelError) or not (newer := releases.untested(*releases.NEWEST_TESTED)):
+            raise
+        reason = f"accelshim was not tested with {' and '.join(newer)}, and its {adapter.name} adapter fails ({error})"
+        if subject.options.strict:
+            raise StrictError(f"{reason}. Install an earlier release, or a later accelshim.") from error
+        warn_once(f"{reason}. It is left out.")
+        return reason
 
 
 def _set_listed(subject: Subject, listed: bool) -> None:
