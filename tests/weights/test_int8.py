@@ -17,8 +17,9 @@ pytestmark = pytest.mark.skipif(cpu.integer_dot() is None, reason="this CPU has 
 
 
 def dense():
-    with mock.patch("torch.accelerator.current_accelerator", lambda: "cpu"):  # a CUDA build names cuda, GPU or not
-        return load("bf16").dequantize().float()
+    model = load("bf16")
+    with mock.patch("torch.accelerator.current_accelerator", lambda: None):  # a CUDA build names cuda, GPU or not
+        return model.dequantize().float()
 
 
 def stored(model):

@@ -74,9 +74,12 @@ def apply_all(adapters: Iterable[Adapter], subject: Subject) -> None:
         _set_listed(subject, True)
         stack.callback(_set_listed, subject, False)
         for adapter, reason in verdicts:
-            outcome = _or_why_not(adapter, adapter.apply, subject) if reason is None else reason
-            subject.ledger.adapter(adapter.name, outcome if isinstance(outcome, str) else None)
-            if not isinstance(outcome, str):
+            subject.ledger.adapter(adapter.name, reason)  # first, since `apply` may say more
+            if reason is not None:
+                continue
+            if isinstance(outcome := _or_why_not(adapter, adapter.apply, subject), str):
+                subject.ledger.adapter(adapter.name, outcome)
+            else:
                 stack.callback(outcome)
         subject.undo = undo = weakref.finalize(subject.obj, stack.pop_all().close)
         undo.atexit = False
