@@ -64,6 +64,7 @@ $(VENV)/old-libraries/.done: Makefile | $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts --target $(@D) $(OLD_LIBRARIES)
 	@touch $@
 
+test-old-libraries: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1# the newer hub client names a plugin that the older lacks
 test-old-libraries: $(VENV)/old-libraries/.done
 	PYTHONPATH="$(abspath $(<D))" OMP_NUM_THREADS=1 $(RUN) $(BIN)/python -m pytest -q $(ARGS) \
 		tests/generate/test_stock_compile.py tests/generate/test_joining.py tests/devices/test_diffusers_contract.py \
