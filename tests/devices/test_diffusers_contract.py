@@ -13,6 +13,7 @@ import torch
 from accelshim import accel_report, enable_accel
 from accelshim.adapters.compat import diffusers as compat
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
+from tests.releases import older_than
 
 
 def test_importing_it_imports_no_model_library():
@@ -41,6 +42,8 @@ def test_repeated_blocks_are_class_names():
 
 
 def test_each_offloading_hook_names_its_device():
+    if older_than("diffusers", "0.43") and torch.accelerator.current_accelerator() is None:
+        pytest.skip("stock's group offloading raises there on a CPU build of torch")
     place = torch.device("cpu")
     plain, offloaded, chained, grouped = (torch.nn.Sequential(torch.nn.Linear(2, 2)) for _ in range(4))
     accelerate.cpu_offload_with_hook(offloaded, place)
