@@ -27,6 +27,7 @@ PROMPT = {"input_ids": torch.tensor([[3, 4, 5]]), "max_new_tokens": 3}
 @pytest.fixture
 def newer(monkeypatch, tmp_path):
     """Makes an installed library count as newer than the tested ones, in a process that has checked nothing."""
+    enable_accel(Stack())  # the compiler is probed once in a process, and later tests expect that in the shared cache
     monkeypatch.setattr(self_check, "_verdicts", {})
     monkeypatch.setattr(targets, "_warned", set())
     monkeypatch.setenv("ACCELSHIM_CACHE_DIR", str(tmp_path))
