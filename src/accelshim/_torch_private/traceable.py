@@ -66,9 +66,8 @@ def _delete_from_vars(variable: Any, original: Callable[..., Any], tx: Any, name
     """`del obj.__dict__[key]`, for a key that this trace has set. Later releases of torch have their own way."""
     if (variable.name, name) == ("__dict__", "__delitem__") and args[0].is_python_constant():
         key, effects = args[0].as_python_constant(), tx.output.side_effects
-        if not isinstance(
-            effects.store_attr_mutations.get(variable.obj, {}).get(key, DeletedVariable()), DeletedVariable
-        ):
+        stores = effects.store_attr_mutations.get(variable.obj, {})
+        if key in stores and not isinstance(stores[key], DeletedVariable):
             effects.store_attr(variable.obj, key, DeletedVariable())
             return ConstantVariable.create(None)
     return original(variable, tx, name, args, kwargs)

@@ -81,7 +81,8 @@ def _prepare_cache(
 def _run_encoder(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (current := _loop_of(model)) is None:
         return original(model, *args, **kwargs)
-    kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
+    if args:  # as earlier releases call it
+        kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
     given = kwargs.pop("inputs_tensor"), kwargs.pop("model_kwargs"), current.route.pads
     run = functools.partial(encoder.encode, original, model, *given, **kwargs)
     return current.server.model_call(run, current.is_strict)
