@@ -10,7 +10,7 @@
 
 #include "matmul/microkernel.h"
 
-enum { AS_ROTATED = 64, AS_INT8_SLICE = 768 };
+enum { AS_ROTATED = 64, AS_INT8_SLICE = 1536 };
 
 /* A slice of AS_MR rows of a: `lanes` is [chunk][row][lane]. Each sum starts at its row's offset. */
 typedef struct {

@@ -29,19 +29,45 @@ AS_INLINE void rotate(as_vec x[VECTORS]) {
     }
 }
 
-/* Returns the greatest magnitude after the rotation, which is NaN unless the row is finite. */
-AS_INLINE float rotate_row(as_vec *to, const void *from, int64_t chunks, int64_t dtype) {
+/* The greater of two magnitudes. It may lose a NaN. */
+AS_INLINE as_vec greater_magnitude(as_vec a, as_vec b) {
+#if AS_X86 && AS_LANES == 16 && defined(__AVX512DQ__)
+    __asm__("vrangeps $11, %2, %1, %0" : "=v"(a) : "0"(a), "v"(b));
+    return a;
+#else
+    return as_greater(as_abs(a), as_abs(b));
+#endif
+}
+
+/* Returns the greatest magnitude after the rotation, which is NaN unless the row is finite. It fetches the `next` row
+   meanwhile: a row is too short for the CPU's own prefetcher. */
+AS_INLINE float rotate_row(as_vec *to, const void *from, const void *next, int64_t chunks, int64_t dtype) {
     as_vec largest = {0}, nan_or_zero = {0};
     for (int64_t chunk = 0; chunk < chunks; chunk++, to += VECTORS) {
         as_vec x[VECTORS];
         AS_UNROLL for (int i = 0; i < VECTORS; i++) x[i] = as_read(from, chunk * AS_ROTATED + i * AS_LANES, dtype);
+        AS_UNROLL for (int i = 0; i < AS_ROTATED; i += AS_LINE / as_size_of(dtype))
+            __builtin_prefetch(as_offset(next, chunk * AS_ROTATED + i, dtype));
         if (!AS_EXACT) rotate(x);
         AS_UNROLL for (int i = 0; i < VECTORS; i++) to[i] = x[i];
         nan_or_zero += x[0] * 0.0f; /* every value of the chunk has reached x[0] */
         AS_UNROLL for (int i = 0; i < VECTORS; i += 2)
-            largest = as_greater(largest, as_greater(as_abs(x[i]), as_abs(x[i + 1])));
+            largest = as_greater(largest, greater_magnitude(x[i], x[i + 1]));
     }
     return as_max_lanes(largest + nan_or_zero);
+}
+
+/* `lanes`, which has its values before `part`, with the lowest bits of `bits` as that one. */
+AS_INLINE as_uvec with_value(as_uvec lanes, as_uvec bits, int part) {
+    if (part == 0) return bits;
+#if AS_X86 && AS_LANES == 16 && defined(__AVX512BW__)
+    if (LANE_VALUES == 4) {
+        as_ivec lowest_bytes = (as_lane_index() & 3) * 0x04040404;
+        __asm__("vpshufb %2, %1, %0%{%3%}" : "+v"(lanes) : "v"(bits), "v"(lowest_bytes), "Yk"(0x1111111111111111u << part));
+        return lanes;
+    }
+#endif
+    return (lanes & ((1u << part * VALUE_BITS) - 1)) | bits << part * VALUE_BITS;
 }
 
 /* Adding 1.5 * 2^23 rounds a number, and leaves it in a float's lowest bits. A lane takes values that are not
@@ -49,15 +75,14 @@ AS_INLINE float rotate_row(as_vec *to, const void *from, int64_t chunks, int64_t
 AS_INLINE int32_t round_row(int32_t *to, int64_t chunk_step, const as_vec *x, int64_t chunks, float factor,
                             int is_weight) {
     as_ivec excess = {0}, bias = (as_ivec)((as_uvec){0} + 0x80808080u);
+    float rounder = 0x1.8p23f + (IS_BIASED && is_weight ? 128 : 0);
     for (; chunks--; x += VECTORS, to += chunk_step)
         AS_UNROLL for (int i = 0; i < LANE_VECTORS; i++) {
-            as_ivec lanes = {0};
-            AS_UNROLL for (int part = 0; part < LANE_VALUES; part++) {
-                as_uvec bits = (as_uvec)(x[i + part * LANE_VECTORS] * factor + 0x1.8p23f);
-                lanes |= (as_ivec)((bits & ((1u << VALUE_BITS) - 1)) << part * VALUE_BITS);
-            }
-            ((as_ivec *)to)[i] = IS_BIASED && is_weight ? lanes ^ bias : lanes;
-            if (IS_BIASED && !is_weight) excess = add_dot(excess, bias, lanes);
+            as_uvec lanes = {0};
+            AS_UNROLL for (int part = 0; part < LANE_VALUES; part++)
+                lanes = with_value(lanes, (as_uvec)(x[i + part * LANE_VECTORS] * factor + rounder), part);
+            ((as_uvec *)to)[i] = lanes;
+            if (IS_BIASED && !is_weight) excess = add_dot(excess, bias, (as_ivec)lanes);
         }
     return (int32_t)as_sum_lanes(__builtin_convertvector(excess, as_vec)); /* exact: 128 times a number below 2^24 */
 }
@@ -69,8 +94,9 @@ void AS_NAME(const as_quantizing *job) {
     for (int64_t i = 0; i <= job->rows; i++) {
         if (i < job->rows) {
             const void *row = as_offset(job->from, i * job->stride, job->dtype);
-            float largest = job->dtype == AS_BF16 ? rotate_row(rotated[i % 2], row, job->chunks, AS_BF16)
-                                                  : rotate_row(rotated[i % 2], row, job->chunks, AS_F32);
+            const void *next = as_offset(row, job->stride, job->dtype);
+            float largest = job->dtype == AS_BF16 ? rotate_row(rotated[i % 2], row, next, job->chunks, AS_BF16)
+                                                  : rotate_row(rotated[i % 2], row, next, job->chunks, AS_F32);
             int is_zero = largest < 0x1p-100f;
             /* The rotation makes a row 8 times longer, which its scale undoes. */
             job->scales[i] = AS_EXACT ? 1 : is_zero ? 0 : largest * (1.0f / (8 * 127));
