@@ -52,9 +52,9 @@ def _repeats(item: Item) -> int:
     return heads[-1][0] if heads and heads[-1][1] == 0 else 1
 
 
-def attention(schedule: Schedule, operands: list[Item], op: Op) -> Item:
+def attention(schedule: Schedule, operands: list[Item], op: Op, in_bfloat16: bool) -> Item:
     _, dtype, shape = op.results[0]
-    pairs = prefers_pairs(dtype, rows=shape[2]) and operands[0].shape[3] % 2 == 0
+    pairs = in_bfloat16 or (prefers_pairs(dtype, rows=shape[2]) and operands[0].shape[3] % 2 == 0)
     if operands[1].shape[2] == 0:
         return filled(0, torch.float32, shape)
     tensors = operands[:3]

@@ -250,7 +250,7 @@ class _Planner:
             case "conv":
                 return conv.conv(schedule, operands, op, variant)
             case "attention":
-                return layers.attention(schedule, operands, op)
+                return layers.attention(schedule, operands, op, index in self.precision.in_bfloat16)
             case "group_norm":
                 return layers.group_norm(schedule, operands, attrs, shape)
             case "cat":

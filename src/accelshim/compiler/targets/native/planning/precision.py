@@ -11,7 +11,7 @@ from accelshim.compiler.program import Op, Origin, Program, Value
 from accelshim.compiler.program.ops import VIEWS
 from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.ir.expressions import FLOATS
-from accelshim.compiler.targets.native.ops.matmul import Integers
+from accelshim.compiler.targets.native.ops.matmul import Integers, prefers_pairs
 from accelshim.compiler.targets.native.ops.packed import INT8_DOT_ROWS, RUN, Unpacking
 
 _LEAST_ROWS = INT8_DOT_ROWS + 1  # with fewer, converting the weights costs more than integers save
@@ -20,12 +20,14 @@ _MOST_RATIO = 16  # between a weight's two sides
 
 
 class Precision:
-    """`integers` holds, by op number, how a matmul uses them. `kept` says why others do not, if they were asked for."""
+    """`integers` holds, by op number, how a matmul uses them. `kept` says why others do not, if they were asked for.
+    `in_bfloat16` has the attention ops that then round their operands, for the CPU's dot product of pairs."""
 
     def __init__(self, program: Program, precision: str) -> None:
         self._producers = {result: op for op in program.ops for result in op.results}
         self._decodes = bool(program.updates)  # it writes to a cache
         self.integers: dict[int, Integers] = {}
+        self.in_bfloat16: set[int] = set()
         self.kept: list[tuple[Origin, str]] = []
         self.byte_weights: set[Value] = set()  # casts from int8 that a matmul can do as it reads
         for index, op in enumerate(program.ops):
@@ -37,6 +39,9 @@ class Precision:
                     choice = Integers.EXACT
                 elif precision == "int8":
                     choice = self._choose(op)
+            elif op.kind == "attention" and precision == "int8" and _gains_from_pairs(op):
+                self.in_bfloat16.add(index)
+                self.kept.append((op.origin, "kept in bfloat16: it is attention"))
             elif op.kind in ("conv", "attention") and precision == "int8":
                 choice = "it is attention" if op.kind == "attention" else "it is a convolution"
             if isinstance(choice, Integers):
@@ -76,6 +81,11 @@ class Precision:
     def _cast_from_int8(self, value: Value) -> Value | None:
         op = next((op for op in self._steps_back(value) if op.kind not in VIEWS), None)
         return op.results[0] if op and op.kind == "cast" and op.operands[0].dtype is torch.int8 else None
+
+
+def _gains_from_pairs(attention: Op) -> bool:
+    *_, queries, depth = attention.operands[0].shape
+    return queries >= _LEAST_ROWS and depth % 2 == 0 and prefers_pairs(torch.bfloat16, queries)
 
 
 def _rows(op: Op) -> int:
