@@ -34,7 +34,7 @@ def error(got, expected):
     return float((got - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 7, 100, 77), (1, 50, 1600, 130), (1, 1100, 64, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 7, 100, 77), (1, 50, 3100, 130), (1, 1100, 64, 5)], ids=str)
 def test_any_layout_is_near_the_product_and_the_same_with_each_instruction(run, shape):
     rng, (groups, rows, k, n) = random.Random(0), (1, *shape)[-4:]
     for order in ((0, 1, 2), (0, 2, 1)):

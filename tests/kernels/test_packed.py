@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from accelshim.compiler.program.formats import FORMATS
+from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.declarations import pack
 from accelshim.compiler.targets.native.ops import packed
 from accelshim.compiler.unpacking import unpacked
@@ -76,7 +77,7 @@ def test_every_float_of_one_byte(run, name):
 def test_rounding_each_step_to_float16_as_diffusers_does(run, name):
     from diffusers.quantizers.gguf.utils import GGUFParameter, dequantize_gguf_tensor
 
-    b = weight(name, (9, 512), packed.Unpacking(name, True).dot(1, False), in_half=True)
+    b = weight(name, (9, 512), packed.Unpacking(name, True).float_dot(1), in_half=True)
     theirs = dequantize_gguf_tensor(GGUFParameter(b.data, quant_type=gguf.GGMLQuantizationType[name.upper()]))
     assert torch.equal(b.values, theirs.float())
     for rows in (1, 40):
@@ -88,23 +89,34 @@ def test_rounding_each_step_to_float16_as_diffusers_does(run, name):
     [("q4_0", 1), ("q4_1", 2), ("q8_0", 2), ("q6_k", 1), ("q5_0", 7), ("nf4", 1), ("float8_e4m3fn", 3), ("int8", 1)],
 )
 def test_few_rows_of_floats(run, name, rows):
-    multiply(run, random.Random(0), weight(name, (67, 512), packed.Unpacking(name).dot(rows, False)), rows)
+    multiply(run, random.Random(0), weight(name, (67, 512), packed.Unpacking(name).float_dot(rows)), rows)
+
+
+OWN_DOT = "dotprod" if "aarch64" in os.environ.get("KERNEL_TEST_EMULATOR", "") else cpu.integer_dot() or "dotprod"
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"),
-    [("q4_0", 1), ("q4_0", 5), ("q5_1", 1), ("q8_0", 2), ("iq4_nl", 1), ("q2_k", 1), ("q4_k", 2), ("int8", 30)],
+    ("name", "rows", "runs", "dot"),
+    [
+        *((name, 1, 18, OWN_DOT) for name in ("q4_0", "q4_1", "q5_0", "iq4_nl")),
+        *((name, 2, 5, OWN_DOT) for name in ("q5_1", "q8_0")),
+        ("q8_0", 1, 3, OWN_DOT),
+        ("q2_k", 1, 16, OWN_DOT),
+        ("q4_k", 2, 16, OWN_DOT),
+        ("q2_k", 3, 16, OWN_DOT),
+        ("int8", 30, 16, OWN_DOT),
+        ("q4_0", 5, 1, "dotprod"),
+        ("q6_k", 17, 16, "avx2"),
+    ],
 )
-def test_few_rows_in_integers(run, name, rows, monkeypatch):
+def test_few_rows_in_integers(run, name, rows, runs, dot):
     """Whole numbers with a 127 in each run lose nothing by being rounded."""
-    if "aarch64" in os.environ.get("KERNEL_TEST_EMULATOR", ""):
-        monkeypatch.setattr(packed.cpu, "integer_dot", lambda: "dotprod")
-    rng, b = random.Random(0), weight(name, (67, 512), packed.Unpacking(name).dot(rows, True))
-    a = torch.randint(-127, 128, (1, rows, 16, 32), generator=torch.Generator().manual_seed(0)).float()
+    rng, b = random.Random(0), weight(name, (67, 32 * runs), packed.Unpacking(name).integer_dot(rows, 32 * runs, dot))
+    a = torch.randint(-127, 128, (1, rows, runs, 32), generator=torch.Generator().manual_seed(0)).float()
     a[..., 5] = 127
-    a = (a * 2.0 ** -torch.arange(16)[:, None].remainder(3)).flatten(2)
+    a = (a * 2.0 ** -torch.arange(runs)[:, None].remainder(3)).flatten(2)
     multiply(run, rng, b, rows, a=a)
-    a[0, 0, 40] = torch.nan
+    a[0, 0, -20] = torch.nan
     multiply(run, rng, b, rows, a=a)
 
 

@@ -97,8 +97,10 @@ class _Weight:
         most = INT8_DOT_ROWS if in_integers else FLOAT_DOT_ROWS
         if rows > most or common % unpacking.block[0]:
             return cls(b.view, packed, packed.packing(), ("packed_weight",))
-        fusions = ("packed_weight", Integers.BLOCKS.value) if in_integers else ("packed_weight",)
-        return cls(b.view, packed, packed.packing(unpacking.dot(rows, in_integers), most), fusions)
+        if in_integers and (dot := integer_dot()):
+            packing = packed.packing(unpacking.integer_dot(rows, k, dot), most)
+            return cls(b.view, packed, packing, ("packed_weight", Integers.BLOCKS.value))
+        return cls(b.view, packed, packed.packing(unpacking.float_dot(rows), most), ("packed_weight",))
 
     @property
     def takes_pairs(self) -> bool:

@@ -9,7 +9,6 @@ import torch
 
 from accelshim.compiler.program import Op
 from accelshim.compiler.program.formats import FORMATS
-from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.declarations import Struct, pack
 from accelshim.compiler.targets.native.ir.expressions import FLOATS
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Producer, Schedule, defer
@@ -47,15 +46,22 @@ class Unpacking:
     def unpacker(self) -> Body:
         return self._instance("packed/unpack.h")
 
-    def dot(self, rows: int, in_integers: bool) -> Body:
-        tile = 4 if rows > 2 else rows
-        if not in_integers and (not self.has_codes or self.in_half or self.has_bytes or tile > 2):
-            return self._instance("packed/gemv_float.h", rows=tile)
-        arm_dot = in_integers and cpu.integer_dot() == "dotprod"
-        return self._instance("packed/gemv_codes.h", rows=tile, integers=in_integers, arm_dot=arm_dot)
+    def float_dot(self, rows: int) -> Body:
+        if not self.has_codes or self.in_half or self.has_bytes or rows > 2:
+            return self._instance("packed/gemv_float.h", rows=_tile_rows(rows))
+        return self._instance("packed/gemv_codes.h", rows=rows, integers=False)
 
-    def _instance(self, template: str, **more: int) -> Body:
+    def integer_dot(self, rows: int, depth: int, dot: str) -> Body:
+        """`dot` is as `cpu.integer_dot` gives it."""
+        record = FORMATS.get(self.name)
+        is_linear = record is not None and record.values == RUN and not record.codes.levels
+        choice: dict[str, int | str]
+        choice = {"dot": f"AS_DOT_{dot.upper()}", "suits_wide": is_linear and depth >= 4 * RUN and rows <= 2}
+        return self._instance("packed/gemv_integers.h", rows=_tile_rows(rows), **choice)
+
+    def _instance(self, template: str, **more: int | str) -> Body:
         """With the parameters that csrc/packed/values.h lists."""
+        traits: dict[str, int | str]
         traits = {"group": RUN * self.has_codes, "zero": 0, "signed": True, "has_min": False, "scaled": False}
         if (record := FORMATS.get(self.name)) is not None:
             codes, scale = record.codes, record.scale
@@ -63,8 +69,13 @@ class Unpacking:
             traits["has_min"] = bool(record.shift or record.minimum)
             if scale is not None and scale.factors is not None:
                 traits["group"] = record.values // scale.factors.length
-        numbers = {name: int(value) for name, value in {**traits, "in_half": self.in_half, **more}.items()}
+        traits |= {"in_half": self.in_half, **more}
+        numbers = {name: int(value) if isinstance(value, bool) else value for name, value in traits.items()}
         return Body.of_template(template, format=self.name, values=self.block[0], bytes=self.block[1], **numbers)
+
+
+def _tile_rows(rows: int) -> int:
+    return 4 if rows > 2 else rows  # AS_DOT_ROWS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,8 @@
 
 #include "team/team.h"
 
-enum { MOST_ROWS = 32, ROW_TILE = AS_DOT_ROWS, SUM_FLOATS = 16384, SWEEP_STREAMS = 8, SWEEP_PARTS = 8, LONG_ROW = 16384 };
+enum { MOST_ROWS = AS_MOST_DOT_ROWS, ROW_TILE = AS_DOT_ROWS, SUM_FLOATS = 16384 };
+enum { SWEEP_STREAMS = 8, SWEEP_PARTS = 8, LONG_ROW = 16384 };
 enum { TALL_TILE = 6, TALL_COLS = AS_LANES == 16 ? 4 : 2 }; /* takes five or six beams in one pass */
 enum { FETCH_AHEAD_BYTES = 512, FAR_FETCH_AHEAD_BYTES = 2048 };
 
@@ -22,7 +23,9 @@ static int64_t row_step(const as_matmul_args *args) { return as_round_up(args->k
 static int64_t a_floats(const as_matmul_args *args) { return as_round_up(args->m, ROW_TILE) * row_step(args); }
 
 /* The sums, the copy of a, and the room of an as_packed_dot. */
-static int64_t own_floats(const as_matmul_args *args) { return SUM_FLOATS + 3 * a_floats(args); }
+static int64_t own_floats(const as_matmul_args *args) {
+    return SUM_FLOATS + a_floats(args) + as_max(2 * a_floats(args), AS_MOST_DOT_ROWS * row_step(args));
+}
 
 /* Where b's rows are dense and short, threads share out its rows, in parts that do not depend on their number. */
 static int64_t parts_of(const as_matmul_args *args, const as_product *product) {

@@ -17,6 +17,18 @@ AS_INLINE void as_scale_groups(float *to, float factor, const void *bytes, int c
         as_store(to + i, factor * (as_bytes_to_floats((const char *)bytes + i) - (float)zero));
 }
 
+/* The same for just eight, and no zero. */
+AS_INLINE void as_scale_eight(float *to, float factor, const void *bytes) {
+#if AS_X86
+    typedef float eight __attribute__((vector_size(32), may_alias));
+    eight x;
+    __asm__("vpmovsxbd %1, %0; vcvtdq2ps %0, %0" : "=x"(x) : "m"(*(const uint8_t(*)[8])bytes));
+    *(eight *)to = factor * x;
+#else
+    for (int i = 0; i < 8; i++) to[i] = factor * ((const int8_t *)bytes)[i];
+#endif
+}
+
 AS_INLINE float as_last_half(const uint8_t *p) { return as_from_f16(AS_LOAD(uint16_t, p)); }
 
 /* Blocks of 32 */
@@ -78,12 +90,12 @@ AS_INLINE as_bytes as_codes_q3_k(const uint8_t *block, int run) {
 
 /* Eight scales and eight mins of 6 bits. The last four of each borrow the top two bits of the first four's bytes. */
 AS_INLINE void as_scales_q4_k(as_groups *to, const uint8_t *block) {
-    uint32_t scales = AS_LOAD(uint32_t, block + 4), mins = AS_LOAD(uint32_t, block + 8);
-    uint32_t rest = AS_LOAD(uint32_t, block + 12);
-    as_words both = {scales & 0x3f3f3f3f, (rest & 0x0f0f0f0f) | (scales >> 2 & 0x30303030), mins & 0x3f3f3f3f,
-                     (rest >> 4 & 0x0f0f0f0f) | (mins >> 2 & 0x30303030)};
-    as_scale_groups(to->scales, as_half_at(block), &both, 8, 0);
-    as_scale_groups(to->mins, as_half_at(block + 2), (const char *)&both + 8, 8, 0);
+    typedef uint32_t four __attribute__((vector_size(16)));
+    four x = AS_LOAD(four, block); /* the two factors, the first scales, the first mins, and the rest */
+    four low = (four){x[1], x[3], x[2], x[3]} >> (four){0, 0, 0, 4} & (four){0x3f3f3f3f, 0x0f0f0f0f, 0x3f3f3f3f, 0x0f0f0f0f};
+    four both = low | ((four){x[1], x[1], x[2], x[2]} >> 2 & (four){0, 0x30303030, 0, 0x30303030});
+    as_scale_eight(to->scales, as_half_at(block), &both);
+    as_scale_eight(to->mins, as_half_at(block + 2), (const char *)&both + 8);
 }
 AS_INLINE as_bytes as_codes_q4_k(const uint8_t *block, int run) {
     return as_bits(as_load_bytes(block + 16 + run / 2 * 32), run % 2 * 4, 4);

@@ -1,4 +1,4 @@
-/* What the two templates of an as_packed_dot share. AS_ROWS, a parameter of both, is 1, 2 or AS_DOT_ROWS. */
+/* What the templates of an as_packed_dot for a row or a few share. AS_ROWS, a parameter of each, is 1, 2 or AS_DOT_ROWS. */
 #pragma once
 
 #include "packed/values.h"
@@ -22,9 +22,18 @@ typedef struct {
 AS_INLINE void multiply_tile(as_vec totals[ROWS], const as_packed_rows *b, const tile_rows *weights, const char *a,
                              int64_t step);
 
-AS_INLINE void fetch_ahead(const uint8_t *block) {
-    AS_UNROLL for (int i = 0; i < AS_BYTES; i += AS_LINE)
+AS_INLINE void fetch_ahead(const uint8_t *block, int bytes) {
+    AS_UNROLL for (int i = 0; i < bytes; i += AS_LINE)
         __builtin_prefetch((const void *)((uintptr_t)block + FETCH_AHEAD_BYTES + i), 0, 3);
+}
+
+/* What `sweep` reads before its own fetching has got ahead. It can arrive while a is being prepared. */
+AS_INLINE void fetch_start(const as_packed_rows *b) {
+    for (int i = 0; i < FETCH_AHEAD_BYTES; i += AS_LINE)
+        AS_UNROLL for (int j = 0; j < COLS; j++) {
+            const uint8_t *row = block_of(b->data, b->first + j * as_ceil_div(b->count, COLS) * b->stride);
+            __builtin_prefetch((const void *)((uintptr_t)row + i), 0, 3);
+        }
 }
 
 /* The packed rows of a tile are far apart, so that each is followed in memory by the same row of the next tile: a few

@@ -1,8 +1,8 @@
 /* The template of an as_packed_dot that multiplies the weights' codes, and applies their scales to the sums.
 
-   With AS_INTEGERS, each run of a is first rounded to bytes with a scale of its own. AS_ARM_DOT is whether the CPU has
-   Arm's dot product. */
+   With AS_INTEGERS, each run of a is first rounded to bytes with a scale of its own. */
 #include "packed/gemv.h"
+#include "packed/rounding.h"
 
 /* A lane of these stands for a quad: four neighbours in a run. */
 typedef int32_t quad_ints __attribute__((vector_size(32)));
@@ -38,7 +38,7 @@ AS_INLINE quad_floats dot_bytes(as_bytes weights, as_bytes a, int is_signed) {
     }
     __asm__("vpmaddubsw %2, %1, %0" : "=x"(sums) : "x"(weights), "x"(a));
     __asm__("vpmaddwd %2, %1, %0" : "=x"(sums) : "x"(sums), "x"((quad_ints){0} + 0x10001));
-#elif defined(__aarch64__) && AS_ARM_DOT
+#elif defined(__aarch64__) && AS_INTEGERS && AS_DOT == AS_DOT_DOTPROD
     union { as_bytes whole; as_half_bytes halves[2]; } x = {weights}, y = {a}, z = {{0}};
     AS_UNROLL for (int i = 0; i < 2; i++)
         __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
@@ -68,21 +68,11 @@ AS_INLINE quad_floats dot_quads(as_bytes weights, const a_run *a) {
     return sums;
 }
 
-/* Returns its scale, which is NaN for a run that is not finite. */
+/* Returns its scale. */
 AS_INLINE float prepare_run(a_run *to, const float *from) {
-    if (!AS_INTEGERS) {
-        AS_UNROLL for (int i = 0; i < AS_RUN; i++) to->values[AS_INTEGERS ? 0 : i % 4][i / 4] = from[i] / place_of(i % 4);
-        return 1;
-    }
-    typedef int8_t narrow __attribute__((vector_size(AS_LANES), may_alias));
-    as_vec largest = {0};
-    AS_UNROLL for (int i = 0; i < AS_RUN; i += AS_LANES) largest = as_maximum(largest, as_abs(as_load(from + i)));
-    float size = as_max_lanes(largest), factor = size < 0x1p-100f ? 0 : 127 / size;
-    /* Adding 1.5 * 2^23 rounds a number, and leaves it in a float's lowest bits. */
-    AS_UNROLL for (int i = 0; i < RUN_VECTORS; i++)
-        ((narrow *)&to->codes)[i] =
-            __builtin_convertvector((as_ivec)(as_load(from + i * AS_LANES) * factor + 0x1.8p23f), narrow);
-    return size * (1.0f / 127) + size * 0;
+    if (AS_INTEGERS) return round_run(&to->codes, from);
+    AS_UNROLL for (int i = 0; i < AS_RUN; i++) to->values[AS_INTEGERS ? 0 : i % 4][i / 4] = from[i] / place_of(i % 4);
+    return 1;
 }
 
 static void prepare_block(a_block *to, const float *from) {
@@ -156,7 +146,7 @@ AS_INLINE void multiply_tile(as_vec totals[ROWS], const as_packed_rows *b, const
         AS_UNROLL for (int j = 0; j < COLS; j++) {
             const uint8_t *block = weights->blocks[j] + byte;
             as_groups groups;
-            fetch_ahead(block);
+            fetch_ahead(block, AS_BYTES);
             AS_OF_FORMAT(as_scales_)(&groups, block);
             as_bytes codes = AS_OF_FORMAT(as_codes_)(block, 0);
             AS_UNROLL for (int i = 0; i < ROWS; i++) {
@@ -187,6 +177,7 @@ AS_INLINE void multiply_tile(as_vec totals[ROWS], const as_packed_rows *b, const
 void AS_NAME(const as_packed_rows *b, const as_few_rows *a, float *sums, int64_t row_step) {
     int64_t blocks = b->length / AS_VALUES;
     a_block *next = (a_block *)a->room;
+    fetch_start(b);
     for (int64_t row = 0; row < as_round_up(a->count, ROWS); row++)
         for (int64_t block = 0; block < blocks; block++)
             prepare_block(next++, a->data + row * a->step + block * AS_VALUES);

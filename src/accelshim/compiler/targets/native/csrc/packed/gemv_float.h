@@ -7,7 +7,7 @@ AS_INLINE void multiply_tile(as_vec totals[ROWS], const as_packed_rows *b, const
     for (int64_t at = 0, byte = 0; at < b->length; at += AS_VALUES, byte += AS_BYTES, a += 4 * AS_VALUES) {
         as_groups groups[COLS];
         AS_UNROLL for (int j = 0; j < COLS; j++) {
-            fetch_ahead(weights->blocks[j] + byte);
+            fetch_ahead(weights->blocks[j] + byte, AS_BYTES);
             read_groups(&groups[j], b->packing, weights->blocks[j] + byte, weights->numbers[j] + at);
         }
         AS_UNROLL for (int run = 0; run < RUNS; run++)

@@ -21,14 +21,15 @@ typedef struct as_packed_rows {
 } as_packed_rows;
 
 /* An as_packed_dot puts the product of row i of these and packed row j in sums[i * row_step + j]. The packed rows are
-   whole blocks and whole runs. If these are more than one, rows of zeros follow up to a multiple of AS_DOT_ROWS. */
+   whole blocks and whole runs. If these are more than one, rows of zeros follow up to a multiple of AS_DOT_ROWS.
+   A row of sums has room for a multiple of 16. */
 typedef struct as_few_rows {
     const float *data;
     int64_t step, count;
-    char *room; /* 64-byte aligned, twice as large as the rows and those zeros */
+    char *room; /* 64-byte aligned, and as large as AS_MOST_DOT_ROWS rows, or twice these, if that is more */
 } as_few_rows;
 
-enum { AS_DOT_ROWS = 4 };
+enum { AS_DOT_ROWS = 4, AS_MOST_DOT_ROWS = 32 };
 
 /* Writes the transpose, [length][count], as as_read_block would. With `paired`, two bfloat16s take a float's place. */
 void as_unpack_transposed(float *to, int64_t row_step, as_packed_rows from, int paired);

@@ -21,7 +21,7 @@ AS_INLINE as_vec multiply_q4_0(const uint8_t *const blocks[4], const a_block *a,
     quad_floats sums = {0}; /* two lanes for each packed row, in the order 0, 2, 1, 3 */
     for (int64_t byte = 0; byte < count * AS_BYTES; byte += AS_BYTES, a++) {
         const uint8_t *p[4] = {blocks[0] + byte, blocks[1] + byte, blocks[2] + byte, blocks[3] + byte};
-        AS_UNROLL for (int j = 0; j < 4; j++) fetch_ahead(p[j]);
+        AS_UNROLL for (int j = 0; j < 4; j++) fetch_ahead(p[j], AS_BYTES);
         as_bytes low = as_load_twice((const uint8_t *)a->runs), high = as_load_twice((const uint8_t *)a->runs + 16);
         as_shorts first = dot_two_blocks(p[0], p[1], low, high), second = dot_two_blocks(p[2], p[3], low, high);
         as_shorts all = X86("vpunpcklqdq", first, second) + X86("vpunpckhqdq", first, second);
