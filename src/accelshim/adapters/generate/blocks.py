@@ -54,27 +54,31 @@ class Survey(NamedTuple):
 
 
 class Blocks:
-    """The blocks of one model and its output head, kept in step with it. It holds none of them strongly."""
+    """The blocks of one model and its output head, kept in step with it. It holds only those of the last survey."""
 
     def __init__(self, where: str, state: ModelState) -> None:
         self.where, self.state = where, state
         self._known: weakref.WeakKeyDictionary[torch.nn.Module, tuple[_Block, Callable[[], None]]] = (
             weakref.WeakKeyDictionary()
         )
+        self._passes: list[_Passes] = []
         self._lock = threading.Lock()
 
     def survey(self, model: Any) -> Survey:
         layers, stock, hooked_outside, head = [], _is_stock(model), False, model.get_output_embeddings()
+        handlers = []
         for module, where in _outside_blocks(model, self.where):
             stock = stock and _is_stock(module)
             hooked_outside |= _has_user_hooks(module)
             if isinstance(module, GradientCheckpointingLayer):
                 parts = list(_below(module))
                 stock = stock and all(_is_stock(part) and not _has_user_hooks(part) for part in parts)
-                self._handler(module, where, _Block).layer = number = layer_number(module)
+                handlers.append(self._handler(module, where, _Block))
+                handlers[-1].layer = number = layer_number(module)
                 layers += [] if number is None else [number]
             elif module is head:
-                self._handler(module, where, _Head)
+                handlers.append(self._handler(module, where, _Head))
+        self._passes = [handler.passes() for handler in handlers]
         return Survey(layers, stock and not hooked_outside, hooked_outside)
 
     def remove(self) -> None:
@@ -89,12 +93,28 @@ class Blocks:
             return self._known[module][0]
 
 
+class _Passes(dict[tuple[Any, ...], "BlockPass"]):
+    """A block's passes, by their arguments. Guards are watched on one module, so each call should find the same one."""
+
+
 class _Block:
     """Stands in for the calls of one block. If it cannot be compiled, its parts are."""
 
     def __init__(self, where: str, state: ModelState) -> None:
         self.region = Region(where, state, split=_split, varying=BLOCK_VARYING)
         self.layer: int | None = None
+        self._passes: Callable[[], _Passes | None] = lambda: None
+
+    def passes(self) -> _Passes:
+        """They last while the caller keeps them. They hold the block, which holds this handler."""
+        if (passes := self._passes()) is None:
+            self._passes = weakref.ref(passes := _Passes())
+        return passes
+
+    def _pass(self, *arguments: Any) -> BlockPass:
+        if arguments not in (passes := self.passes()):
+            passes[arguments] = BlockPass(*arguments)
+        return passes[arguments]
 
     def __call__(self, proceed: Callable[..., Any], block: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         return call_with_hooks(block, self._forward, args, kwargs) if _by_blocks.value else proceed(*args, **kwargs)
@@ -103,7 +123,7 @@ class _Block:
         arguments = {**dict(enumerate(args)), **kwargs}
         key = next((key for key, value in arguments.items() if isinstance(value, Cache)), None)
         if key is None:
-            return self.region.forward(BlockPass(block), (args, kwargs), {})[0]
+            return self.region.forward(self._pass(block), (args, kwargs), {})[0]
         cache = arguments[key]
         own = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
         if type(own) is not traced.PassCache or self.layer is None or self.layer >= len(own.layers):
@@ -121,7 +141,7 @@ class _Block:
         shared = next((name for name, value in kwargs.items() if type(value) is KVSharingDict), None)
         if shared is not None:
             kwargs, extras["shared"] = {**kwargs, shared: dict(kwargs[shared])}, shared
-        whole = BlockPass(block, key, layer.is_sliding if attends else None)
+        whole = self._pass(block, key, layer.is_sliding if attends else None)
         write = vars(layer.write if attends else own.write).values()
         output, pair, *made = self.region.forward(whole, (args, kwargs, traced.pair_of(layer), *write), extras)
         if attends:
