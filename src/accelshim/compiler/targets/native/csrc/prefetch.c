@@ -8,7 +8,13 @@ void as_prefetch_later(as_lookahead *ahead, const as_view *view, int64_t rows, i
     int64_t slack = stride % AS_LINE ? AS_LINE - size : (int64_t)(start % AS_LINE);
     int64_t run_bytes = as_round_up((by_row ? cols : rows) * size + slack, AS_LINE), runs = by_row ? rows : cols;
     ahead->streams[ahead->count++] =
-        (as_stream){start, start + run_bytes, run_bytes, stride, runs * run_bytes / AS_LINE};
+        (as_stream){start, start + run_bytes, run_bytes, stride, runs * run_bytes / AS_LINE, 0};
+}
+
+void as_prefetch_output(as_lookahead *ahead, const as_view *view, int64_t rows, int64_t cols) {
+    int64_t before = ahead->count;
+    as_prefetch_later(ahead, view, rows, cols);
+    if (ahead->count > before) ahead->streams[before].is_written = 1;
 }
 
 void as_prefetch_epilogue(as_lookahead *ahead, const as_epilogue *epilogue, int64_t row, int64_t col, int64_t rows,
@@ -19,7 +25,7 @@ void as_prefetch_epilogue(as_lookahead *ahead, const as_epilogue *epilogue, int6
             continue;
         int64_t count = rows;
         as_view view = as_matrix_from(matrix, row, col, &count);
-        as_prefetch_later(ahead, &view, count, cols);
+        (i < epilogue->count ? as_prefetch_later : as_prefetch_output)(ahead, &view, count, cols);
     }
 }
 

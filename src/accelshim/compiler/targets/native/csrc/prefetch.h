@@ -13,7 +13,7 @@ AS_INLINE int64_t as_odd_lines(int64_t floats) { return (as_ceil_div(floats, AS_
 /* Runs of cache lines, `stride` bytes apart. */
 typedef struct {
     uintptr_t next, run_end;
-    int64_t run_bytes, stride, lines;
+    int64_t run_bytes, stride, lines, is_written;
 } as_stream;
 
 typedef struct {
@@ -26,6 +26,9 @@ AS_INLINE void as_prefetch_nothing(as_lookahead *ahead) { ahead->first = ahead->
 /* Adds a view's first rows x cols to the queue, if they are dense one way and there is room. */
 void as_prefetch_later(as_lookahead *ahead, const as_view *view, int64_t rows, int64_t cols);
 
+/* The same for memory that will be written to. */
+void as_prefetch_output(as_lookahead *ahead, const as_view *view, int64_t rows, int64_t cols);
+
 /* Adds what as_run_epilogue will read and write for this part of the output. */
 void as_prefetch_epilogue(as_lookahead *ahead, const as_epilogue *epilogue, int64_t row, int64_t col, int64_t rows,
                          int64_t cols);
@@ -33,12 +36,22 @@ void as_prefetch_epilogue(as_lookahead *ahead, const as_epilogue *epilogue, int6
 /* Spreads the queue over this many calls of as_prefetch_some. */
 void as_set_pace(as_lookahead *ahead, int64_t calls);
 
+/* Also takes the line from any other core that has read it, for which a store would have to wait. */
+AS_INLINE void as_prefetch_to_write(const void *line) {
+#if AS_X86
+    __asm__ volatile("prefetchw (%0)" : : "r"(line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 AS_INLINE void as_prefetch_some(as_lookahead *ahead) {
     if (ahead->first == ahead->count) return;
     as_stream *stream = &ahead->streams[ahead->first];
     uintptr_t next = stream->next, run_end = stream->run_end;
     for (int64_t i = ahead->pace; i > 0; i--) { /* the last few may lie past the view, which is harmless */
-        __builtin_prefetch((const void *)next, 0, 2);
+        if (stream->is_written) as_prefetch_to_write((const void *)next);
+        else __builtin_prefetch((const void *)next, 0, 2);
         if ((next += AS_LINE) == run_end) run_end += stream->stride, next = run_end - stream->run_bytes;
     }
     stream->next = next, stream->run_end = run_end;

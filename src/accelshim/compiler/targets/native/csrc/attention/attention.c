@@ -237,7 +237,7 @@ static void run_task(const as_attention_args *args, const layout *at, float *own
         as_prefetch_nothing(&ahead);
         as_prefetch_later(&ahead, &key_rows, next, args->depth);
         as_prefetch_later(&ahead, &value_rows, next, args->value_depth);
-        if (!next) as_prefetch_later(&ahead, &out_rows, end - first, args->value_depth);
+        if (!next) as_prefetch_output(&ahead, &out_rows, end - first, args->value_depth);
         if (!next && following) fetch_start(args, at, &ahead, following);
         as_set_pace(&ahead, panels * (as_prefetch_calls(count, at->depth) +
                                       as_prefetch_calls(args->value_depth, count >> at->paired)));
