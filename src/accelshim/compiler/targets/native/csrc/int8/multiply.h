@@ -5,19 +5,19 @@ enum { LOOKAHEAD_BYTES = 1536, UNROLL = AS_LANES == 16 ? 2 : 8, LINE_LANES = AS_
 
 typedef as_ivec accumulators[AS_MR][AS_NR_VECTORS];
 
-AS_INLINE void add_products(accumulators tile, const int32_t *tokens, const as_ivec *weights) {
+AS_INLINE void add_products(accumulators tile, const int32_t *tokens, const as_ivec *weights, int rows) {
     as_ivec columns[AS_NR_VECTORS];
     AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) columns[j] = weights[j];
-    AS_UNROLL for (int i = 0; i < AS_MR; i++) {
+    AS_UNROLL for (int i = 0; i < rows; i++) {
         as_ivec lane = (as_ivec){0} + tokens[i * CHUNK_LANES];
         AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) tile[i][j] = add_dot(tile[i][j], columns[j], lane);
     }
 }
 
 AS_INLINE void microkernel(float *sums, int64_t row_step, int add, const as_token_panel *tokens,
-                           const as_weight_panel *weights, int64_t chunks, as_lookahead *ahead) {
+                           const as_weight_panel *weights, int64_t chunks, as_lookahead *ahead, int rows) {
     accumulators tile;
-    AS_UNROLL for (int i = 0; i < AS_MR; i++) {
+    AS_UNROLL for (int i = 0; i < rows; i++) {
         AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++)
             tile[i][j] = (as_ivec){0} + (IS_BIASED ? tokens->offsets[i] : 0);
         AS_UNROLL for (int j = 0; j < AS_NR; j += LINE_LANES) __builtin_prefetch(sums + i * row_step + j, 1);
@@ -29,11 +29,11 @@ AS_INLINE void microkernel(float *sums, int64_t row_step, int add, const as_toke
         AS_UNROLL for (int i = 0; i < AS_MR * CHUNK_LANES; i += LINE_LANES)
             __builtin_prefetch((const void *)((uintptr_t)(a + i) + LOOKAHEAD_BYTES));
         for (int done = 0; done < CHUNK_LANES; done += UNROLL, a += UNROLL, b += UNROLL * AS_NR_VECTORS) {
-            AS_UNROLL for (int k = 0; k < UNROLL; k++) add_products(tile, a + k, b + k * AS_NR_VECTORS);
+            AS_UNROLL for (int k = 0; k < UNROLL; k++) add_products(tile, a + k, b + k * AS_NR_VECTORS, rows);
         }
         a += (AS_MR - 1) * CHUNK_LANES;
     } while (--chunks);
-    AS_UNROLL for (int i = 0; i < AS_MR; i++, sums += row_step) {
+    AS_UNROLL for (int i = 0; i < rows; i++, sums += row_step) {
         __asm__ volatile("" : "+r"(sums) : : "memory"); /* or all rows' loads are gathered here, and sums spill */
         AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) {
             as_vec product = __builtin_convertvector(tile[i][j], as_vec) * weights->scales[j], *sum = (as_vec *)sums + j;
@@ -44,9 +44,12 @@ AS_INLINE void microkernel(float *sums, int64_t row_step, int add, const as_toke
 
 void AS_NAME(float *sums, int64_t row_step, int add, const as_integer_factors *factors) {
     const char *tokens = factors->tokens;
-    for (int64_t left = factors->rows; left > 0; left -= AS_MR, sums += AS_MR * row_step) {
-        microkernel(sums, row_step, add, (const as_token_panel *)tokens, factors->weights, factors->chunks,
-                    factors->ahead);
-        tokens += as_token_panel_bytes(factors->chunks, LANE_VALUES);
+    int64_t left = factors->rows, chunks = factors->chunks;
+    for (; left > 2 * AS_MR / 3; left -= AS_MR, sums += AS_MR * row_step) {
+        microkernel(sums, row_step, add, (const as_token_panel *)tokens, factors->weights, chunks, factors->ahead, AS_MR);
+        tokens += as_token_panel_bytes(chunks, LANE_VALUES);
     }
+    if (left > 0)
+        microkernel(sums, row_step, add, (const as_token_panel *)tokens, factors->weights, chunks, factors->ahead,
+                    2 * AS_MR / 3);
 }
