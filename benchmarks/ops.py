@@ -71,6 +71,7 @@ ROWS: dict[str, tuple[Any, ...]] = {
     "convolution, 3-d": (lambda x, w: F.conv3d(x, w, None, 1, 1), _VIDEO, (96, 96, 3, 3, 3)),
     "convolution, 4 groups": (lambda x, w: F.conv2d(x, w, None, 1, 1, 1, 4), _IMAGE, (128, 32, 3, 3)),
     "convolution, depthwise 7 x 7": (lambda x, w: F.conv2d(x, w, None, 1, 3, 1, 128), _IMAGE, (128, 1, 7, 7)),
+    "convolution, depthwise 3 x 3": (lambda x, w: F.conv2d(x, w, None, 1, 1, 1, 128), _IMAGE, (128, 1, 3, 3)),
     "convolution, transposed": (lambda x, w: F.conv_transpose2d(x, w, None, 2, 1), _IMAGE, (128, 64, 4, 4)),
     "convolution, transposed 1-d": (lambda x, w: F.conv_transpose1d(x, w, None, 4, 2), _AUDIO, (256, 128, 8)),
 }

@@ -135,8 +135,8 @@ typedef struct {
    kernel_w], both with any strides. Before padding, x goes through x * scale + shift (unless scale is null), SiLU (if
    `silu`) and nearest upsampling by `upsample`. Padding below and to the right is whatever out_h and out_w imply.
    The epilogue's rows are output pixels, a group to an item, and its columns are filters. A packed weight has a byte
-   for each value, and is dense in torch's order or channels last. For as_depthwise each filter has one channel of
-   its own, and the weight is dense floats in torch's order. */
+   for each value, and is dense in torch's order or channels last. For both depthwise kernels each filter has one
+   channel of its own, and the weight is dense floats in torch's order. */
 typedef struct {
     int64_t batch, channels, height, width, filters, kernel_h, kernel_w, out_h, out_w;
     int64_t stride_h, stride_w, pad_top, pad_left, dilation_h, dilation_w, variant;
@@ -157,9 +157,9 @@ typedef struct {
 } as_unpack_args;
 
 /* Variant 0 lets the kernel choose by shape. as_*_variants gives how many others, from 1, suit these arguments. */
-as_step as_matmul, as_grouped_matmul, as_attention, as_group_stats, as_conv, as_depthwise, as_unpack;
+as_step as_matmul, as_grouped_matmul, as_attention, as_group_stats, as_conv, as_depthwise, as_depthwise_planar, as_unpack;
 as_workspace_bytes as_matmul_workspace, as_grouped_matmul_workspace, as_attention_workspace;
-as_workspace_bytes as_group_stats_workspace, as_conv_workspace, as_depthwise_workspace;
+as_workspace_bytes as_group_stats_workspace, as_conv_workspace, as_depthwise_workspace, as_depthwise_planar_workspace;
 int64_t as_matmul_variants(const void *args), as_conv_variants(const void *args);
 
 /* What a type is computed in. A bool is a float that is 0 or 1. */

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 
 from accelshim.compiler.targets.native.declarations import pack
-from accelshim.compiler.targets.native.ir.expressions import filled
+from accelshim.compiler.targets.native.ir.expressions import FLOATS, filled, literal
 from accelshim.compiler.targets.native.ir.schedule import Item, Producer, Schedule
 from accelshim.compiler.targets.native.ir.steps import NativeStep, operands
 from accelshim.compiler.targets.native.ir.views import Axis, Role, View, merge_axes
+
+
+_NARROW, _LONG_ROW = 16, 2048  # in elements: less than a cache line, and so long that a line more costs nothing
 
 
 def part(view: View, dim: int, start: int, count: int, step: int = 1) -> View:
@@ -39,11 +42,30 @@ class Cat(_Assembly):
     dim: int
 
     def assemble(self, schedule: Schedule, out: View) -> None:
+        if (gather := self._as_gather(out)) is not None:
+            return gather.assemble(schedule, out)
         start = 0
         for item in self.parts:
             if count := item.shape[self.dim]:
                 schedule.store(item, part(out, self.dim, start, count))
             start += count
+
+    def _as_gather(self, out: View) -> Gather | None:
+        """Pieces of the same rows, such as reflection padding has, in one pass: a narrow one alone would take a pass."""
+        dim, views = self.dim, [item for item in self.parts if isinstance(item, View) and item.shape[self.dim]]
+        widths = [view.shape[dim] for view in views]
+        if out.strides[dim] != 1 or not out.shape[dim] == sum(widths) <= _LONG_ROW or min(widths) >= _NARROW:
+            return None
+        rows = {(view.buffer, view.dims[:dim], view.dims[dim + 1 :]) for view in views}
+        if len(rows) > 1 or any(len(view.dims[dim]) > 1 for view in views):
+            return None
+        positions = [view.offset + i * view.strides[dim] for view in views for i in range(view.shape[dim])]
+        first, dims = min(positions), views[0].dims
+        table = View(views[0].buffer, first, (*dims[:dim], ((max(positions) + 1 - first, 1),), *dims[dim + 1 :]))
+        if not table.plain or table.buffer.dtype not in FLOATS or out.buffer.dtype is not table.buffer.dtype:
+            return None
+        index = literal([position - first for position in positions], torch.int64, (len(positions),))
+        return Gather(table, [index], {"axis": dim, "wrap": False})
 
 
 @dataclasses.dataclass(frozen=True)

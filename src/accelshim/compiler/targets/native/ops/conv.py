@@ -16,7 +16,7 @@ from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op
 from accelshim.compiler.targets.native.declarations import CONSTANTS, Struct, pack
 from accelshim.compiler.targets.native.ir.expressions import Expression, filled
-from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer
+from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
 from accelshim.compiler.targets.native.ir.steps import address, tensor4, weight_format
 from accelshim.compiler.targets.native.ir.views import View, channels_last
 from accelshim.compiler.targets.native.ops.assembly import Cat, Interleave, Pad, part
@@ -25,6 +25,7 @@ from accelshim.compiler.targets.native.ops.matmul import as_pairs, grouped_matri
 from accelshim.compiler.targets.native.ops.packed import Unpack
 
 _MANY_CHANNELS = 16
+_LEAST_PLANE_WIDTH = 12  # a narrower plane leaves most of a vector empty
 _MOST_CALLS = 64  # of the kernel, for one op
 
 
@@ -34,6 +35,8 @@ class _Conv(WithEpilogue):
     args: dict[str, Any]
 
     def matrix(self, view: View) -> Struct | None:
+        if self.kernel == "depthwise_planar" and view.strides[-1] > 1:  # it would go an element at a time
+            return None
         return grouped_matrix(view.permute(channels_last(len(view.dims))), view.shape[0])
 
     def call(self, epilogue: Struct) -> tuple[str, Struct]:
@@ -56,6 +59,13 @@ def is_depthwise(op: Op) -> bool:
     return 1 < op.attrs["groups"] == op.operands[0].shape[1] == op.results[0].shape[1] and not op.attrs["transposed"]
 
 
+def suits_planar(x: Item, op: Op) -> bool:
+    """Whether it is depthwise, on rows of pixels that are dense as `x` lies."""
+    shape = op.results[0].shape
+    fits = is_depthwise(op) and len(shape) < 5 and max(op.attrs["stride"]) == 1 and shape[-1] >= _LEAST_PLANE_WIDTH
+    return fits and memory_order(x)[-1] == len(shape) - 1
+
+
 def has_kernel(op: Op) -> bool:
     phases = math.prod(op.attrs["stride"]) if op.attrs["transposed"] else 1
     if phases > 1 and max(op.attrs["dilation"]) > 1:
@@ -73,7 +83,8 @@ def conv(schedule: Schedule, operands: list[Item], op: Op, variant: int) -> Item
     call = _Call(shape, stride, padding, dilation, dtype, variant, arithmetic.of_op(op))
     one_group = _transposed if op.attrs["transposed"] else _direct
     if is_depthwise(op):
-        result = _direct(schedule, x, weight, offsets, call, is_depthwise=True)
+        name = "depthwise_planar" if suits_planar(operands[0], op) else "depthwise"
+        result = _direct(schedule, x, weight, offsets, call, name)
     elif groups == 1:
         result = one_group(schedule, x, weight, offsets, call)
     else:
@@ -113,19 +124,19 @@ def _transposed(schedule: Schedule, x: Item, weight: Item, bias: View | None, ca
     return defer(Interleave(phases, call.stride), torch.float32, call.shape, order) if len(phases) > 1 else phases[0][1]
 
 
-def _direct(
-    schedule: Schedule, x: Item, weight: Item, bias: View | None, call: _Call, is_depthwise: bool = False
-) -> Item:
+def _direct(schedule: Schedule, x: Item, weight: Item, bias: View | None, call: _Call, name: str = "conv") -> Item:
+    """One call of the kernel of that name."""
+    is_depthwise, is_planar = name != "conv", name == "depthwise_planar"
     shape, stride, padding, dilation, *_ = call
     order, pixels, window = channels_last(len(shape)), math.prod(shape) // shape[1], weight.shape[2:]
     kernel, packed = (schedule.dense(weight), None) if is_depthwise else _weight(schedule, weight)
     is_pointwise = math.prod((*window, *stride)) == 1 and not any(padding)
-    if is_pointwise and prefers_pairs(call.dtype, pixels) and (packed or is_paired(kernel, 1)):
+    if is_pointwise and not is_planar and prefers_pairs(call.dtype, pixels) and (packed or is_paired(kernel, 1)):
         x = as_pairs(schedule, x, 1, order)
-    image, low, args, notes = _input_stage(schedule, x)
+    image, low, args, notes = (schedule.plain(x), (0, 0), {}, []) if is_planar else _input_stage(schedule, x)
     suits_winograd = window[-2:] == (3, 3) and math.prod((*stride[-2:], *dilation[-2:])) == 1 and not is_depthwise
     reads = math.prod(window[:-2]) * (1 if suits_winograd else math.prod(window[-2:])) / math.prod(stride)
-    if image.shape[1] >= _MANY_CHANNELS and reads > 1:  # the kernel would gather a pixel's channels that often
+    if image.shape[1] >= _MANY_CHANNELS and reads > 1 and not is_planar:  # it gathers a pixel's channels that often
         image = _channels_last(schedule, image)
         if pixels > shape[1] and not (suits_winograd or is_depthwise or packed):  # im2col then only copies
             kernel = _channels_last(schedule, kernel)
@@ -144,12 +155,11 @@ def _direct(
         args.update(frames=pack("as_frames", **sizes, **steps, pad=pads[0], weight_stride=kernel.strides[2]))
     label = " ".join([f"conv {list(image.shape)} x {list(kernel.shape)}", *notes])
     fusions = tuple(f"conv_input_{note}" for note in notes) + ("packed_weight",) * bool(packed)
-    name = "depthwise" if is_depthwise else "conv"
     producer: WithEpilogue | None = _Conv(name, args, label=label, flops=call.flops, fusions=fusions)
     if bias is not None and producer:
         producer = producer.then("add", operand=bias.broadcast(shape))
     assert producer is not None
-    return defer(producer, torch.float32, shape, order)
+    return defer(producer, torch.float32, shape, None if is_planar else order)
 
 
 def _plane(view: View) -> View:

@@ -245,7 +245,7 @@ class _Planner:
                 return elementwise.resample(schedule, operands, op)
             case "argsort":
                 return elementwise.argsort(schedule, operands[0], op)
-            case "conv" if elementwise.is_small_depthwise(op):
+            case "conv" if elementwise.is_small_depthwise(op) and not conv.suits_planar(operands[0], op):
                 return elementwise.depthwise(schedule, operands, attrs, shape)
             case "conv":
                 return conv.conv(schedule, operands, op, variant)

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -23,7 +23,16 @@ class StepTime(NamedTuple):
 
 @dataclasses.dataclass
 class Profile:
-    steps: list[StepTime] = dataclasses.field(default_factory=list)
+    _runs: list[Iterable[StepTime]] = dataclasses.field(default_factory=list)
+
+    def add(self, steps: Iterable[StepTime]) -> None:
+        """They are gone through only when asked for, so that a generator adds nothing to the time of what is profiled."""
+        self._runs.append(steps)
+
+    @property
+    def steps(self) -> list[StepTime]:
+        self._runs = [steps := [step for run in self._runs for step in run]]
+        return steps
 
     @property
     def seconds(self) -> dict[str, float]:

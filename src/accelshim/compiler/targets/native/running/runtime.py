@@ -80,8 +80,8 @@ class _NativeStage:
             error, message = next(entry for name, entry in _ERRORS.items() if CONSTANTS[name] == status)
             raise error(message)
         if profile and seconds:
-            for (_, _, label, flops), spent in zip(self._steps, seconds, strict=True):
-                profile.steps.append(profiling.StepTime(label, spent, flops))
+            timed = zip(self._steps, seconds, strict=True)
+            profile.add(profiling.StepTime(label, spent, flops) for (_, _, label, flops), spent in timed)
 
 
 class _TorchStage:
@@ -100,7 +100,7 @@ class _TorchStage:
             tensors[slot] = dense = result.contiguous()
             addresses[slot] = dense.data_ptr()
         if profile := profiling.ACTIVE.get():
-            profile.steps.append(profiling.StepTime(self._label, time.perf_counter() - start, 0))
+            profile.add([profiling.StepTime(self._label, time.perf_counter() - start, 0)])
 
 
 def _view(tensor: torch.Tensor, shape: list[int], strides: list[int], offset: int) -> torch.Tensor:

@@ -4,14 +4,24 @@
 #include "block.h"
 #include "team/team.h"
 
-enum { PIECE_PIXELS = 256, STRIP_PIXELS = 16, STRIP_CHANNELS = 128 };
+enum { PIECE_PIXELS = 256, LONGEST_PIECE = 4096, LEAST_PIECES = 16, STRIP_PIXELS = 16, STRIP_CHANNELS = 128 };
 
 typedef struct {
     double sum, squares;
 } moments;
 
+static int is_planar(const as_tensor4 *x, int64_t width) {
+    return x->dtype == AS_F32 && x->strides[3] == 1 && x->strides[2] == width && x->strides[1] != 1;
+}
+
+/* Planes are read one after another, and memory is quick only in long runs. */
+static int64_t piece_pixels(const as_group_stats_args *args) {
+    int64_t share = as_round_up(args->height * args->width / LEAST_PIECES, PIECE_PIXELS);
+    return is_planar(&args->x, args->width) ? AS_CLAMP(share, PIECE_PIXELS, LONGEST_PIECE) : PIECE_PIXELS;
+}
+
 static int64_t image_pieces(const as_group_stats_args *args) {
-    return as_ceil_div(args->height * args->width, PIECE_PIXELS);
+    return as_ceil_div(args->height * args->width, piece_pixels(args));
 }
 static int64_t own_floats(const as_group_stats_args *args) { return 3 * as_round_up(args->channels, 16); }
 
@@ -56,12 +66,11 @@ static void sum_piece(const as_group_stats_args *args, int64_t item, int64_t fir
                        strides[2],
                        strides[3],
                        strides[1]};
-    int64_t count = as_min(PIECE_PIXELS, args->height * args->width - first), step = own_floats(args) / 3;
+    int64_t count = as_min(piece_pixels(args), args->height * args->width - first), step = own_floats(args) / 3;
     float *origins = own, *sums = own + step, *squares = own + 2 * step;
     as_read_matrix(origins, 0, &image, first, 1, args->channels);
     as_zero_block(sums, step, 2, args->channels);
-    int is_planar = args->x.dtype == AS_F32 && strides[3] == 1 && strides[2] == args->width && strides[1] != 1;
-    int64_t done = is_planar ? count / (2 * AS_LANES) * (2 * AS_LANES) : 0;
+    int64_t done = is_planar(&args->x, args->width) ? count / (2 * AS_LANES) * (2 * AS_LANES) : 0;
     for (int64_t c = 0; done && c < args->channels; c++)
         add_run((const float *)image.data + c * strides[1] + first, done, origins[c], sums + c, squares + c);
     for (int64_t pixels; done < count; done += pixels) {
@@ -104,7 +113,7 @@ void as_group_stats(const as_team *team, const void *pointer) {
     int64_t per_image = image_pieces(args);
     as_range share = as_split(team, args->batch * per_image, 1);
     for (int64_t i = share.begin; i < share.end; i++)
-        sum_piece(args, i / per_image, i % per_image * PIECE_PIXELS, own, pieces + i * args->groups);
+        sum_piece(args, i / per_image, i % per_image * piece_pixels(args), own, pieces + i * args->groups);
     as_barrier(team);
     share = as_split(team, args->batch * args->groups, 1);
     for (int64_t i = share.begin; i < share.end; i++) fold_group(args, i / args->groups, i % args->groups, pieces);

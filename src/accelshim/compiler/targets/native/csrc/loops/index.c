@@ -19,7 +19,7 @@ static int64_t narrow_index(const as_operand *index, int64_t offset) {
 static void transfer(const as_patch *to, const as_patch *from, int adding) {
     int64_t count = to->columns, bytes = as_element_bytes(to->dtype);
     if (!adding && to->dtype == from->dtype && (count == 1 || (to->column_stride == 1 && from->column_stride == 1))) {
-        memcpy(to->data, from->data, (size_t)(count * bytes));
+        as_copy_row(to->data, from->data, count * bytes);
         return;
     }
     union {
@@ -98,7 +98,28 @@ static void transfer_each(as_patch direct, as_patch table, const int64_t *positi
     }
 }
 
-/* The same for floats and one row of int64 indices, in one pass. It stops at an index that is negative or too large,
+/* The longest stretch of positions that follow one another, as all but the edges of a padded row do. */
+static as_range longest_stretch(const int64_t *positions, int64_t count) {
+    as_range longest = {0, 0};
+    for (int64_t begin = 0, end = 1; end <= count; end++) {
+        if (end < count && positions[end] == positions[end - 1] + 1) continue;
+        if (end - begin > longest.end - longest.begin) longest = (as_range){begin, end};
+        begin = end;
+    }
+    return longest;
+}
+
+/* Reads dense rows whose elements have the same positions, and `bytes` each. The stretch is a single copy. */
+AS_INLINE void read_rows(as_patch direct, as_patch table, const int64_t *positions, as_range stretch, int64_t bytes) {
+    for (int64_t row = 0; row < direct.rows; row++) {
+        char *to = direct.data + row * direct.row_stride * bytes, *from = table.data + row * table.row_stride * bytes;
+        for (int64_t j = 0; j < stretch.begin; j++) memcpy(to + j * bytes, from + positions[j] * bytes, (size_t)bytes);
+        as_copy_row(to + stretch.begin * bytes, from + positions[stretch.begin] * bytes, (stretch.end - stretch.begin) * bytes);
+        for (int64_t j = stretch.end; j < direct.columns; j++) memcpy(to + j * bytes, from + positions[j] * bytes, (size_t)bytes);
+    }
+}
+
+/* As transfer_each, for floats and one row of int64 indices, in one pass. It stops at an index that is negative or too large,
    and returns how many it has done. */
 AS_INLINE int64_t transfer_floats(as_patch direct, float *table, const uint64_t *indices, const int64_t addressed[2],
                                   enum action action) {
@@ -111,9 +132,9 @@ AS_INLINE int64_t transfer_floats(as_patch direct, float *table, const uint64_t 
     return j;
 }
 
-/* Moves the position `at`, and each operand's offset, by `step` along the last dimension. */
-AS_INLINE void advance(const as_index_args *args, int64_t *at, int64_t *offsets, int64_t step) {
-    for (int64_t dim = args->rank - 1; dim >= 0; dim--, step = 1) {
+/* Moves the position `at`, and each operand's offset, by `step` along a dimension. */
+AS_INLINE void advance(const as_index_args *args, int64_t *at, int64_t *offsets, int64_t dim, int64_t step) {
+    for (; dim >= 0; dim--, step = 1) {
         int wraps = at[dim] + step == args->words[dim];
         if (wraps) step = -at[dim];
         at[dim] += step;
@@ -140,11 +161,15 @@ static int walk(const as_index_args *args, as_range range, enum action action) {
     int is_plain = args->count == INDICES + 1 && operands[INDICES]->dtype == AS_I64 && operands[INDICES]->strides[last] == 1;
     is_plain = is_plain && operands[DIRECT]->dtype == AS_F32 && operands[DIRECT]->strides[last] == 1;
     is_plain = is_plain && operands[TABLE]->dtype == AS_F32 && operands[TABLE]->strides[last] == 0;
+    int64_t bytes = as_element_bytes(operands[TABLE]->dtype);
+    int rows_alike = action == READ && scattered && rank > 1 && shape[last] <= PIECE && (bytes == 4 || bytes == 2);
+    rows_alike = rows_alike && operands[DIRECT]->dtype == operands[TABLE]->dtype && operands[DIRECT]->strides[last] == 1;
+    for (int64_t i = INDICES; i < args->count; i++) rows_alike = rows_alike && !operands[i]->strides[last - 1];
 
     for (int64_t n = range.begin, run; n < range.end; n += run) {
         run = as_min(as_min(PIECE, shape[last] - at[last]), range.end - n);
         int64_t count = scattered ? run : 1, done = 0;
-        if (is_plain) {
+        if (is_plain && !rows_alike) {
             as_patch row = row_of(operands[DIRECT], offsets[DIRECT], run, last);
             float *table = (float *)operands[TABLE]->data + offsets[TABLE];
             const uint64_t *indices = (const uint64_t *)operands[INDICES]->data + offsets[INDICES];
@@ -154,7 +179,7 @@ static int walk(const as_index_args *args, as_range range, enum action action) {
                                      : transfer_floats(row, table, indices, addressed, CHECK);
         }
         if (done) {
-            advance(args, at, offsets, run = done);
+            advance(args, at, offsets, last, run = done);
             continue;
         }
         int same = count == known; /* as for every row of an image that is resized */
@@ -167,9 +192,18 @@ static int walk(const as_index_args *args, as_range range, enum action action) {
         known = count;
         as_patch direct = row_of(operands[DIRECT], offsets[DIRECT], run, last);
         as_patch table = row_of(operands[TABLE], offsets[TABLE] + (scattered ? 0 : positions[0]), run, last);
+        if (rows_alike && run == shape[last]) {
+            direct.rows = as_min(shape[last - 1] - at[last - 1], (range.end - n) / run);
+            direct.row_stride = operands[DIRECT]->strides[last - 1], table.row_stride = operands[TABLE]->strides[last - 1];
+            as_range stretch = longest_stretch(positions, run);
+            bytes == 4 ? read_rows(direct, table, positions, stretch, 4) : read_rows(direct, table, positions, stretch, 2);
+            advance(args, at, offsets, last - 1, direct.rows);
+            run *= direct.rows;
+            continue;
+        }
         if (action != CHECK && scattered) transfer_each(direct, table, positions, action);
         else if (action != CHECK) transfer(action == READ ? &direct : &table, action == READ ? &table : &direct, action == ADD);
-        advance(args, at, offsets, run);
+        advance(args, at, offsets, last, run);
     }
     return 1;
 }

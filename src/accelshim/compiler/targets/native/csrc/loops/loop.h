@@ -39,6 +39,21 @@ AS_INLINE int64_t as_element_bytes(int64_t dtype) {
     return bytes[dtype];
 }
 
+/* memcpy, for rows of up to some thousand bytes. On those, the C library's choice of a method costs more than it saves. */
+AS_INLINE void as_copy_row(char *to, const char *from, int64_t bytes) {
+    int64_t last = bytes - (int64_t)sizeof(as_vec);
+    if (last < 0) {
+        __builtin_memcpy(to, from, (uint64_t)bytes);
+        return;
+    }
+    for (int64_t i = 0; i < last; i += (int64_t)sizeof(as_vec)) {
+        as_vec x = *(const as_loose_vec *)(from + i);
+        __asm__("" : : "r"(i)); /* or the compiler makes a memcpy of the loop */
+        *(as_loose_vec *)(to + i) = x;
+    }
+    *(as_loose_vec *)(to + last) = *(const as_loose_vec *)(from + last);
+}
+
 /* A rectangle of a tensor. Strides count elements. */
 typedef struct {
     char *data;

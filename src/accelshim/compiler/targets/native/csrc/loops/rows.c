@@ -24,6 +24,11 @@ AS_INLINE double total(const float *x, int64_t count, float centre, int squared)
 static float largest(const float *x, int64_t count, float sign) {
     as_vec most = as_splat(-AS_INFINITY);
     int64_t j = 0;
+    for (; j + 4 * AS_LANES <= count; j += 4 * AS_LANES) { /* so that few of the steps wait for one another */
+        as_vec first = as_maximum(as_load(x + j) * sign, as_load(x + j + AS_LANES) * sign);
+        as_vec second = as_maximum(as_load(x + j + 2 * AS_LANES) * sign, as_load(x + j + 3 * AS_LANES) * sign);
+        most = as_maximum(as_maximum(first, second), most);
+    }
     for (; j + AS_LANES <= count; j += AS_LANES) most = as_maximum(as_load(x + j) * sign, most);
     for (; j < count; j++) most = as_maximum(as_splat(x[j] * sign), most);
     return as_max_lanes(most);

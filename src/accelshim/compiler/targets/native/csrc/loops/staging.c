@@ -89,7 +89,7 @@ AS_INLINE int64_t move_vectors(as_patch p, char *staged, int64_t pitch, int writ
     if (p.column_stride == 1 && p.columns >= AS_LANES && (p.dtype == AS_F32 || p.dtype == AS_F64 || p.dtype == AS_I64)) {
         for (int64_t r = 0; r < p.rows; r++) {
             char *there = p.data + r * p.row_stride * bytes, *here = staged + r * pitch * bytes;
-            memcpy(writing ? there : here, writing ? here : there, (size_t)(p.columns * bytes));
+            as_copy_row(writing ? there : here, writing ? here : there, p.columns * bytes);
         }
         return p.columns;
     }
