@@ -245,6 +245,39 @@ def test_depthwise_convolutions(window, attrs, dtype):
     assert "torch" not in kinds(labels)
 
 
+@pytest.mark.parametrize(
+    ("image", "window", "attrs"),
+    [
+        ((9, 37), (7, 7), {"padding": 3}),
+        ((90, 100), (3, 2), {"dilation": 2}),
+        ((1, 12), (3, 3), {"padding": 2}),
+        ((50,), (4,), {"padding": 3}),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_depthwise_convolutions_of_planes_need_no_change_of_layout(image, window, attrs, dtype):
+    def write(b, x, weight, bias):
+        return b.unary("relu", conv(b, x, weight, bias, groups=3, **attrs))
+
+    labels = check(write, *(sample(*shape, dtype=dtype) for shape in [(2, 3, *image), (3, 1, *window), (3,)]))
+    assert labels[-1].startswith("conv") and labels[-1].endswith("+add +relu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pieces_of_the_same_rows_are_joined_in_one_pass(dtype):
+    def write(b, x):
+        return b.cat([b.flip(b.slice(x, 2, 1, 3), [2]), x, b.broadcast(b.slice(x, 2, 36, 1), (5, 77, 2))], 2)
+
+    assert check(write, sample(5, 77, 37, dtype=dtype)) == ["index read [16170]"]
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 5, 7), (1, 6, 2, 40, 33)])
+def test_a_group_norm_that_is_returned_is_written_by_its_statistics(shape):
+    x, weight, bias = sample(*shape).contiguous() + 3, sample(6), sample(6, seed=1)
+    assert check(group_norm, x, weight, bias) == [f"group_norm {list(shape)}"]
+    check(lambda b, *inputs: [(y := group_norm(b, *inputs)), b.unary("silu", y), y], x, weight, bias)
+
+
 def test_a_table_that_all_heads_share_is_unpacked_once():
     def write(b, x, pairs):
         cos = b.reshape(b.broadcast(b.slice(pairs, 2, 0, 1), (5, 4, 2)), (1, 5, 8))

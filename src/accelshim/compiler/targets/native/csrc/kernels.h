@@ -117,13 +117,14 @@ typedef struct {
 } as_attention_args;
 
 /* GroupNorm's statistics of x [batch, channels, height, width] (any strides), folded with weight and bias (dense, of
-   `affine_dtype`) so that the norm is x * scale + shift. `scale` and `shift` are dense [batch, channels]. */
+   `affine_dtype`) so that the norm is x * scale + shift. `scale` and `shift` are dense [batch, channels].
+   Unless `out` is null, it gets the norm itself. Then both it and x are dense floats in that order. */
 typedef struct {
     int64_t batch, channels, height, width, groups, affine_dtype;
     double eps;
     as_tensor4 x;
     const void *weight, *bias;
-    float *scale, *shift;
+    float *scale, *shift, *out;
 } as_group_stats_args;
 
 /* What a 3-d convolution has more: x is `count` frames, and the weight as many `planes`. All 0 for a 2-d one. */

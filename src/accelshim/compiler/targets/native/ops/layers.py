@@ -78,8 +78,17 @@ def _rows_inside(item: Item) -> tuple[int, ...]:
     return (*(dim for dim in memory_order(item) if dim != 3), 3)
 
 
-def group_norm(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
-    """One step for the statistics. What is left is a multiply-add, which a convolution can do as it reads."""
+def _is_dense_floats(view: View) -> bool:
+    return view.buffer.dtype is torch.float32 and view.dims == View.dense(view.buffer, view.shape).dims
+
+
+def group_norm(
+    schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...], output: View | None
+) -> Item:
+    """One step for the statistics. What is left is a multiply-add, which a convolution can do as it reads.
+
+    A norm that is itself an `output` of the program is written by that step, if both sides are dense planes of floats.
+    """
     batch, channels = shape[:2]
     planes = shape if len(shape) == 4 else (batch, channels, 1, math.prod(shape[2:]))
     x = schedule.suited(schedule.reshape(operands[0], planes), lambda view: view.plain, CHANNELS_LAST)
@@ -91,7 +100,12 @@ def group_norm(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any
     scale, shift = (allocate(torch.float32, (batch, channels, 1, 1)) for _ in range(2))
     sizes = dict(zip(("batch", "channels", "height", "width"), planes, strict=True))
     vectors = {"weight": address(weight), "bias": address(bias), "scale": address(scale), "shift": address(shift)}
+    out = output if output is not None and _is_dense_floats(x) and _is_dense_floats(output) else None
+    vectors["out"] = address(out) if out else 0
     args = pack("as_group_stats_args", **sizes, **attrs, affine_dtype=weight_format(weight), x=tensor4(x), **vectors)
-    schedule.steps.append(NativeStep("group_stats", args, [scale.buffer, shift.buffer], f"group_norm {list(shape)}"))
+    written = [view.buffer for view in (scale, shift, out) if view]
+    schedule.steps.append(NativeStep("group_stats", args, written, f"group_norm {list(shape)}"))
+    if out:
+        return out
     normed = Expression.of("affine", torch.float32, x, scale.broadcast(planes), shift.broadcast(planes))
     return schedule.reshape(normed, shape)

@@ -112,7 +112,8 @@ class _Planner:
 
     def _define(self, value: Value, item: Item) -> None:
         for out in self.outputs.get(value.id, ()):
-            self.schedule.store(item, out)
+            if item is not out:
+                self.schedule.store(item, out)
             item = item if isinstance(item, View) else out
         if self.readers[value.id] > 1 and not isinstance(item, View) and not packed.is_packed(item):
             item = self.schedule.dense(item, dtype=value.dtype) if value in self.narrow else self.schedule.realize(item)
@@ -252,7 +253,8 @@ class _Planner:
             case "attention":
                 return layers.attention(schedule, operands, op, index in self.precision.in_bfloat16)
             case "group_norm":
-                return layers.group_norm(schedule, operands, attrs, shape)
+                output = next(iter(self.outputs.get(op.results[0].id, ())), None)
+                return layers.group_norm(schedule, operands, attrs, shape, output)
             case "cat":
                 largest = max(operands, key=lambda part: part.shape[attrs["dim"]])
                 return defer(Cat(operands, attrs["dim"]), dtype, shape, memory_order(largest))

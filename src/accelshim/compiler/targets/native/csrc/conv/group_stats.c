@@ -10,6 +10,12 @@ typedef struct {
     double sum, squares;
 } moments;
 
+/* Adds `count` values, given the sums of their distances from `origin` and of the squares of those. */
+static void add_moments(moments *total, int64_t count, double origin, double sum, double squares) {
+    total->sum += sum + (double)count * origin;
+    total->squares += squares + origin * (2 * sum + (double)count * origin);
+}
+
 static int is_planar(const as_tensor4 *x, int64_t width) {
     return x->dtype == AS_F32 && x->strides[3] == 1 && x->strides[2] == width && x->strides[1] != 1;
 }
@@ -82,19 +88,13 @@ static void sum_piece(const as_group_stats_args *args, int64_t item, int64_t fir
     }
     for (int64_t group = 0, c = 0; group < args->groups; group++) {
         moments total = {0};
-        for (int64_t end = c + args->channels / args->groups; c < end; c++) {
-            double origin = origins[c], sum = sums[c];
-            total.sum += sum + count * origin;
-            total.squares += squares[c] + origin * (2 * sum + count * origin);
-        }
+        for (int64_t end = c + args->channels / args->groups; c < end; c++)
+            add_moments(&total, count, origins[c], sums[c], squares[c]);
         groups[group] = total;
     }
 }
 
-static void fold_group(const as_group_stats_args *args, int64_t item, int64_t group, const moments *pieces) {
-    moments total = {0};
-    for (int64_t i = item * image_pieces(args); i < (item + 1) * image_pieces(args); i++)
-        total.sum += pieces[i * args->groups + group].sum, total.squares += pieces[i * args->groups + group].squares;
+static void set_affine(const as_group_stats_args *args, int64_t item, int64_t group, moments total) {
     int64_t size = args->channels / args->groups;
     double count = (double)(size * args->height * args->width), mean = total.sum / count;
     double variance = total.squares / count - mean * mean;
@@ -106,8 +106,40 @@ static void fold_group(const as_group_stats_args *args, int64_t item, int64_t gr
     }
 }
 
+static void fold_group(const as_group_stats_args *args, int64_t item, int64_t group, const moments *pieces) {
+    moments total = {0};
+    for (int64_t i = item * image_pieces(args); i < (item + 1) * image_pieces(args); i++)
+        total.sum += pieces[i * args->groups + group].sum, total.squares += pieces[i * args->groups + group].squares;
+    set_affine(args, item, group, total);
+}
+
+/* A group of dense planes is summed and then written while it is still in cache. */
+static void normalize_group(const as_group_stats_args *args, int64_t item, int64_t group) {
+    int64_t size = args->channels / args->groups, pixels = args->height * args->width, first = item * args->channels;
+    const float *x = (const float *)args->x.data + (first + group * size) * pixels;
+    moments total = {0};
+    for (int64_t at = 0; at < size * pixels; at += LONGEST_PIECE) {
+        int64_t count = as_min(LONGEST_PIECE, size * pixels - at), whole = count / (2 * AS_LANES) * (2 * AS_LANES);
+        float sum, squares, origin = x[at];
+        add_run(x + at, whole, origin, &sum, &squares);
+        for (int64_t i = at + whole; i < at + count; i++) sum += x[i] - origin, squares += (x[i] - origin) * (x[i] - origin);
+        add_moments(&total, count, origin, sum, squares);
+    }
+    set_affine(args, item, group, total);
+    for (int64_t c = first + group * size; c < first + (group + 1) * size; c++, x += pixels) {
+        float scale = args->scale[c], shift = args->shift[c], *out = args->out + c * pixels;
+        for (int64_t i = 0; i < pixels; i += AS_LANES)
+            as_write_part(out, i, pixels - i, AS_F32, as_read_part(x, i, pixels - i, AS_F32) * scale + shift);
+    }
+}
+
 void as_group_stats(const as_team *team, const void *pointer) {
     const as_group_stats_args *args = pointer;
+    if (args->out) {
+        as_range groups = as_split(team, args->batch * args->groups, 1);
+        for (int64_t i = groups.begin; i < groups.end; i++) normalize_group(args, i / args->groups, i % args->groups);
+        return;
+    }
     float *own = (float *)team->workspace + team->id * own_floats(args);
     moments *pieces = (moments *)((float *)team->workspace + team->size * own_floats(args));
     int64_t per_image = image_pieces(args);

@@ -52,7 +52,10 @@ static void rms_norm(float *out, const float *x, int64_t count, float eps) {
 static void softmax(float *out, const float *x, int64_t count, float eps) {
     (void)eps;
     float most = largest(x, count, 1);
-    for (int64_t j = 0; j < count; j += AS_LANES) as_store(out + j, as_exp(as_load(x + j) - most));
+    for (int64_t j = 0; j < count; j += AS_LANES) {
+        __builtin_prefetch((const void *)((uintptr_t)(x + j) + 4 * (uintptr_t)count)); /* the next row, most likely */
+        as_store(out + j, as_exp_bounded(as_load(x + j) - most));
+    }
     rescale(out, out, count, 0, (float)(1 / total(out, count, 0, 0)));
 }
 
