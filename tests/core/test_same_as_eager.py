@@ -289,6 +289,13 @@ def test_inputs_that_lie_side_by_side_are_compiled(enable):
     assert report(model)["compiled_calls"] == 1
 
 
+def test_a_branch_on_a_numpy_bool_compiles_and_follows_it(enable):
+    model = enable(block := Block(lambda self, x: x * self.flag + 1 if self.flag else x - 1))
+    for block.flag in (np.log2(8) > 1, np.False_, True, np.True_):
+        torch.testing.assert_close(model(X)[0], block.forward(X))
+    assert report(model)["compiled_calls"] >= 4 and not report(model)["eager_calls"]
+
+
 @pytest.mark.parametrize(
     "draw",
     [

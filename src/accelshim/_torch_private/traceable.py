@@ -7,17 +7,20 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
     ConstDictVariable,
     DeletedVariable,
     GetAttrVariable,
+    NumpyNdarrayVariable,
     TensorVariable,
     TorchInGraphFunctionVariable,
 )
-from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.builder import VariableBuilder, wrap_fx_proxy
 
 from accelshim._torch_private.misses import wrapping
 
@@ -30,7 +33,25 @@ def tracing_more() -> contextlib.AbstractContextManager[None]:
         (ConstDictVariable, "call_method", _clear_empty),
         (BuiltinVariable, "call_function", _tensor_is_no_text),
         (TorchInGraphFunctionVariable, "call_function", _arange_from_tensor),
+        (VariableBuilder, "_wrap", _note_numpy_bool),
+        (NumpyNdarrayVariable, "as_python_constant", _numpy_bool),
     )
+
+
+def _note_numpy_bool(builder: Any, original: Callable[..., Any], value: Any) -> Any:
+    """Comparing with a numpy number gives numpy's bool, which Dynamo takes for an array and so cannot branch on."""
+    variable = original(builder, value)
+    if type(value) is np.bool_ and isinstance(variable, NumpyNdarrayVariable):
+        variable.as_proxy().node.meta["numpy_bool"] = value, builder.source
+    return variable
+
+
+def _numpy_bool(variable: Any, original: Callable[..., Any]) -> Any:
+    if (noted := variable.as_proxy().node.meta.get("numpy_bool")) is None:
+        return original(variable)
+    value, source = noted
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+    return value
 
 
 def _arange_from_tensor(variable: Any, original: Callable[..., Any], tx: Any, args: Any, kwargs: Any) -> Any:
