@@ -53,9 +53,9 @@ def _race(steps: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[fl
 
 
 def _matmul_rate(step: Callable[[], Any], word: str = "") -> float:
-    """GOP/s of the matmuls that have this word in their label, in the best of three calls."""
+    """GOP/s of the matmuls that have this word in their label, in the best of ten calls, as the peak is."""
     rates = []
-    for _ in range(3):
+    for _ in range(10):
         with native.profile() as profile:
             step()
         steps = [each for each in profile.steps if each.kind == "matmul" and word in each.label]
@@ -228,7 +228,7 @@ def write_page(folder: Path) -> Path:
 def main() -> None:
     parser, peers = argparse.ArgumentParser(description=__doc__), ["OpenVINO", "llama.cpp"]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="default: all")
-    args = arguments.parse(parser, ROWS, rounds=5)
+    args = arguments.parse(parser, ROWS, rounds=11)
     if "llama.cpp" in args.peers and (package := llama_cpp_peer.missing()):
         print(f"Skipping llama.cpp: {package} is not installed. benchmarks/llama_cpp_peer.py says how to build it.")
         args.peers.remove("llama.cpp")

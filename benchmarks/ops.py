@@ -1,4 +1,4 @@
-"""Ops timed alone, each as a region of its own, against eager. `python -m benchmarks.ops [WORD ...]`
+"""Ops timed alone against eager, as kernels and as a whole model. `python -m benchmarks.ops [WORD ...]`
 
 It rewrites its table in docs/benchmarks.md. With words, it runs the rows whose names have one of them.
 """
@@ -17,7 +17,8 @@ import torch
 import torch.nn.functional as F
 
 from accelshim import accel_report, enable_accel
-from accelshim.cli.contest import interleave, relative_error
+from accelshim.cli.contest import Samples, interleave, relative_error
+from accelshim.compiler.targets import native
 from benchmarks import record
 from benchmarks.publish import spread_of
 
@@ -109,26 +110,40 @@ def measure(name: str, rounds: int) -> dict[str, list[float]]:
         for _ in range(_CALLS):
             each(*tensors)
 
+    in_kernels: list[float] = []
+
+    def profiled_turn() -> None:
+        with native.profile() as profile:
+            turn(ours)
+        in_kernels.append(sum(profile.seconds.values()))
+
     steps = {"eager": functools.partial(turn, function), "accelshim": functools.partial(turn, ours)}
-    found = interleave(steps, rounds)
+    for step in steps.values():  # past the first calls, which set up watches and count arithmetic
+        step()
+    found = interleave({**steps, "kernels": profiled_turn}, rounds)
     assert not accel_report(ours).to_dict()["eager_calls"]
     seconds = [each / _CALLS for each in found["eager"].rounds]
-    return {"eager_seconds": seconds, "speed_ups": found["accelshim"].speed_ups(found["eager"])}
+    speed_ups = {"speed_ups": found["accelshim"], "kernel_speed_ups": Samples(in_kernels)}
+    return {"eager_seconds": seconds, **{key: each.speed_ups(found["eager"]) for key, each in speed_ups.items()}}
 
 
 def _cells(found: dict[str, list[float]]) -> list[str]:
-    return [f"{median(found['eager_seconds']) * 1e3:.1f}", spread_of(found["speed_ups"])]
+    return [
+        f"{median(found['eager_seconds']) * 1e3:.1f}",
+        *map(spread_of, (found["kernel_speed_ups"], found["speed_ups"])),
+    ]
 
 
 def write_page(folder: Path) -> Path:
     lines = [[label, name, *_cells(found)] for label, name, found in record.rows_of(folder, "ops", ROWS)]
-    return record.rewrite_page(folder, {"ops": record.table(["Machine", "Op", "Eager, ms", "accelshim"], lines)})
+    header = ["Machine", "Op", "Eager, ms", "Its kernels", "As a whole model"]
+    return record.rewrite_page(folder, {"ops": record.table(header, lines)})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", metavar="WORD", default=[""])
-    parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=15, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=record.RESULTS, help="default: benchmarks/results/")
     args = parser.parse_args()
     here = record.Record(args.out, "ops", ["torch"])

@@ -16,7 +16,6 @@ from accelshim.compiler.targets.native.ir.schedule import Item, Producer, Schedu
 from accelshim.compiler.targets.native.ir.steps import NativeStep, operands
 from accelshim.compiler.targets.native.ir.views import Axis, Role, View, merge_axes
 
-
 _NARROW, _LONG_ROW = 16, 2048  # in elements: less than a cache line, and so long that a line more costs nothing
 
 
@@ -51,7 +50,7 @@ class Cat(_Assembly):
             start += count
 
     def _as_gather(self, out: View) -> Gather | None:
-        """Pieces of the same rows, such as reflection padding has, in one pass: a narrow one alone would take a pass."""
+        """Pieces of the same rows, as in reflection padding, in one pass: a narrow piece alone would take a pass."""
         dim, views = self.dim, [item for item in self.parts if isinstance(item, View) and item.shape[self.dim]]
         widths = [view.shape[dim] for view in views]
         if out.strides[dim] != 1 or not out.shape[dim] == sum(widths) <= _LONG_ROW or min(widths) >= _NARROW:
@@ -74,6 +73,10 @@ class Interleave(_Assembly):
 
     phases: Sequence[tuple[tuple[int, ...], Item]]
     steps: tuple[int, ...]
+
+    def write(self, schedule: Schedule, out: View) -> bool:
+        """Unless its channels are neighbours, a phase would be written an element at a time."""
+        return out.strides[1] <= 1 and super().write(schedule, out)
 
     def assemble(self, schedule: Schedule, out: View) -> None:
         for starts, image in self.phases:

@@ -26,7 +26,7 @@ class Profile:
     _runs: list[Iterable[StepTime]] = dataclasses.field(default_factory=list)
 
     def add(self, steps: Iterable[StepTime]) -> None:
-        """They are gone through only when asked for, so that a generator adds nothing to the time of what is profiled."""
+        """They are gone through only when asked for, so a generator adds nothing to the time that is profiled."""
         self._runs.append(steps)
 
     @property
