@@ -28,6 +28,18 @@ static void pack_rows(const as_stages *stages, int64_t block, int64_t part, floa
         }
 }
 
+/* Rows that are made on demand need no second copy where they can be read unpacked. A block is then [row][depth]. */
+static int reads_source_unpacked(const as_blocking *plan) { return AS_LANES == 16 && plan->source; }
+static int64_t source_step(const as_blocking *plan) { return as_odd_lines(plan->args->k + AS_LANES); }
+
+static void write_source_rows(const as_stages *stages, int64_t block, int64_t part, float *packed, float *own) {
+    const as_blocking *plan = (const as_blocking *)stages;
+    as_row_block span = as_rows_of(plan, block);
+    int64_t first = part * PART_ROWS, rows = as_min(PART_ROWS, span.rows - first), step = source_step(plan);
+    if (rows <= 0 || plan->args->k == 0) return;
+    plan->source->write(plan->source->context, packed + first * step, step, span.row + first, rows);
+}
+
 static void pack_columns(float *panel, const as_blocking *plan, as_row_block span, as_column_block columns,
                          int64_t start, int64_t depth) {
     if (as_is_packed(columns.product)) {
@@ -71,7 +83,11 @@ static void multiply_columns(const as_stages *stages, int64_t block, int64_t tas
             as_factors factors = {.count = rows, .depth = depth, .paired = plan->paired};
             for (int64_t col = 0; col < width; col += AS_NR) {
                 factors.panel = panels + col * depth;
-                if (stages->parts) {
+                if (reads_source_unpacked(plan)) {
+                    factors.rows = packed + row * source_step(plan) + start;
+                    as_multiply_unpacked(strip_sums + col, width, start > 0, &factors, source_step(plan),
+                                         columns.cols - col, &ahead);
+                } else if (stages->parts) {
                     factors.rows = packed + start * plan->block_rows + row * as_round_up(depth, AS_LANES);
                     as_multiply(strip_sums + col, width, start > 0, &factors, &ahead);
                 } else {
@@ -100,6 +116,10 @@ void as_plan_gemm(as_blocking *plan, int64_t threads) {
     plan->stages.private_floats = (plan->slice_depth + plan->block_rows) * TASK_COLS;
     if (skips_packing_a(plan)) return;
     plan->stages.parts = as_ceil_div(plan->block_rows, PART_ROWS);
+    if (reads_source_unpacked(plan)) {
+        plan->stages.pack = write_source_rows, plan->stages.packed_floats = plan->block_rows * source_step(plan);
+        return;
+    }
     plan->stages.packed_floats = plan->block_rows * as_round_up(plan->args->k, AS_LANES);
     plan->stages.private_floats = as_max(plan->stages.private_floats, as_staging_floats(plan, PART_ROWS));
 }

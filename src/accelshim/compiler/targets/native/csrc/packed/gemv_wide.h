@@ -26,7 +26,8 @@ AS_INLINE as_ivec gather(const uint8_t *window, wide_words bytes) {
     return (as_ivec)index;
 }
 
-#define EACH_WORD(f) (wide_words){AS_EACH_LANE(f), AS_FOUR_LANES(f, 16), AS_FOUR_LANES(f, 20), AS_FOUR_LANES(f, 24), AS_FOUR_LANES(f, 28)}
+#define EACH_WORD(f) \
+    (wide_words){AS_EACH_LANE(f), AS_FOUR_LANES(f, 16), AS_FOUR_LANES(f, 20), AS_FOUR_LANES(f, 24), AS_FOUR_LANES(f, 28)}
 #define IN_QUARTERS(i) (i / 8 * AS_BYTES + i % 8 * 2)
 #define FOUR_TIMES(i) (i % 16 / 4 * AS_BYTES)
 
@@ -46,7 +47,7 @@ AS_INLINE as_vec halves_at(const uint8_t *blocks, uint16_t at) {
 /* Adds 16 to each code whose bit is set. Each quarter of `bits` starts with its block's 32. */
 AS_INLINE as_ivec with_fifth_bits(as_ivec codes, as_ivec bits, int half) {
     as_ivec index = as_lane_index(), bytes = (index / 2 % 2 + 2 * half) * 0x01010101;
-    as_ivec each_bit = (as_ivec)((as_uvec){0} + 0x08040201 << (as_uvec)(index % 2 * 4));
+    as_ivec each_bit = (as_ivec)(((as_uvec){0} + 0x08040201) << (as_uvec)(index % 2 * 4));
     uint64_t set;
     __asm__("vpshufb %2, %1, %0" : "=v"(bits) : "v"(bits), "v"(bytes));
     __asm__("vptestmb %2, %1, %0" : "=Yk"(set) : "v"(bits), "v"(each_bit));
