@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from accelshim import enable_accel
+from accelshim.compiler.targets.native.running.profiling import profile
 from benchmarks.ops import Alone
 from tests.native.harness import check, kinds, sample
 
@@ -57,3 +58,17 @@ def test_resizing(mode, rank, channels_last):
     x = sample(2, *(9, 10, 5)[:rank], 19).movedim(-1, 1) if channels_last else sample(2, 19, *(9, 10, 5)[:rank])
     with torch.no_grad():
         torch.testing.assert_close(enable_accel(Alone(resize), strict=True)(x), resize(x))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    ("layout", "width"), [(torch.contiguous_format, 1), (torch.contiguous_format, 37), (torch.channels_last, 37)]
+)
+def test_a_picture_that_shrinks_takes_one_step(mode, layout, width):
+    def resize(x):
+        return F.interpolate(x, (5, 11), mode=mode)
+
+    x = sample(2, 3, 23, width).contiguous(memory_format=layout)
+    with torch.no_grad(), profile() as timings:
+        torch.testing.assert_close(enable_accel(Alone(resize), strict=True)(x), resize(x))
+    assert {step.label.split()[1] for step in timings.steps if step.kind == "index"} == {"resample_twice"}

@@ -209,8 +209,14 @@ typedef struct {
     float *out;
 } as_resample_args;
 
-as_step as_resample, as_loop, as_index_read, as_index_write, as_index_add, as_argsort;
-as_workspace_bytes as_loop_workspace, as_argsort_workspace;
+/* `second` resamples the result of `first` along the next dimension inwards. That result is never whole in memory, so
+   first.out and second.x are not used. */
+typedef struct {
+    as_resample_args first, second;
+} as_resample_twice_args;
+
+as_step as_resample, as_resample_twice, as_loop, as_index_read, as_index_write, as_index_add, as_argsort;
+as_workspace_bytes as_resample_twice_workspace, as_loop_workspace, as_argsort_workspace;
 
 /* An exported package brings its own build of this library, so these three structs and as_run must never change. */
 typedef struct {

@@ -27,7 +27,6 @@ from accelshim.compiler.targets.native.ir.expressions import (
     storage_of,
 )
 from accelshim.compiler.targets.native.ir.schedule import (
-    Deferred,
     Item,
     Producer,
     Schedule,
@@ -207,39 +206,6 @@ def _fold_down(schedule: Schedule, x: Term, how: str, dim: int, shape: tuple[int
             schedule.steps.append(step)
             return out
     return None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Resample(Producer):
-    operands: list[Item]
-    dim: int
-    order: tuple[int, ...]
-
-    def write(self, schedule: Schedule, out: View) -> bool:
-        def is_dense(view: View, dtype: torch.dtype, order: tuple[int, ...]) -> bool:
-            return view.plain and (view.dims, view.buffer.dtype) == (allocate(dtype, view.shape, order).dims, dtype)
-
-        def dense(item: Item, dtype: torch.dtype, order: tuple[int, ...] = (0, 1)) -> View:
-            view = item.view if isinstance(item, Deferred) else item
-            suits = isinstance(view, View) and is_dense(view, dtype, order)
-            return schedule.realize(item) if suits else schedule.dense(item, order, dtype)
-
-        if not is_dense(out, torch.float32, self.order):
-            return False
-        x, indices, weights = self.operands
-        views = {"x": dense(x, torch.float32, self.order), "out": out}
-        views |= {"indices": dense(indices, torch.int64), "weights": dense(weights, torch.float32)}
-        sizes, at = [x.shape[each] for each in self.order], self.order.index(self.dim)
-        fields = {"outer": math.prod(sizes[:at]), "length": sizes[at], "inner": math.prod(sizes[at + 1 :])}
-        fields |= {"taps": indices.shape[0], "count": indices.shape[1]}
-        args = pack("as_resample_args", **fields, **{key: address(view) for key, view in views.items()})
-        schedule.steps.append(NativeStep("resample", args, [out.buffer], f"index resample {list(out.shape)}"))
-        return True
-
-
-def resample(schedule: Schedule, operands: list[Item], op: Op) -> Item:
-    order = memory_order(operands[0])
-    return defer(_Resample(operands, op.attrs["dim"], order), torch.float32, op.results[0].shape, order)
 
 
 def argsort(schedule: Schedule, x: Item, op: Op) -> Item:

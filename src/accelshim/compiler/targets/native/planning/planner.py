@@ -15,7 +15,7 @@ from accelshim.compiler.targets.native.ir.expressions import filled, literal
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
 from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, Plan, TorchStep
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
-from accelshim.compiler.targets.native.ops import conv, elementwise, layers, matmul, packed
+from accelshim.compiler.targets.native.ops import conv, elementwise, layers, matmul, packed, resampling
 from accelshim.compiler.targets.native.ops.assembly import Cat, Gather, Overwrite, Pad
 from accelshim.compiler.targets.native.ops.support import has_kernel
 from accelshim.compiler.targets.native.planning import updates
@@ -243,7 +243,7 @@ class _Planner:
             case "unpack":
                 return packed.unpack(schedule, operands, op)
             case "resample":
-                return elementwise.resample(schedule, operands, op)
+                return resampling.resample(operands, op)
             case "argsort":
                 return elementwise.argsort(schedule, operands[0], op)
             case "conv" if elementwise.is_small_depthwise(op) and not conv.suits_planar(operands[0], op):

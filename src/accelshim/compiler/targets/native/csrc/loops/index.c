@@ -125,6 +125,16 @@ AS_INLINE int64_t transfer_floats(as_patch direct, float *table, const uint64_t 
                                   enum action action) {
     float *row = (float *)direct.data;
     int64_t j = 0, size = addressed[0], stride = addressed[1];
+    /* Four indices are read before the first store. A CPU that lets no load pass a store to an address that it does not
+       know yet would otherwise wait for each index in turn. */
+    for (; (action == WRITE || action == ADD) && j + 4 <= direct.columns; j += 4) {
+        uint64_t at[4] = {indices[j], indices[j + 1], indices[j + 2], indices[j + 3]}, end = (uint64_t)size;
+        if (at[0] >= end || at[1] >= end || at[2] >= end || at[3] >= end) break;
+        AS_UNROLL for (int i = 0; i < 4; i++) {
+            float *to = table + (int64_t)at[i] * stride;
+            *to = action == ADD ? *to + row[j + i] : row[j + i];
+        }
+    }
     for (; j < direct.columns && indices[j] < (uint64_t)size; j++)
         if (action == READ) row[j] = table[(int64_t)indices[j] * stride];
         else if (action == WRITE) table[(int64_t)indices[j] * stride] = row[j];
