@@ -10,6 +10,7 @@ import copy
 import difflib
 import functools
 import io
+import shutil
 import subprocess
 from collections.abc import Callable
 from typing import Any
@@ -147,4 +148,6 @@ MODELS = {
 }
 
 if __name__ == "__main__":
+    if not shutil.which("espeak-ng"):
+        raise SystemExit("espeak-ng is not installed. It speaks the text that Whisper transcribes.")
     print(table(["Model", "int8", "bfloat16"], [[name, *measure(name)] for name, measure in MODELS.items()]))
