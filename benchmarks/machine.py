@@ -22,7 +22,8 @@ _ATTEMPTS = 10
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    dot = f"#define AS_DOT AS_DOT_{(integer_dot() or 'dotprod').upper()}\n"
+    fastest = "short_sums" if integer_dot() == "avx2" else integer_dot() or "dotprod"
+    dot = f"#define AS_DOT AS_DOT_{fastest.upper()}\n"
     return open_library(find_toolchain().build({"machine.c": dot + Path(__file__).with_suffix(".c").read_text()}))
 
 

@@ -35,13 +35,35 @@ def error(got, expected):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 7, 100, 77), (1, 50, 3100, 130), (1, 1100, 64, 5)], ids=str)
-def test_any_layout_is_near_the_product_and_the_same_with_each_instruction(run, shape):
+def test_any_layout_is_near_the_product_and_the_same_with_each_dot_product(run, shape):
     rng, (groups, rows, k, n) = random.Random(0), (1, *shape)[-4:]
     for order in ((0, 1, 2), (0, 2, 1)):
         a, b = noise(rng, (groups, rows, k), order), noise(rng, (1, k, n), order)[0]
-        first, *others = (product(run, dot, a, b, rng.choice(THREADS)) for dot in DOTS)
-        assert error(first, a.float() @ b.float()) < 1.3e-2
-        assert all(torch.equal(first, other) for other in others)
+        found = {dot: product(run, dot, a, b, rng.choice(THREADS)) for dot in DOTS}
+        assert all(error(each, a.float() @ b.float()) < 1.3e-2 for each in found.values())
+        assert torch.equal(found["avx512vnni"], found["avxvnni"]) and torch.equal(found["avxvnni"], found["dotprod"])
+
+
+def rotation():
+    """That of csrc/int8/rows.h, scaled to keep lengths."""
+    matrix, index = torch.eye(64), torch.arange(64)
+    for bit in range(6):
+        is_subtracted = (index >> bit if bit % 2 else index >> bit ^ index >> bit + 1) & 1
+        matrix = matrix[:, index ^ 1 << bit] + matrix * (1 - 2 * is_subtracted)
+    return matrix / 8
+
+
+@pytest.mark.parametrize("dot", DOTS)
+@pytest.mark.parametrize("size", [1e-24, 1.0, 1e24])
+def test_the_greatest_sums_do_not_overflow(run, dot, size):
+    """Rows meet themselves, and their opposites. Once rotated, they have 1 to 64 equal values in each chunk, which
+    crowd first into one pair of csrc/int8/short_sums.h and then into one group."""
+    order = torch.arange(64).view(2, 2, 4, 4).permute(0, 3, 2, 1).flatten()
+    crowded = torch.ones(64, 64).tril()[:, order.argsort()]
+    rows = (torch.cat([crowded, -crowded.flip(1)]) @ rotation().T).repeat(1, 24)
+    for a, b in ((rows * size, rows), (rows, rows * size)):
+        difference = product(run, dot, a[None], b.T)[0] / size - rows @ rows.T
+        assert (difference.abs() / torch.outer(rows.norm(dim=1), rows.norm(dim=1))).max() < 2.5e-2
 
 
 @pytest.mark.parametrize("dot", DOTS)
@@ -59,15 +81,16 @@ def test_a_packed_weight_gives_what_its_values_do(run):
     assert error(out, product(run, dot, a, b.values.T)) < 1e-4
 
 
-def test_outliers_and_a_mean_are_spread_out(run):
+@pytest.mark.parametrize("dot", ["avx2", "dotprod"])
+def test_outliers_and_a_mean_are_spread_out(run, dot):
     """With one scale for a row and no rotation, the rest of the row is rounded to a few steps, and the error is 0.2."""
     rng = random.Random(0)
     a, b = noise(rng, (1, 12, 512), dtype=torch.float32), noise(rng, (512, 40), dtype=torch.float32)
     a[..., 7], b[7] = 100, 0
-    assert error(product(run, "avx2", a, b), a @ b) < 0.06
+    assert error(product(run, dot, a, b), a @ b) < 0.06
     a[..., 7] = 0
     b -= b.mean(0)
-    assert error(product(run, "avx2", a + 10, b), a @ b) < 0.1  # 0.08 of it is the mean times the weights' rounding
+    assert error(product(run, dot, a + 10, b), a @ b) < 0.1  # 0.08 of it is the mean times the weights' rounding
 
 
 @pytest.mark.parametrize("dot", DOTS)

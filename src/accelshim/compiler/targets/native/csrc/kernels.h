@@ -77,7 +77,7 @@ typedef void as_integer_multiplier(float *sums, int64_t row_step, int add, const
 typedef struct {
     as_quantizer *quantize;
     as_integer_multiplier *multiply;
-    int64_t lane_values;
+    int64_t lane_values, token_lanes;
 } as_integer_loops;
 
 /* `count` products of one [m, k] matrix. No output overlaps a, and no product reads another's. With a and b both in

@@ -38,10 +38,14 @@ class Integers(enum.Enum):
 
 def integer_loops(dot: str, exact: bool) -> Struct:
     """`dot` is as `cpu.integer_dot` gives it."""
-    instruction = f"AS_DOT_{dot.upper()}"
-    quantize = Body.of_template("int8/quantize.h", dot=instruction, exact=int(exact))
+    has_short_sums = dot == "avx2" and not exact  # whose limits would change operands that are int8 already
+    instruction, prefix = ("AS_DOT_SHORT_SUMS", "short_sums_") if has_short_sums else (f"AS_DOT_{dot.upper()}", "")
+    quantize = Body.of_template(f"int8/{prefix}quantize.h", dot=instruction, exact=int(exact))
     multiply = Body.of_template("int8/multiply.h", dot=instruction)
-    return pack("as_integer_loops", quantize=quantize, multiply=multiply, lane_values=2 if dot == "avx2" else 4)
+    lane_values, token_lanes = (4, 24) if has_short_sums else (2, 32) if dot == "avx2" else (4, 16)
+    return pack(
+        "as_integer_loops", quantize=quantize, multiply=multiply, lane_values=lane_values, token_lanes=token_lanes
+    )
 
 
 def _as_matrix(view: View, rows: int, group_stride: int, row_stride: int, col_stride: int) -> Struct:

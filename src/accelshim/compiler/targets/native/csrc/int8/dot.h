@@ -9,18 +9,21 @@
 #define AS_DOT_AVX512VNNI 1
 #define AS_DOT_AVXVNNI 2
 #define AS_DOT_DOTPROD 3 /* Arm's */
-#define AS_DOT_AVX2 4    /* multiplies 16-bit numbers: the instruction for bytes saturates, and is no faster */
+#define AS_DOT_AVX2 4    /* multiplies 16-bit numbers, which is right for any operands */
+#define AS_DOT_SHORT_SUMS 5 /* AVX2 again, on bytes. It is twice as fast, within the limits of short_sums.h */
 
-/* VNNI takes the weights as unsigned, so they are stored with 128 added. The tokens' offsets take that off again. */
+/* x86 takes one side's bytes as unsigned, so weights are stored with 128 added. The tokens' offsets take that off. */
 enum {
-    IS_BIASED = AS_DOT == AS_DOT_AVX512VNNI || AS_DOT == AS_DOT_AVXVNNI,
+    IS_BIASED = AS_DOT == AS_DOT_AVX512VNNI || AS_DOT == AS_DOT_AVXVNNI || AS_DOT == AS_DOT_SHORT_SUMS,
     LANE_VALUES = AS_DOT == AS_DOT_AVX2 ? 2 : 4,
     VALUE_BITS = 32 / LANE_VALUES,
     CHUNK_LANES = AS_ROTATED / LANE_VALUES,
 };
 
-/* Each lane of `sum` gains the products of its values. Volatile keeps compilers from reordering a tile into a loop that
-   needs more registers than there are. */
+typedef uint16_t as_halves __attribute__((vector_size(4 * AS_LANES))); /* each lane as two 16-bit numbers */
+
+/* Each lane of `sum` gains the products of its values; with short sums, each half of a lane does. Volatile keeps
+   compilers from reordering a tile into a loop that needs more registers than there are. */
 AS_INLINE as_ivec add_dot(as_ivec sum, as_ivec weights, as_ivec tokens) {
 #if AS_X86 && AS_DOT == AS_DOT_AVX512VNNI && AS_LANES == 16 && !defined(AS_PORTABLE_DOT)
     __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(tokens));
@@ -29,6 +32,12 @@ AS_INLINE as_ivec add_dot(as_ivec sum, as_ivec weights, as_ivec tokens) {
 #elif AS_X86 && AS_DOT == AS_DOT_AVX2
     as_ivec products;
     __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(weights), "v"(tokens));
+#elif AS_X86 && AS_DOT == AS_DOT_SHORT_SUMS
+    as_ivec products;
+    __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(weights), "v"(tokens));
+#elif AS_DOT == AS_DOT_SHORT_SUMS
+    as_halves w = (as_halves)weights, t = (as_halves)tokens ^ 0x8080;
+    sum = (as_ivec)((as_halves)sum + (w & 255) * ((t & 255) - 128) + (w >> 8) * ((t >> 8) - 128));
 #elif defined(__aarch64__) && AS_DOT == AS_DOT_DOTPROD && AS_LANES == 4
     __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(tokens));
 #else

@@ -21,9 +21,9 @@ static int64_t depth_at(const as_blocking *plan, int64_t start) {
 
 /* A packed block is [slice][token panel]. This is the byte at which a row's panel starts. */
 static int64_t panel_at(const as_blocking *plan, int64_t row, int64_t start) {
-    int64_t values = plan->args->integers.lane_values, chunks = as_ceil_div(depth_at(plan, start), AS_ROTATED);
-    int64_t slice_bytes = plan->block_rows / AS_MR * as_token_panel_bytes(plan->slice_depth / AS_ROTATED, values);
-    return start / plan->slice_depth * slice_bytes + row / AS_MR * as_token_panel_bytes(chunks, values);
+    int64_t lanes = plan->args->integers.token_lanes, chunks = as_ceil_div(depth_at(plan, start), AS_ROTATED);
+    int64_t slice_bytes = plan->block_rows / AS_MR * as_token_panel_bytes(plan->slice_depth / AS_ROTATED, lanes);
+    return start / plan->slice_depth * slice_bytes + row / AS_MR * as_token_panel_bytes(chunks, lanes);
 }
 
 /* A job for rows that have been written to `staged` as floats. It fills their last chunk with zeros. */
@@ -44,9 +44,8 @@ static as_quantizing rows_of(as_view view, int64_t rows, int64_t depth, float *s
 static void pack_tokens(as_token_panel *panel, const as_blocking *plan, int64_t row, int64_t rows, int64_t start,
                         scratch *mine) {
     const as_integer_loops *loops = &plan->args->integers;
-    int64_t depth = depth_at(plan, start), lanes = AS_ROTATED / loops->lane_values;
-    if (rows < AS_MR)
-        __builtin_memset(panel, 0, (uint64_t)as_token_panel_bytes(as_ceil_div(depth, AS_ROTATED), loops->lane_values));
+    int64_t depth = depth_at(plan, start), lanes = loops->token_lanes;
+    if (rows < AS_MR) __builtin_memset(panel, 0, (uint64_t)as_token_panel_bytes(as_ceil_div(depth, AS_ROTATED), lanes));
     for (int64_t done = 0, count; done < rows; done += count) {
         count = rows - done;
         as_view view = as_matrix_from(&plan->args->a, row + done, start, &count);

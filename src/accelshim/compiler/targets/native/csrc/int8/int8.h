@@ -2,7 +2,8 @@
 
    The depth is cut into chunks of AS_ROTATED values. Each chunk of both operands is multiplied by one Hadamard matrix,
    which leaves their product as it was and spreads a large value over the whole chunk. Then each slice of a row is
-   rounded to -127..127 with one scale. The sums within a slice are exact, so every CPU gives the same ones.
+   rounded to -127..127 with one scale. The sums within a slice are exact. Plain AVX2 rounds by the rules of
+   short_sums.h instead.
 
    A 32-bit lane holds four such values where the CPU has a dot product of bytes, and else two. The library has the
    blocking (gemm_int8.c). The loops that depend on the instruction are compiled from the templates in this folder. */
@@ -25,8 +26,9 @@ typedef struct {
     as_ivec lanes[AS_INT8_SLICE / 2][AS_NR_VECTORS];
 } as_weight_panel;
 
-AS_INLINE int64_t as_token_panel_bytes(int64_t chunks, int64_t lane_values) {
-    return (int64_t)sizeof(as_token_panel) + AS_MR * chunks * AS_ROTATED * 4 / lane_values;
+/* `token_lanes` is what one chunk of one row takes. */
+AS_INLINE int64_t as_token_panel_bytes(int64_t chunks, int64_t token_lanes) {
+    return (int64_t)sizeof(as_token_panel) + as_round_up(AS_MR * chunks * token_lanes * 4, AS_LINE);
 }
 
 /* An as_quantizer rotates and rounds `rows` dense rows of AS_F32 or AS_BF16, of at most AS_INT8_SLICE values. A row

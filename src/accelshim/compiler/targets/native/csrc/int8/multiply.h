@@ -1,9 +1,14 @@
 /* The template of an as_integer_multiplier: a lane of each token is broadcast, and meets a lane of each column. */
 #include "int8/dot.h"
 
-enum { LOOKAHEAD_BYTES = 1536, UNROLL = AS_LANES == 16 ? 2 : 8, LINE_LANES = AS_LINE / 4 };
+enum { LOOKAHEAD_BYTES = 1536, LINE_LANES = AS_LINE / 4 };
 
 typedef as_ivec accumulators[AS_MR][AS_NR_VECTORS];
+
+#if AS_DOT == AS_DOT_SHORT_SUMS
+#include "int8/short_sums_tile.h"
+#else
+enum { TOKEN_LANES = CHUNK_LANES, UNROLL = AS_LANES == 16 ? 2 : 8 };
 
 AS_INLINE void add_products(accumulators tile, const int32_t *tokens, const as_ivec *weights, int rows) {
     as_ivec columns[AS_NR_VECTORS];
@@ -14,24 +19,29 @@ AS_INLINE void add_products(accumulators tile, const int32_t *tokens, const as_i
     }
 }
 
+AS_INLINE void add_chunk(accumulators tile, const int32_t *tokens, const as_ivec *weights, int rows) {
+    for (int done = 0; done < CHUNK_LANES; done += UNROLL, tokens += UNROLL, weights += UNROLL * AS_NR_VECTORS) {
+        AS_UNROLL for (int k = 0; k < UNROLL; k++) add_products(tile, tokens + k, weights + k * AS_NR_VECTORS, rows);
+    }
+}
+#endif
+
 AS_INLINE void microkernel(float *sums, int64_t row_step, int add, const as_token_panel *tokens,
                            const as_weight_panel *weights, int64_t chunks, as_lookahead *ahead, int rows) {
     accumulators tile;
     AS_UNROLL for (int i = 0; i < rows; i++) {
         AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++)
-            tile[i][j] = (as_ivec){0} + (IS_BIASED ? tokens->offsets[i] : 0);
+            tile[i][j] = (as_ivec){0} + (IS_BIASED && AS_DOT != AS_DOT_SHORT_SUMS ? tokens->offsets[i] : 0);
         AS_UNROLL for (int j = 0; j < AS_NR; j += LINE_LANES) __builtin_prefetch(sums + i * row_step + j, 1);
     }
     const int32_t *a = tokens->lanes;
     const as_ivec *b = (const as_ivec *)weights->lanes;
     do {
         as_prefetch_some(ahead);
-        AS_UNROLL for (int i = 0; i < AS_MR * CHUNK_LANES; i += LINE_LANES)
+        AS_UNROLL for (int i = 0; i < AS_MR * TOKEN_LANES; i += LINE_LANES)
             __builtin_prefetch((const void *)((uintptr_t)(a + i) + LOOKAHEAD_BYTES));
-        for (int done = 0; done < CHUNK_LANES; done += UNROLL, a += UNROLL, b += UNROLL * AS_NR_VECTORS) {
-            AS_UNROLL for (int k = 0; k < UNROLL; k++) add_products(tile, a + k, b + k * AS_NR_VECTORS, rows);
-        }
-        a += (AS_MR - 1) * CHUNK_LANES;
+        add_chunk(tile, a, b, rows);
+        a += AS_MR * TOKEN_LANES, b += CHUNK_LANES * AS_NR_VECTORS;
     } while (--chunks);
     AS_UNROLL for (int i = 0; i < rows; i++, sums += row_step) {
         __asm__ volatile("" : "+r"(sums) : : "memory"); /* or all rows' loads are gathered here, and sums spill */
@@ -47,7 +57,7 @@ void AS_NAME(float *sums, int64_t row_step, int add, const as_integer_factors *f
     int64_t left = factors->rows, chunks = factors->chunks;
     for (; left > 2 * AS_MR / 3; left -= AS_MR, sums += AS_MR * row_step) {
         microkernel(sums, row_step, add, (const as_token_panel *)tokens, factors->weights, chunks, factors->ahead, AS_MR);
-        tokens += as_token_panel_bytes(chunks, LANE_VALUES);
+        tokens += as_token_panel_bytes(chunks, TOKEN_LANES);
     }
     if (left > 0)
         microkernel(sums, row_step, add, (const as_token_panel *)tokens, factors->weights, chunks, factors->ahead,
