@@ -100,7 +100,7 @@ OWN_DOT = "dotprod" if "aarch64" in os.environ.get("KERNEL_TEST_EMULATOR", "") e
     [
         *((name, 1, 18, OWN_DOT) for name in ("q4_0", "q4_1", "q5_0", "iq4_nl")),
         *((name, 2, 5, OWN_DOT) for name in ("q5_1", "q8_0")),
-        ("q8_0", 1, 3, OWN_DOT),
+        *((name, 1, 3, OWN_DOT) for name in ("q8_0", "int8")),
         ("q2_k", 1, 16, OWN_DOT),
         ("q4_k", 2, 16, OWN_DOT),
         ("q2_k", 3, 16, OWN_DOT),
@@ -110,14 +110,36 @@ OWN_DOT = "dotprod" if "aarch64" in os.environ.get("KERNEL_TEST_EMULATOR", "") e
     ],
 )
 def test_few_rows_in_integers(run, name, rows, runs, dot):
-    """Whole numbers with a 127 in each run lose nothing by being rounded."""
+    """Whole numbers lose nothing by being rounded, if each four have a 127 and neighbours have opposite signs."""
     rng, b = random.Random(0), weight(name, (67, 32 * runs), packed.Unpacking(name).integer_dot(rows, 32 * runs, dot))
-    a = torch.randint(-127, 128, (1, rows, runs, 32), generator=torch.Generator().manual_seed(0)).float()
-    a[..., 5] = 127
+    a = torch.randint(0, 128, (1, rows, runs, 32), generator=torch.Generator().manual_seed(0)).float()
+    a[..., 1::4] = 127
+    a *= torch.tensor([1, -1, -1, 1, -1, 1, -1, 1]).repeat(4)
     a = (a * 2.0 ** -torch.arange(runs)[:, None].remainder(3)).flatten(2)
     multiply(run, rng, b, rows, a=a)
     a[0, 0, -20] = torch.nan
     multiply(run, rng, b, rows, a=a)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5])
+@pytest.mark.parametrize("code", [127, -128])
+def test_the_greatest_products_of_bytes_do_not_saturate(run, rows, code):
+    b = weight("int8", (8, 64), packed.Unpacking("int8").integer_dot(rows, 64, OWN_DOT))
+    b.data[:], b.values[:] = code, code
+    for sign in (1, -1):
+        multiply(run, random.Random(0), b, rows, a=sign * torch.ones(1, rows, 64), tolerance=1e-2)
+
+
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_a_large_value_leaves_the_next_four_their_precision(run, name):
+    """With one scale for a run, the others would all be rounded to 0."""
+    b = weight(name, (16, 96), packed.Unpacking(name).integer_dot(1, 96, OWN_DOT))
+    a, out = torch.zeros(1, 2, 96), torch.empty(1, 2, 16)
+    a[..., 0], a[0, 1, 4:8] = 1000, 1
+    for row in range(2):
+        run(calls.matmul(a[:, row : row + 1], [(b._replace(values=b.values.T), out[:, row : row + 1], [])]), 1)
+    expected = b.values[:, 4:8].sum(1)
+    assert (out[0, 1] - out[0, 0] - expected).norm() < 2e-2 * expected.norm()
 
 
 def test_bfloat16_rows_may_have_the_weight_rounded_to_pairs(run):

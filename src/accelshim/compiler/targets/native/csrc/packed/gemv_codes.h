@@ -1,14 +1,13 @@
 /* The template of an as_packed_dot that multiplies the weights' codes, and applies their scales to the sums.
 
-   With AS_INTEGERS, each run of a is first rounded to bytes with a scale of its own. */
+   With AS_INTEGERS, a is first rounded to bytes. Each run has a scale of its own, or each quad if a block is one run. */
 #include "packed/gemv.h"
 #include "packed/rounding.h"
 
-/* A lane of these stands for a quad: four neighbours in a run. */
-typedef int32_t quad_ints __attribute__((vector_size(32)));
-typedef float quad_floats __attribute__((vector_size(32)));
-
 enum { GROUP_VECTORS = RUNS == 1 ? 1 : AS_VALUES / AS_GROUP / 8 };
+
+/* x86 multiplies bytes without a sign by bytes with one, so signed codes get 128 added. */
+enum { BIAS = AS_X86 && AS_INTEGERS && AS_SIGNED && RUNS == 1 ? 128 : 0, ZERO = AS_ZERO + BIAS };
 
 /* A run of a: its bytes, or else the first value of each quad, then the second, and so on. */
 typedef union {
@@ -17,7 +16,7 @@ typedef union {
 } a_run;
 
 /* The part of a row of a that meets one block. It has a scale and a sum for each group of the block, or if the block
-   is a single run, for each quad. */
+   is a single run, for each quad. The sums of those are already times ZERO, if that is not 0. */
 typedef struct {
     a_run runs[RUNS];
     quad_floats scales[GROUP_VECTORS], sums[GROUP_VECTORS];
@@ -28,7 +27,7 @@ typedef struct {
 #include "packed/q4_0_tile.h"
 #endif
 
-/* `a` is from -127 to 127. Weights without a sign are below 128. */
+/* `a` is from -127 to 127. Weights without a sign are below 128, unless `a` was rounded for a BIAS. */
 AS_INLINE quad_floats dot_bytes(as_bytes weights, as_bytes a, int is_signed) {
     quad_ints sums = {0};
 #if AS_X86
@@ -57,7 +56,7 @@ AS_INLINE quad_floats dot_bytes(as_bytes weights, as_bytes a, int is_signed) {
 AS_INLINE float place_of(int byte) { return (float)(1 << 8 * (AS_SIGNED ? 3 : byte)); }
 
 AS_INLINE quad_floats dot_quads(as_bytes weights, const a_run *a) {
-    if (AS_INTEGERS) return dot_bytes(weights, a->codes, AS_SIGNED);
+    if (AS_INTEGERS) return dot_bytes(weights, a->codes, AS_SIGNED && !BIAS);
     quad_floats sums;
     AS_UNROLL for (int byte = 0; byte < 4; byte++) {
         as_words lanes = (as_words)weights;
@@ -68,27 +67,25 @@ AS_INLINE quad_floats dot_quads(as_bytes weights, const a_run *a) {
     return sums;
 }
 
-/* Returns its scale. */
-AS_INLINE float prepare_run(a_run *to, const float *from) {
-    if (AS_INTEGERS) return round_run(&to->codes, from);
+/* Returns the scale of each quad. */
+AS_INLINE quad_floats prepare_run(a_run *to, const float *from) {
+    if (AS_INTEGERS && RUNS == 1) return round_quads(&to->codes, from, BIAS, HAS_OWN_TILE);
+    if (AS_INTEGERS) return round_run(&to->codes, from) - (quad_floats){0};
     AS_UNROLL for (int i = 0; i < AS_RUN; i++) to->values[AS_INTEGERS ? 0 : i % 4][i / 4] = from[i] / place_of(i % 4);
-    return 1;
+    return (quad_floats){0} + 1;
 }
 
 static void prepare_block(a_block *to, const float *from) {
     for (int run = 0; run < RUNS; run++) {
-        float scale = prepare_run(&to->runs[run], from + run * AS_RUN);
-        quad_floats sums = dot_quads((as_bytes){0} + 1, &to->runs[run]) * scale;
-        if (HAS_OWN_TILE) { /* which takes what the zero comes to, in two halves */
-            float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
-            sums = sum * (AS_ZERO / 2) - (quad_floats){0};
-        }
-        if (RUNS == 1) to->scales[0] = scale - (quad_floats){0}, to->sums[0] = sums;
+        quad_floats scales = prepare_run(&to->runs[run], from + run * AS_RUN);
+        quad_floats sums = dot_quads((as_bytes){0} + 1, &to->runs[run]) * scales;
+        AS_UNROLL for (int bit = 1; HAS_OWN_TILE && bit < 3; bit++) sums += other_quads(sums, bit);
+        if (RUNS == 1) to->scales[0] = scales, to->sums[0] = sums * (float)(ZERO ? ZERO : 1);
         AS_UNROLL for (int quad = 0; RUNS > 1 && quad < 8; quad += AS_GROUP / 4) {
             int group = (run * AS_RUN + 4 * quad) / AS_GROUP;
             float sum = 0;
             AS_UNROLL for (int i = 0; i < AS_GROUP / 4; i++) sum += sums[quad + i];
-            to->scales[group / 8][group % 8] = scale, to->sums[group / 8][group % 8] = sum;
+            to->scales[group / 8][group % 8] = scales[0], to->sums[group / 8][group % 8] = sum;
         }
     }
 }
@@ -116,9 +113,10 @@ AS_INLINE as_vec as_one_vector(quad_floats x) {
 }
 
 AS_INLINE quad_floats add_single_run(quad_floats sum, const as_groups *groups, as_bytes codes, const a_block *a) {
-    quad_floats products = dot_quads(codes, a->runs);
+    _Static_assert(RUNS > 1 || !ZERO || !AS_HAS_MIN, "one set of sums serves either a zero or a min");
+    quad_floats products = dot_quads(codes ^ BIAS, a->runs);
     if (AS_INTEGERS) products *= a->scales[0];
-    if (AS_ZERO) products -= a->sums[0] * (float)AS_ZERO;
+    if (ZERO) products -= a->sums[0];
     sum += products * groups->scales[0];
     return AS_HAS_MIN ? sum - a->sums[0] * groups->mins[0] : sum;
 }

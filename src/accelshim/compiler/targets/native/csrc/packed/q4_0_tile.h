@@ -18,7 +18,7 @@ AS_INLINE as_shorts dot_two_blocks(const uint8_t *first, const uint8_t *second, 
 }
 
 AS_INLINE as_vec multiply_q4_0(const uint8_t *const blocks[4], const a_block *a, int64_t count) {
-    quad_floats sums = {0}; /* two lanes for each packed row, in the order 0, 2, 1, 3 */
+    quad_floats sums = {0}; /* the even and the odd quads of each packed row, in the order 0, 2, 1, 3 */
     for (int64_t byte = 0; byte < count * AS_BYTES; byte += AS_BYTES, a++) {
         const uint8_t *p[4] = {blocks[0] + byte, blocks[1] + byte, blocks[2] + byte, blocks[3] + byte};
         AS_UNROLL for (int j = 0; j < 4; j++) fetch_ahead(p[j], AS_BYTES);
