@@ -7,6 +7,8 @@ somebody asks for more.
 
 from __future__ import annotations
 
+import math
+import mmap
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ from accelshim.adapters.generate.cache.traced_layers import Pair, State
 from accelshim.adapters.generate.sizes import round_up
 
 _RING_UNIT = 16
+_LEAST_MAPPED_BYTES = 128 << 10
 
 
 def why_not_buffered(cache: Any, windows: tuple[int, ...]) -> str | None:
@@ -57,6 +60,14 @@ def why_not_buffered(cache: Any, windows: tuple[int, ...]) -> str | None:
 
 def self_attention(cache: Any) -> Any:
     return cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, place: torch.device) -> Tensor:
+    """Most slots of a cache are never reached. Fresh pages are zeros already, and cost nothing until they are written."""
+    size = math.prod(shape) * dtype.itemsize
+    if place.type != "cpu" or size < _LEAST_MAPPED_BYTES:
+        return torch.zeros(shape, dtype=dtype, device=place)
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).resize_(shape)
 
 
 class Buffers:
@@ -116,7 +127,7 @@ class Buffers:
             count, size = (value[index] if isinstance(value, list) else value for value in (heads, width))
             if part is not None and part.pair is None and count and size:
                 shape = batch, count, self._slots(part), size
-                part.pair = both(torch.zeros(shape, dtype=dtype, device=self.place) for _ in range(2))
+                part.pair = both(_zeros(shape, dtype, self.place) for _ in range(2))
 
     def pairs(self) -> list[Pair | None]:
         return [None if part is None else part.pair for part in self.attention]
