@@ -20,7 +20,7 @@ BYTES = ("int8", "float8_e4m3fn", "float8_e5m2")
 NAMES = (*FORMATS, *BYTES)
 
 
-def weight(name, shape, dot=0, in_half=False, order=None):
+def weight(name, shape, dot=0, in_half=False, order=None, least_byte=0):
     """Random bytes, with scales that are finite. Some of those are subnormal."""
     generator, scales = torch.Generator().manual_seed(sum(shape)), None
     if name in BYTES:
@@ -30,7 +30,7 @@ def weight(name, shape, dot=0, in_half=False, order=None):
     else:
         record = FORMATS[name]
         size = (*shape[:-1], shape[-1] // record.values, record.bytes)
-        data = torch.randint(256, size, generator=generator, dtype=torch.uint8)
+        data = torch.randint(least_byte, 256, size, generator=generator, dtype=torch.uint8)
         for term in filter(None, (record.scale, record.shift, record.minimum)):
             halves = (1e-3 * torch.randn((*size[:-1], 1), generator=generator)).half()
             data[..., term.offset : term.offset + 2] = halves.view(torch.uint8)
@@ -106,7 +106,7 @@ OWN_DOT = "dotprod" if "aarch64" in os.environ.get("KERNEL_TEST_EMULATOR", "") e
         ("q2_k", 3, 16, OWN_DOT),
         ("int8", 30, 16, OWN_DOT),
         ("q4_0", 5, 1, "dotprod"),
-        ("q6_k", 17, 16, "avx2"),
+        *((name, 17, 16, "avx2") for name in ("q4_0", "q5_1", "q3_k", "q5_k", "q6_k", "q8_0")),
     ],
 )
 def test_few_rows_in_integers(run, name, rows, runs, dot):
@@ -128,6 +128,13 @@ def test_the_greatest_products_of_bytes_do_not_saturate(run, rows, code):
     b.data[:], b.values[:] = code, code
     for sign in (1, -1):
         multiply(run, random.Random(0), b, rows, a=sign * torch.ones(1, rows, 64), tolerance=1e-2)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q3_k", "q6_k"])
+def test_the_greatest_codes_fit_short_sums(run, name):
+    b = weight(name, (8, 256), packed.Unpacking(name).integer_dot(5, 256, "avx2"), least_byte=255)
+    for sign in (1, -1):
+        multiply(run, random.Random(0), b, 5, a=sign * torch.ones(1, 5, 256))
 
 
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])

@@ -55,8 +55,10 @@ class Unpacking:
         """`dot` is as `cpu.integer_dot` gives it."""
         record = FORMATS.get(self.name)
         is_linear = record is not None and record.values == RUN and not record.codes.levels
-        choice: dict[str, int | str]
-        choice = {"dot": f"AS_DOT_{dot.upper()}", "suits_wide": is_linear and depth >= 4 * RUN and rows <= 2}
+        bits = 8 if record is None or record.codes.levels else sum(part.width for part in record.codes.parts)
+        instruction = "short_sums" if dot == "avx2" and rows > 2 and bits < 8 else dot
+        choice: dict[str, int | str] = {"dot": f"AS_DOT_{instruction.upper()}", "code_bits": bits}
+        choice["suits_wide"] = is_linear and depth >= 4 * RUN and rows <= 2
         return self._instance("packed/gemv_integers.h", rows=_tile_rows(rows), **choice)
 
     def _instance(self, template: str, **more: int | str) -> Body:

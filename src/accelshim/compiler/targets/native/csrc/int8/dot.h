@@ -8,13 +8,14 @@
 
 #define AS_DOT_AVX512VNNI 1
 #define AS_DOT_AVXVNNI 2
-#define AS_DOT_DOTPROD 3 /* Arm's */
-#define AS_DOT_AVX2 4    /* multiplies 16-bit numbers, which is right for any operands */
-#define AS_DOT_SHORT_SUMS 5 /* AVX2 again, on bytes. It is twice as fast, within the limits of short_sums.h */
+#define AS_DOT_DOTPROD 3    /* Arm's */
+#define AS_DOT_AVX2 4       /* multiplies 16-bit numbers, which is right for any operands */
+#define AS_DOT_SHORT_SUMS 5 /* AVX2 again, on bytes. Twice as fast, but its sums have 16 bits: see short_sums.h */
 
 /* x86 takes one side's bytes as unsigned, so weights are stored with 128 added. The tokens' offsets take that off. */
 enum {
-    IS_BIASED = AS_DOT == AS_DOT_AVX512VNNI || AS_DOT == AS_DOT_AVXVNNI || AS_DOT == AS_DOT_SHORT_SUMS,
+    HAS_SHORT_SUMS = AS_DOT == AS_DOT_SHORT_SUMS,
+    IS_BIASED = AS_DOT == AS_DOT_AVX512VNNI || AS_DOT == AS_DOT_AVXVNNI || HAS_SHORT_SUMS,
     LANE_VALUES = AS_DOT == AS_DOT_AVX2 ? 2 : 4,
     VALUE_BITS = 32 / LANE_VALUES,
     CHUNK_LANES = AS_ROTATED / LANE_VALUES,
@@ -48,4 +49,14 @@ AS_INLINE as_ivec add_dot(as_ivec sum, as_ivec weights, as_ivec tokens) {
     }
 #endif
     return sum;
+}
+
+/* The sum of each lane's two short sums, each times the same half of `multipliers`, which are positive. */
+AS_INLINE as_ivec widened(as_ivec sums, as_ivec multipliers) {
+#if AS_X86
+    __asm__ volatile("vpmaddwd %1, %0, %0" : "+v"(sums) : "v"(multipliers));
+    return sums;
+#else
+    return ((as_ivec)((as_uvec)sums << 16) >> 16) * (multipliers & 0xffff) + (sums >> 16) * (multipliers >> 16);
+#endif
 }

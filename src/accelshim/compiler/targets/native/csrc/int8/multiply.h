@@ -31,7 +31,7 @@ AS_INLINE void microkernel(float *sums, int64_t row_step, int add, const as_toke
     accumulators tile;
     AS_UNROLL for (int i = 0; i < rows; i++) {
         AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++)
-            tile[i][j] = (as_ivec){0} + (IS_BIASED && AS_DOT != AS_DOT_SHORT_SUMS ? tokens->offsets[i] : 0);
+            tile[i][j] = (as_ivec){0} + (IS_BIASED && !HAS_SHORT_SUMS ? tokens->offsets[i] : 0);
         AS_UNROLL for (int j = 0; j < AS_NR; j += LINE_LANES) __builtin_prefetch(sums + i * row_step + j, 1);
     }
     const int32_t *a = tokens->lanes;

@@ -4,15 +4,6 @@
 
 #include "int8/short_sums.h"
 
-/* `total` gains both halves of each lane of `sums`, each times its multiplier. */
-AS_INLINE void add_widened(as_ivec *total, as_ivec sums, as_ivec multipliers) {
-#if AS_X86
-    __asm__ volatile("vpmaddwd %2, %0, %0; vpaddd %1, %0, %0; vmovups %0, %1" : "+v"(sums), "+m"(*total) : "v"(multipliers));
-#else
-    *total += ((as_ivec)((as_uvec)sums << 16) >> 16) * (multipliers & 0xffff) + (sums >> 16) * (multipliers >> 16);
-#endif
-}
-
 /* One token's values meet a row of the tile. */
 AS_INLINE void add_row(as_ivec sums[AS_NR_VECTORS], const as_ivec columns[AS_NR_VECTORS], as_ivec lane) {
 #if AS_X86 && AS_NR_VECTORS == 2 /* both multiplications first, which is a little faster */
@@ -39,7 +30,10 @@ AS_INLINE void add_set(accumulators totals, const int32_t *tokens, const as_ivec
     }
     AS_UNROLL for (int i = 0; i < rows; i++) {
         as_ivec multipliers = (as_ivec){0} + tokens[i * TOKEN_LANES + MULTIPLIERS];
-        AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) add_widened(&totals[i][j], tile[i][j], multipliers);
+        AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) {
+            totals[i][j] += widened(tile[i][j], multipliers);
+            __asm__ volatile("" : "+m"(totals[i][j])); /* or some totals are given the registers that the sums need */
+        }
     }
 }
 

@@ -1,12 +1,15 @@
 /* The template of an as_packed_dot in integers, for more than two rows: a short prompt, a batch or some beams.
 
-   It gives the sums of gemv_codes.h, but each lane of a vector is a row of a. A weight's codes are broadcast, so they
-   need no transposing, and a group's sums are scaled once for a whole vector of rows. */
+   Each lane of a vector is a row of a, whose runs have a scale each. A weight's codes are broadcast, so they need no
+   transposing, and a group's sums are scaled once for a whole vector of rows.
+
+   Short sums are for codes of AS_CODE_BITS bits without a sign, and are widened before they can overflow. */
 #include "int8/dot.h"
 #include "packed/rounding.h"
 
 enum { COLS = 8, GROUPS = AS_VALUES / AS_GROUP, GROUP_LANES = AS_GROUP / LANE_VALUES, RUN_LANES = AS_RUN / LANE_VALUES };
 enum { BIAS = IS_BIASED && AS_SIGNED ? 128 : 0, MOST_VECTORS = AS_MOST_DOT_ROWS / AS_LANES };
+enum { SHORT_LANES = AS_CLAMP(128 >> AS_CODE_BITS, 1, GROUP_LANES) };
 
 /* A group's values of AS_LANES rows. A sum of products starts at `offsets`, which takes off the codes' zero. */
 typedef struct {
@@ -45,6 +48,7 @@ static void prepare_run(a_group *to, const float *from, int64_t step, int64_t co
             AS_UNROLL for (int row = 0; row < AS_LANES; row++) column[row] = lanes[row][first + i];
             to->lanes[i] = column, sums = add_dot(sums, ones, column);
         }
+        if (HAS_SHORT_SUMS) sums = widened(sums, (as_ivec){0} + 0x10001);
         to->offsets = sums * -(AS_ZERO + BIAS), to->scales = scales;
         to->sums = __builtin_convertvector(sums, as_vec) * scales;
     }
@@ -56,15 +60,26 @@ AS_INLINE void read_block(weight_block *to, const uint8_t *block) {
         store_lanes(to->lanes + run * RUN_LANES, AS_OF_FORMAT(as_codes_)(block, run) ^ BIAS);
 }
 
+AS_INLINE as_ivec sum_in_shorts(const int32_t *codes, const a_group *a) {
+    as_ivec total = a->offsets;
+    AS_UNROLL for (int first = 0; first < GROUP_LANES; first += SHORT_LANES) {
+        as_ivec sum = {0};
+        AS_UNROLL for (int i = first; i < first + SHORT_LANES; i++) sum = add_dot(sum, (as_ivec){0} + codes[i], a->lanes[i]);
+        total += widened(sum, (as_ivec){0} + 0x10001);
+    }
+    return total;
+}
+
 AS_INLINE void add_group(as_vec totals[COLS], const weight_block weights[COLS], int group, const a_group *a) {
     as_ivec sums[COLS];
     __asm__ volatile("" : "+r"(weights)); /* or all codes are broadcast ahead of the loop over rows, onto the stack */
     AS_UNROLL for (int j = 0; j < COLS; j++) sums[j] = a->offsets;
-    AS_UNROLL for (int i = 0; i < GROUP_LANES; i++) {
+    AS_UNROLL for (int i = 0; !HAS_SHORT_SUMS && i < GROUP_LANES; i++) {
         AS_UNROLL for (int j = 0; j < COLS; j++)
             sums[j] = add_dot(sums[j], (as_ivec){0} + weights[j].lanes[group * GROUP_LANES + i], a->lanes[i]);
     }
     AS_UNROLL for (int j = 0; j < COLS; j++) {
+        if (HAS_SHORT_SUMS) sums[j] = sum_in_shorts(weights[j].lanes + group * GROUP_LANES, a);
         totals[j] += __builtin_convertvector(sums[j], as_vec) * a->scales * weights[j].groups.scales[group];
         if (AS_HAS_MIN) totals[j] -= a->sums * weights[j].groups.mins[group];
     }
