@@ -152,12 +152,14 @@ def decoding(kind: str, folder: Path, args: argparse.Namespace) -> dict[str, Any
     profile = generate.profile(models["int8"], ids)
     with torch.no_grad():
         expected = generate.load(generate.ROWS["smollm2-fp32"])[0](text := chat_text()).logits[0]
-    kl = {who: mean_kl(_stepwise_logits(models[who], text), expected) for who in ("packed", "int8")}
-    kl["llama.cpp"] = mean_kl(llama_cpp_peer.stepwise_logits(path, text), expected)
+    logits = {who: _stepwise_logits(models[who], text) for who in ("packed", "int8")}
+    logits["llama.cpp"] = llama_cpp_peer.stepwise_logits(path, text)
     rate = sum(weight.nbytes for weight in models["int8"].parameters()) / profile["parts"]["matmul"] / 1e6
     return {
         "seconds": seconds,
-        "kl": kl,
+        "tokens": text.shape[1],
+        "kl": {who: mean_kl(found, expected) for who, found in logits.items()},
+        "kl_from_file": {who: mean_kl(logits[who], logits["packed"]) for who in ("int8", "llama.cpp")},
         "profile": profile,
         "rate": rate,
         "peak": max(bandwidth, machine.read_bandwidth()),
@@ -203,7 +205,9 @@ def write_page(folder: Path) -> Path:
         if name in FILES:
             speeds = [ratio(who, "eager") for who in ("bf16", "packed", "int8", "llama.cpp")]
             kl = ", ".join(f"{found['kl'][who]:.4f}" for who in ("packed", "int8", "llama.cpp"))
-            lines["decoding"].append([label, name, *speeds, kl, reached, generate.parts(found["profile"]["parts"])])
+            own = ", ".join(f"{value:.4f}" for value in found.get("kl_from_file", {}).values()) or "not run"
+            cells = [f"{kl} ({found['tokens']} tokens)", own, reached, generate.parts(found["profile"]["parts"])]
+            lines["decoding"].append([label, name, *speeds, *cells])
         else:
             peer, errors = "llama.cpp" if name == "prompt" else "OpenVINO", found["errors"]
             cells = [ratio(who, "eager") + (f", {errors[who]:.1e}" if who in errors else "") for who in ("int8", peer)]
@@ -217,6 +221,7 @@ def write_page(folder: Path) -> Path:
             "With int8",
             "llama.cpp",
             "KL of those three",
+            "KL of the last two from the file",
             "Matmuls, GB/s",
             "A token, ms",
         ],

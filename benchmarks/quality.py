@@ -49,8 +49,8 @@ def _chat() -> tuple[Any, torch.Tensor]:
     return tokenizer, rows[torch.nn.functional.pad(inputs["attention_mask"], (0, 96), value=1).bool()]
 
 
-def chat_text(count: int = 576) -> torch.Tensor:
-    """The first tokens of some chats with SmolLM2, one after another."""
+def chat_text(count: int | None = None) -> torch.Tensor:
+    """Some chats with SmolLM2, one after another, or their first tokens."""
     return _chat()[1][None, :count]
 
 
