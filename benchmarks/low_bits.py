@@ -1,4 +1,4 @@
-"""Quantized weights and precision="int8", beside OpenVINO and llama.cpp. `python -m benchmarks.low_bits`
+"""Quantized weights and precision="int8", beside the peers' own. `python -m benchmarks.low_bits`
 
 It rewrites its tables in docs/benchmarks.md. Rows that are not run keep their earlier figures.
 """
@@ -29,6 +29,7 @@ from benchmarks import (
     machine,
     quantized,
     record,
+    sd_cpp_peer,
     workloads,
 )
 from benchmarks.denoisers import in_fresh_process
@@ -40,7 +41,8 @@ from benchmarks.workloads import Case
 FORMATS = ("q4_0", "q4_k", "torchao", "torchao-dynamic", "e4m3", "nf4")
 DENOISERS = ("pixart", "flux2", "sd3", "wan")
 FILES = ("Q8_0", "Q4_0", "Q4_K_M")
-ROWS = (*FORMATS, *DENOISERS, *FILES, "prompt")
+DENOISER_FILES = ("flux2-q8_0", "flux2-q4_0")
+ROWS = (*FORMATS, *DENOISERS, *DENOISER_FILES, *FILES, "prompt")
 _PROMPT_TOKENS = 1000
 
 
@@ -114,6 +116,24 @@ def denoiser(name: str, args: argparse.Namespace) -> dict[str, Any]:
     errors = {who: relative_error(step(), expected) for who, step in steps.items()}
     seconds = _race(steps, args.rounds)
     return {"seconds": seconds, "errors": errors, "rate": _matmul_rate(int8.step, "int8"), "peak": machine.int8_peak()}
+
+
+def denoiser_file(format: str, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
+    """A step of Flux2 for 256 by 256 pixels, from the same file as stable-diffusion.cpp's."""
+    dense = workloads.flux2(text=sd_cpp_peer.TEXT_TOKENS, joint_attention_dim=sd_cpp_peer.TEXT_WIDTH)
+    dense.model.save_config(folder)
+    sd_cpp_peer.write_denoiser(dense.model, path := folder / f"{format}.gguf", format)
+    cases = [Case(quantized.load(type(dense.model), folder, format), dense.inputs) for _ in range(2)]
+    expected = cases[0].step().as_subclass(torch.Tensor)
+    _ours(cases[0].model, args), _ours(cases[1].model, args, "int8"), cases[0].step()
+    error = relative_error(cases[1].step(), expected)
+    timers = {
+        "stable-diffusion.cpp": sd_cpp_peer.step_timer(path, 256),
+        "packed": lambda: timed(cases[0].step)[1],
+        "int8": lambda: timed(cases[1].step)[1],
+    }
+    rounds = [{who: timer() for who, timer in timers.items()} for _ in range(args.rounds)]
+    return {"seconds": {who: [each[who] for each in rounds] for who in timers}, "error": error}
 
 
 # SmolLM2
@@ -193,13 +213,17 @@ def _ratio(seconds: dict[str, list[float]], who: str, baseline: str) -> str:
 
 
 def write_page(folder: Path) -> Path:
-    lines: dict[str, list[list[str]]] = {"packed": [], "int8": [], "decoding": []}
+    lines: dict[str, list[list[str]]] = {"packed": [], "int8": [], "files": [], "decoding": []}
     for label, name, found in record.rows_of(folder, "low_bits", ROWS):
         ratio = functools.partial(_ratio, found["seconds"])
         if name in FORMATS:
             stock, peaks = found["stock_seconds"] / median(found["seconds"]["packed"]), found["peak_mb"]
             cells = [f"{stock:.1f}x", f"{found['error']:.0e}", f"{peaks['ours'] / peaks['stock']:.2f}x"]
             lines["packed"].append([label, name, ratio("packed", "dense"), *cells])
+            continue
+        if name in DENOISER_FILES:
+            speeds = [ratio(who, "stable-diffusion.cpp") for who in ("packed", "int8")]
+            lines["files"].append([label, name, *speeds, f"{found['error']:.1e}"])
             continue
         reached = f"{found['rate']:.0f} of {found['peak']:.0f}, {found['rate'] / found['peak']:.0%}"
         if name in FILES:
@@ -215,6 +239,7 @@ def write_page(folder: Path) -> Path:
     headers = {
         "packed": ["Times our dense speed", "Times stock's", "Error", "Peak memory"],
         "int8": ["int8, and its error", "The peer's int8", "Times our bf16", "Matmuls, GOP/s"],
+        "files": ["The file", "With int8", "Its error"],
         "decoding": [
             "Our bf16",
             "The file",
@@ -231,12 +256,15 @@ def write_page(folder: Path) -> Path:
 
 
 def main() -> None:
-    parser, peers = argparse.ArgumentParser(description=__doc__), ["OpenVINO", "llama.cpp"]
+    parser, peers = argparse.ArgumentParser(description=__doc__), ["OpenVINO", "llama.cpp", "stable-diffusion.cpp"]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="default: all")
     args = arguments.parse(parser, ROWS, rounds=11)
     if "llama.cpp" in args.peers and (package := llama_cpp_peer.missing()):
         print(f"Skipping llama.cpp: {package} is not installed. benchmarks/llama_cpp_peer.py says how to build it.")
         args.peers.remove("llama.cpp")
+    if "stable-diffusion.cpp" in args.peers and sd_cpp_peer.is_missing():
+        print("Skipping stable-diffusion.cpp: it is not installed. benchmarks/sd_cpp_peer.py says how to build it.")
+        args.peers.remove("stable-diffusion.cpp")
 
     here = record.Record(args.out, "low_bits", ["torch", "transformers", "diffusers", "nncf"])
     with tempfile.TemporaryDirectory(prefix="accelshim-bench-") as scratch:
@@ -245,6 +273,9 @@ def main() -> None:
                 here.rows[name] = packed(name, Path(scratch), args)
             elif name in DENOISERS:
                 here.rows[name] = in_fresh_process(denoiser, name, args)
+            elif name in DENOISER_FILES:
+                if "stable-diffusion.cpp" in args.peers:
+                    here.rows[name] = in_fresh_process(denoiser_file, name.partition("-")[2], Path(scratch), args)
             elif name == "prompt":
                 here.rows[name] = in_fresh_process(prompt, Path(scratch), args)
             elif "llama.cpp" in args.peers:  # which makes the files

@@ -85,17 +85,11 @@ def pixart(height: int = 32, width: int = 32, text: int = 120, **config: Any) ->
 
 
 def flux2(height: int = 16, width: int = 16, text: int = 64, **config: Any) -> Case:
-    config = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 24, **config}
-    model = random_model(
-        diffusers.Flux2Transformer2DModel,
-        attention_head_dim=128,
-        joint_attention_dim=7680,
-        guidance_embeds=False,
-        **config,
-    )
+    config = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 24, "joint_attention_dim": 7680, **config}
+    model = random_model(diffusers.Flux2Transformer2DModel, attention_head_dim=128, guidance_embeds=False, **config)
     inputs = {
         "hidden_states": _noise(1, height * width, 128),
-        "encoder_hidden_states": _noise(1, text, 7680),
+        "encoder_hidden_states": _noise(1, text, config["joint_attention_dim"]),
         "timestep": torch.tensor([0.5]),
         "img_ids": torch.cartesian_prod(*map(torch.arange, (1, height, width, 1)))[None],
         "txt_ids": torch.cartesian_prod(*map(torch.arange, (1, 1, 1, text)))[None],

@@ -63,7 +63,7 @@ def self_attention(cache: Any) -> Any:
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, place: torch.device) -> Tensor:
-    """Most slots of a cache are never reached. Fresh pages are zeros already, and cost nothing until they are written."""
+    """Most slots of a cache are never reached. Fresh pages are zeros already, and cost nothing until used."""
     size = math.prod(shape) * dtype.itemsize
     if place.type != "cpu" or size < _LEAST_MAPPED_BYTES:
         return torch.zeros(shape, dtype=dtype, device=place)
