@@ -1,11 +1,14 @@
 """A cache that is returned or passed in is transformers' own, as its own code would have left it."""
 
+import copy
+import mmap
+
 import pytest
 import torch
 from transformers import StaticCache
 
 from accelshim.adapters.compat.transformers import CACHE
-from tests.generate.models import agree, assert_same, assert_same_cache, generate, pair, prompt, report
+from tests.generate.models import agree, assert_same, assert_same_cache, compiled, generate, pair, prompt, report
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -14,6 +17,20 @@ def test_the_returned_cache(kind, length):
     model, twin = pair(kind)
     ours, theirs = (generate(m, prompt(length), cache_implementation="static", max_cache_len=20) for m in (model, twin))
     assert_same_cache(ours[CACHE], theirs[CACHE])
+
+
+@pytest.mark.parametrize("settings", [{}, {"cache_implementation": "static", "max_cache_len": 128}])
+def test_a_cache_that_is_large_enough_to_be_mapped(settings, monkeypatch):
+    mapped, real = [], mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", lambda *args, **kwargs: mapped.append(args) or real(*args, **kwargs))
+    model, twin = pair("llama", head_dim=256)
+    inputs = prompt(70, 3)
+    generate(model, inputs, **settings)
+    with compiled(model):
+        ours, theirs = (generate(m, inputs, **settings) for m in (model, twin))
+    assert any(args[0] == -1 for args in mapped)
+    assert_same(ours, theirs)
+    assert_same_cache(copy.deepcopy(ours[CACHE]), theirs[CACHE])
 
 
 def test_the_returned_cache_of_an_encoder_and_a_decoder():
