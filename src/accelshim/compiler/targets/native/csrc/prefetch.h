@@ -58,4 +58,33 @@ AS_INLINE void as_prefetch_some(as_lookahead *ahead) {
     if ((stream->lines -= ahead->pace) <= 0) ahead->first++;
 }
 
+/* One call of as_prefetch_some, spread over the `steps` of a loop that calls as_drip: a line at most in each. */
+typedef struct {
+    uintptr_t next, run_end;
+    int64_t lines, steps, owed;
+    as_stream *stream;
+} as_trickle;
+
+AS_INLINE as_trickle as_start_trickle(as_lookahead *ahead, int64_t steps) {
+    as_stream *stream = &ahead->streams[ahead->first];
+    if (ahead->first < ahead->count && !stream->is_written)
+        return (as_trickle){stream->next, stream->run_end, as_min(ahead->pace, steps), steps, 0, stream};
+    as_prefetch_some(ahead);
+    return (as_trickle){.steps = steps};
+}
+
+AS_INLINE void as_drip(as_trickle *trickle) {
+    if ((trickle->owed += trickle->lines) < trickle->steps) return;
+    trickle->owed -= trickle->steps;
+    __builtin_prefetch((const void *)trickle->next, 0, 2);
+    if ((trickle->next += AS_LINE) == trickle->run_end)
+        trickle->run_end += trickle->stream->stride, trickle->next = trickle->run_end - trickle->stream->run_bytes;
+}
+
+AS_INLINE void as_end_trickle(as_lookahead *ahead, const as_trickle *trickle) {
+    if (!trickle->lines) return;
+    trickle->stream->next = trickle->next, trickle->stream->run_end = trickle->run_end;
+    if ((trickle->stream->lines -= trickle->lines) <= 0) ahead->first++;
+}
+
 #pragma GCC visibility pop

@@ -43,7 +43,8 @@ typedef struct as_quantizing {
 } as_quantizing;
 
 /* An as_integer_multiplier stores or adds the product of `rows` rows, in consecutive panels, and the weights. Its sums
-   have room for whole panels. It calls as_prefetch_some once for each chunk of each panel of rows. */
+   have room for whole panels. It calls as_prefetch_some, or trickles as much, once for each chunk
+   of each panel of rows. */
 typedef struct as_integer_factors {
     const char *tokens;
     const as_weight_panel *weights;

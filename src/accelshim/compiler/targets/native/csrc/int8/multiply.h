@@ -1,5 +1,6 @@
 /* The template of an as_integer_multiplier: a lane of each token is broadcast, and meets a lane of each column. */
 #include "int8/dot.h"
+#include "matmul/accumulators.h"
 
 enum { LOOKAHEAD_BYTES = 1536, LINE_LANES = AS_LINE / 4 };
 
@@ -8,7 +9,7 @@ typedef as_ivec accumulators[AS_MR][AS_NR_VECTORS];
 #if AS_DOT == AS_DOT_SHORT_SUMS
 #include "int8/short_sums_tile.h"
 #else
-enum { TOKEN_LANES = CHUNK_LANES, UNROLL = AS_LANES == 16 ? 2 : 8 };
+enum { TOKEN_LANES = CHUNK_LANES, UNROLL = 8 };
 
 AS_INLINE void add_products(accumulators tile, const int32_t *tokens, const as_ivec *weights, int rows) {
     as_ivec columns[AS_NR_VECTORS];
@@ -26,23 +27,43 @@ AS_INLINE void add_chunk(accumulators tile, const int32_t *tokens, const as_ivec
 }
 #endif
 
+AS_INLINE void fetch_tokens(const int32_t *tokens) {
+    __builtin_prefetch((const void *)((uintptr_t)tokens + LOOKAHEAD_BYTES));
+}
+
+/* With AVX-512 the weights stream in from the second-level cache, and a burst of prefetches would hold them up. */
+AS_INLINE void fetch_and_add_chunk(accumulators tile, const int32_t *tokens, const as_ivec *weights, int rows,
+                                   as_lookahead *ahead) {
+#if AS_LANES == 16 && AS_DOT != AS_DOT_SHORT_SUMS
+    as_trickle trickle = as_start_trickle(ahead, CHUNK_LANES);
+    _Pragma("GCC unroll 1") for (int k = 0; k < CHUNK_LANES; k++) {
+        as_drip(&trickle);
+        fetch_tokens(tokens + k * AS_MR);
+        add_products(tile, tokens + k, weights + k * AS_NR_VECTORS, rows);
+    }
+    as_end_trickle(ahead, &trickle);
+#else
+    as_prefetch_some(ahead);
+    AS_UNROLL for (int i = 0; i < AS_MR * TOKEN_LANES; i += LINE_LANES) fetch_tokens(tokens + i);
+    add_chunk(tile, tokens, weights, rows);
+#endif
+}
+
 AS_INLINE void microkernel(float *sums, int64_t row_step, int add, const as_token_panel *tokens,
                            const as_weight_panel *weights, int64_t chunks, as_lookahead *ahead, int rows) {
     accumulators tile;
-    AS_UNROLL for (int i = 0; i < rows; i++) {
+    float *row = sums;
+    AS_UNROLL for (int i = 0; i < rows; i++, row += row_step) {
+        AS_FORGET(row);
         AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++)
             tile[i][j] = (as_ivec){0} + (IS_BIASED && !HAS_SHORT_SUMS ? tokens->offsets[i] : 0);
-        AS_UNROLL for (int j = 0; j < AS_NR; j += LINE_LANES) __builtin_prefetch(sums + i * row_step + j, 1);
+        AS_UNROLL for (int j = 0; j < AS_NR; j += LINE_LANES) __builtin_prefetch(row + j, 1);
     }
     const int32_t *a = tokens->lanes;
     const as_ivec *b = (const as_ivec *)weights->lanes;
-    do {
-        as_prefetch_some(ahead);
-        AS_UNROLL for (int i = 0; i < AS_MR * TOKEN_LANES; i += LINE_LANES)
-            __builtin_prefetch((const void *)((uintptr_t)(a + i) + LOOKAHEAD_BYTES));
-        add_chunk(tile, a, b, rows);
-        a += AS_MR * TOKEN_LANES, b += CHUNK_LANES * AS_NR_VECTORS;
-    } while (--chunks);
+    /* If gcc knows that this loop is entered, it may keep the tile on the stack. test_registers.py checks for that. */
+    for (; chunks > 0; chunks--, a += AS_MR * TOKEN_LANES, b += CHUNK_LANES * AS_NR_VECTORS)
+        fetch_and_add_chunk(tile, a, b, rows, ahead);
     AS_UNROLL for (int i = 0; i < rows; i++, sums += row_step) {
         __asm__ volatile("" : "+r"(sums) : : "memory"); /* or all rows' loads are gathered here, and sums spill */
         AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) {
