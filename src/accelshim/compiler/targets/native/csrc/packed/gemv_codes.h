@@ -69,7 +69,7 @@ AS_INLINE quad_floats dot_quads(as_bytes weights, const a_run *a) {
 
 /* Returns the scale of each quad. */
 AS_INLINE quad_floats prepare_run(a_run *to, const float *from) {
-    if (AS_INTEGERS && RUNS == 1) return round_quads(&to->codes, from, BIAS, HAS_OWN_TILE);
+    if (AS_INTEGERS && RUNS == 1) return round_quads(&to->codes, from, BIAS, HAS_OWN_TILE ? 2 : 8);
     if (AS_INTEGERS) return round_run(&to->codes, from) - (quad_floats){0};
     AS_UNROLL for (int i = 0; i < AS_RUN; i++) to->values[AS_INTEGERS ? 0 : i % 4][i / 4] = from[i] / place_of(i % 4);
     return (quad_floats){0} + 1;

@@ -88,8 +88,8 @@ static void prepare_runs(a_runs *to, const float *from, int64_t count) {
     *to = (a_runs){0};
     for (int64_t run = TOGETHER - count; run < TOGETHER; run++, from += AS_RUN) {
         as_bytes codes;
-        float scale = round_run(&codes, from);
-        to->scales = as_select(as_lane_index() / 4 == (int32_t)run, as_splat(scale), to->scales);
+        quad_floats scales = round_quads(&codes, from, 0, 4); /* a lane sums a quad from each half */
+        __builtin_memcpy((float *)&to->scales + 4 * run, &scales, 4 * sizeof(float));
         AS_UNROLL for (int half = 0; half < 2; half++)
             ((as_half_bytes *)&to->halves[half])[run] = ((const as_half_bytes *)&codes)[half];
     }

@@ -35,12 +35,12 @@ AS_INLINE quad_floats covering(quad_floats size, quad_floats x) {
 /* As round_run, with a scale for each quad, so that a large value coarsens only three others.
 
    With `limits_pairs`, each half of a quad adds up to 128 at most: x86 would saturate on more, times a code of 255.
-   With `in_two_sets`, the even quads share a scale, and so do the odd ones. */
-AS_INLINE quad_floats round_quads(as_bytes *to, const float *from, int limits_pairs, int in_two_sets) {
+   Quads that are `apart` apart share a scale: that is 2 or 4, or 8 for none. */
+AS_INLINE quad_floats round_quads(as_bytes *to, const float *from, int limits_pairs, int apart) {
     quad_floats x[4], size = {0};
     AS_UNROLL for (int i = 0; i < 4; i++) size = covering(size, x[i] = EACH_QUAD(from + i, 4, 0));
     if (limits_pairs) size = covering(covering(size, x[0] + x[1]), x[2] + x[3]);
-    AS_UNROLL for (int bit = 1; in_two_sets && bit < 3; bit++) size = covering(size, other_quads(size, bit));
+    AS_UNROLL for (int bit = apart / 2; bit < 3; bit++) size = covering(size, other_quads(size, bit));
     size = covering(size, (quad_floats){0} + 0x1p-100f);
     as_words codes = {0};
     AS_UNROLL for (int i = 0; i < 4; i++) codes |= ((as_words)(x[i] * (127 / size) + 0x1.8p23f) & 255) << 8 * i;
