@@ -26,7 +26,9 @@ PROMPT = {"input_ids": torch.tensor([[3, 4, 5]]), "max_new_tokens": 3}
 
 @pytest.fixture
 def newer(monkeypatch, tmp_path):
-    """Makes an installed library count as newer than the tested ones, in a process that has checked nothing."""
+    """Makes one installed library count as newer than the tested ones, in a process that has checked nothing."""
+    for library in releases.NEWEST_TESTED:  # whatever has come out since
+        monkeypatch.setitem(releases.NEWEST_TESTED, library, (10**6, 0))
     enable_accel(Stack())  # the compiler is probed once in a process, and later tests expect that in the shared cache
     monkeypatch.setattr(self_check, "_verdicts", {})
     monkeypatch.setattr(targets, "_warned", set())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 
-NEWEST_TESTED = {"torch": (2, 16), "transformers": (5, 27), "diffusers": (0, 43)}
+NEWEST_TESTED = {"torch": (2, 16), "transformers": (5, 27), "diffusers": (0, 44)}
 
 
 def untested(*libraries: str) -> list[str]:
