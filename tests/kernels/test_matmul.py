@@ -68,6 +68,15 @@ def test_tens_of_rows_by_linear_weights(run, rows, threads):
     assert check(run, a, products, threads) >= TRANSPOSED
 
 
+@pytest.mark.parametrize("names", ["", "add", "add mul add", "mul silu mul add", "add mul silu"])
+def test_dense_floats_throughout_the_epilogue(run, names):
+    """The last ops are then done on the way to the output."""
+    a, b, out = torch.randn(2, 21, 30), torch.randn(30, 200), torch.empty(2, 21, 200)
+    operands = iter([torch.randn(1, 1, 200), torch.randn(2, 1, 200), torch.randn(2, 21, 200)])
+    ops = [(name,) if name == "silu" else (name, next(operands)) for name in names.split()]
+    check(run, a, [(b, out, ops)], 2)
+
+
 @pytest.mark.parametrize("shape", [(1, 20, 34), (2, 75, 900), (1, 301, 1300)], ids=str)
 def test_bfloat16_on_both_sides(run, shape):
     rng = random.Random(0)

@@ -67,16 +67,15 @@ typedef struct {
 
 AS_INLINE as_trickle as_start_trickle(as_lookahead *ahead, int64_t steps) {
     as_stream *stream = &ahead->streams[ahead->first];
-    if (ahead->first < ahead->count && !stream->is_written)
-        return (as_trickle){stream->next, stream->run_end, as_min(ahead->pace, steps), steps, 0, stream};
-    as_prefetch_some(ahead);
-    return (as_trickle){.steps = steps};
+    if (ahead->first == ahead->count) return (as_trickle){.steps = steps};
+    return (as_trickle){stream->next, stream->run_end, as_min(ahead->pace, steps), steps, 0, stream};
 }
 
 AS_INLINE void as_drip(as_trickle *trickle) {
     if ((trickle->owed += trickle->lines) < trickle->steps) return;
     trickle->owed -= trickle->steps;
-    __builtin_prefetch((const void *)trickle->next, 0, 2);
+    if (trickle->stream->is_written) as_prefetch_to_write((const void *)trickle->next);
+    else __builtin_prefetch((const void *)trickle->next, 0, 2);
     if ((trickle->next += AS_LINE) == trickle->run_end)
         trickle->run_end += trickle->stream->stride, trickle->next = trickle->run_end - trickle->stream->run_bytes;
 }

@@ -237,7 +237,9 @@ static void run_task(const as_attention_args *args, const layout *at, float *own
         as_prefetch_nothing(&ahead);
         as_prefetch_later(&ahead, &key_rows, next, args->depth);
         as_prefetch_later(&ahead, &value_rows, next, args->value_depth);
-        if (!next) as_prefetch_output(&ahead, &out_rows, end - first, args->value_depth);
+        /* The last block may be short, and has the next task to fetch. So the one before it takes the output. */
+        if (next ? key + count + next == keys : key == 0)
+            as_prefetch_output(&ahead, &out_rows, end - first, args->value_depth);
         if (!next && following) fetch_start(args, at, &ahead, following);
         as_set_pace(&ahead, panels * (as_prefetch_calls(count, at->depth) +
                                       as_prefetch_calls(args->value_depth, count >> at->paired)));

@@ -4,7 +4,8 @@
 #include "int8/int8.h"
 #include "matmul/matmul.h"
 
-enum { BLOCK_ROWS = 1056, PART_ROWS = 24, STRIP_ROWS = 96, TASK_COLS = 64, TASK_PANELS = TASK_COLS / AS_NR };
+enum { BLOCK_ROWS = 1056, PART_ROWS = 24, TASK_COLS = 64, TASK_PANELS = TASK_COLS / AS_NR };
+enum { STRIP_ROWS = AS_LANES == 16 ? 48 : 96 };
 enum { STAGED_STEP = AS_INT8_SLICE + AS_LINE / 4, LANES_STEP = AS_INT8_SLICE / 2 + AS_LINE / 4 };
 
 /* A thread's own memory. */

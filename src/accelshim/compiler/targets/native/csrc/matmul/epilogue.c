@@ -37,6 +37,30 @@ static void activate(const as_epilogue_op *op, float *tile, int64_t row_step, in
     }
 }
 
+enum { TOGETHER = 4 };
+
+AS_INLINE int is_dense(const as_view *view) { return view->dtype == AS_F32 && view->col_stride == 1; }
+
+/* The last ops and the store in one pass, where the operands and `out` are all dense floats. */
+static void combine_and_store(as_view out, const as_epilogue_op *ops, const as_view *operands, int64_t count,
+                              const float *tile, int64_t row_step, int64_t rows, int64_t cols) {
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t j = 0; j < cols; j += TOGETHER * AS_LANES) {
+            as_vec x[TOGETHER];
+            AS_UNROLL for (int v = 0; v < TOGETHER; v++) x[v] = as_load(tile + i * row_step + j + v * AS_LANES);
+            for (int64_t op = 0; op < count; op++) {
+                const float *values = (const float *)operands[op].data + i * operands[op].row_stride + j;
+                if (ops[op].kind == AS_ADD) {
+                    AS_UNROLL for (int v = 0; v < TOGETHER; v++) x[v] += as_load(values + v * AS_LANES);
+                } else {
+                    AS_UNROLL for (int v = 0; v < TOGETHER; v++) x[v] *= as_load(values + v * AS_LANES);
+                }
+            }
+            float *to = (float *)out.data + i * out.row_stride + j;
+            AS_UNROLL for (int v = 0; v < TOGETHER; v++) as_store(to + v * AS_LANES, x[v]);
+        }
+}
+
 /* Returns how many of the rows it did: a strip ends where any of its matrices starts a new group. */
 static int64_t finish_strip(const as_epilogue *epilogue, float *tile, int64_t row_step, int64_t row, int64_t col,
                             int64_t rows, int64_t cols) {
@@ -44,12 +68,19 @@ static int64_t finish_strip(const as_epilogue *epilogue, float *tile, int64_t ro
     for (int64_t i = 0; i < epilogue->count; i++)
         if (as_has_operand(&epilogue->ops[i]))
             operands[i] = as_matrix_from(&epilogue->ops[i].operand, row, col, &rows);
-    for (int64_t i = 0; i < epilogue->count; i++) {
+    int stores_dense = is_dense(&out) && cols % (TOGETHER * AS_LANES) == 0;
+    int64_t apart = epilogue->count; /* the ops that get a pass of their own */
+    while (stores_dense && apart && as_has_operand(&epilogue->ops[apart - 1]) && is_dense(&operands[apart - 1]))
+        apart--;
+    for (int64_t i = 0; i < apart; i++) {
         const as_epilogue_op *op = &epilogue->ops[i];
         if (as_has_operand(op)) combine(op->kind, operands[i], tile, row_step, rows, cols);
         else activate(op, tile, row_step, rows, cols);
     }
-    as_write_block(&out, tile, row_step, rows, cols);
+    if (stores_dense)
+        combine_and_store(out, epilogue->ops + apart, operands + apart, epilogue->count - apart, tile, row_step, rows,
+                          cols);
+    else as_write_block(&out, tile, row_step, rows, cols);
     return rows;
 }
 
