@@ -30,8 +30,8 @@ KERNELS = {
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_no_sum_goes_through_the_stack(kernel, tuning, tmp_path):
     toolchain, (source, flags, instruction) = find_toolchain(), KERNELS[kernel]
-    if "-mavx2" not in toolchain.flags or "KERNEL_TEST_CC" in os.environ:
-        pytest.skip("for the ordinary build on x86")
+    if "-mavx2" not in toolchain.flags or {"CC", "KERNEL_TEST_CC"} & os.environ.keys():
+        pytest.skip("for the ordinary build on x86: a sanitizer's loops are others")
     (tmp_path / "kernel.c").write_text(source)
     flags = [*COMMON_FLAGS, *flags, f"-mtune={tuning}", "-DAS_NAME=kernel", "-I", str(SOURCES)]
     done = toolchain.execute([*flags, "-S", "kernel.c", "-o", "kernel.s"], tmp_path)
