@@ -45,15 +45,19 @@ AS_INLINE void as_prefetch_to_write(const void *line) {
 #endif
 }
 
+/* Fetches a stream's next line, and moves on. The caller keeps the position, so that it can stay in registers. */
+AS_INLINE void as_prefetch_line(const as_stream *stream, uintptr_t *next, uintptr_t *run_end) {
+    if (stream->is_written) as_prefetch_to_write((const void *)*next);
+    else __builtin_prefetch((const void *)*next, 0, 2);
+    if ((*next += AS_LINE) == *run_end) *run_end += stream->stride, *next = *run_end - stream->run_bytes;
+}
+
 AS_INLINE void as_prefetch_some(as_lookahead *ahead) {
     if (ahead->first == ahead->count) return;
     as_stream *stream = &ahead->streams[ahead->first];
     uintptr_t next = stream->next, run_end = stream->run_end;
-    for (int64_t i = ahead->pace; i > 0; i--) { /* the last few may lie past the view, which is harmless */
-        if (stream->is_written) as_prefetch_to_write((const void *)next);
-        else __builtin_prefetch((const void *)next, 0, 2);
-        if ((next += AS_LINE) == run_end) run_end += stream->stride, next = run_end - stream->run_bytes;
-    }
+    for (int64_t i = ahead->pace; i > 0; i--) /* the last few may lie past the view, which is harmless */
+        as_prefetch_line(stream, &next, &run_end);
     stream->next = next, stream->run_end = run_end;
     if ((stream->lines -= ahead->pace) <= 0) ahead->first++;
 }
@@ -74,10 +78,7 @@ AS_INLINE as_trickle as_start_trickle(as_lookahead *ahead, int64_t steps) {
 AS_INLINE void as_drip(as_trickle *trickle) {
     if ((trickle->owed += trickle->lines) < trickle->steps) return;
     trickle->owed -= trickle->steps;
-    if (trickle->stream->is_written) as_prefetch_to_write((const void *)trickle->next);
-    else __builtin_prefetch((const void *)trickle->next, 0, 2);
-    if ((trickle->next += AS_LINE) == trickle->run_end)
-        trickle->run_end += trickle->stream->stride, trickle->next = trickle->run_end - trickle->stream->run_bytes;
+    as_prefetch_line(trickle->stream, &trickle->next, &trickle->run_end);
 }
 
 AS_INLINE void as_end_trickle(as_lookahead *ahead, const as_trickle *trickle) {

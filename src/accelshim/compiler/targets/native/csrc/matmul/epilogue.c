@@ -11,11 +11,13 @@ enum { STRIP_ROWS = 16, STRIP_COLS = 128 }; /* 16 rows fill a cache line of a tr
             as_store(tile + i * row_step + j, expression); \
         }
 
+AS_INLINE int is_dense(const as_view *view) { return view->dtype == AS_F32 && view->col_stride == 1; }
+
 static void combine(int64_t kind, as_view operand, float *tile, int64_t row_step, int64_t rows, int64_t cols) {
     _Alignas(64) float staged[STRIP_ROWS * STRIP_COLS];
     const float *values = operand.data;
     int64_t step = operand.row_stride;
-    if (operand.dtype != AS_F32 || operand.col_stride != 1 || cols % AS_LANES) {
+    if (!is_dense(&operand) || cols % AS_LANES) {
         as_read_block(staged, STRIP_COLS, &operand, step ? rows : 1, cols);
         values = staged, step = step ? STRIP_COLS : 0;
     }
@@ -38,8 +40,6 @@ static void activate(const as_epilogue_op *op, float *tile, int64_t row_step, in
 }
 
 enum { TOGETHER = 4 };
-
-AS_INLINE int is_dense(const as_view *view) { return view->dtype == AS_F32 && view->col_stride == 1; }
 
 /* The last ops and the store in one pass, where the operands and `out` are all dense floats. */
 static void combine_and_store(as_view out, const as_epilogue_op *ops, const as_view *operands, int64_t count,
