@@ -24,7 +24,6 @@ from accelshim.adapters.components import Kind, components, find_kind, inner_mod
 from accelshim.adapters.diffusion.buckets import Bucketing
 from accelshim.adapters.diffusion.frame_cache import FrameCacheRegion
 from accelshim.adapters.mixed_adapters import limit_assignments
-from accelshim.adapters.text_padding import TextPadding
 from accelshim.base.errors import StrictError
 from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
@@ -202,7 +201,7 @@ def _compile_with_frame_cache(model: torch.nn.Module, where: str, state: ModelSt
 
 
 def _compile_transformers_model(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
-    return (_compile_generate if hasattr(model, "generate") else _compile_encoder)(model, where, state)
+    return (_compile_generate if hasattr(model, "generate") else compile_regions)(model, where, state)
 
 
 def _compile_for_pipeline(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
@@ -222,14 +221,6 @@ def _compile_in_buckets(model: torch.nn.Module, where: str, state: ModelState, r
         undo.callback(compile_regions(model, where, state, region))
         if options.batch_buckets or options.sequence_buckets:
             undo.callback(intercept(model, Bucketing(where, options, state.compiler.ledger)))
-        return undo.pop_all().close
-
-
-def _compile_encoder(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
-    with contextlib.ExitStack() as undo:
-        undo.callback(compile_regions(model, where, state))
-        if next(iter(inspect.signature(model.forward).parameters), None) == "input_ids":
-            undo.callback(intercept(model, TextPadding(where, state)))
         return undo.pop_all().close
 
 

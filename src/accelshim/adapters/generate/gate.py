@@ -41,7 +41,7 @@ def why_not_model(model: Any, options: Options) -> str | None:
         return "its quantization cannot be compiled"
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1 or place.type == "meta":
         return "it is offloaded, or spread over several devices"
-    return None
+    return "a compiled call would pad its cache, and nothing proves that harmless"
 
 
 @torch.no_grad()  # as generate runs
