@@ -11,6 +11,7 @@ from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
 from accelshim.compiler.backend import Compiler
 from accelshim.compiler.capture import dynamo
+from accelshim.compiler.capture.variables import Variables
 from accelshim.compiler.targets.inductor import InductorTarget, private
 from accelshim.dispatch.intercept import handler_of
 from accelshim.dispatch.region import Region
@@ -63,7 +64,7 @@ def test_capture_and_the_passes(row, monkeypatch):
     calls = region_calls(case, regions)
     for module, args, kwargs in calls:
         with dynamo.tracing():
-            captured = dynamo.capture(module, args, kwargs, dynamo.Variables())
+            captured = dynamo.capture(module, args, kwargs, Variables())
             assert compiler.compile(captured.graph, captured.example_inputs, regions[module]).place == GPU
             assert not captured.guards().unvouched
     assert compiler.ledger.target == "inductor" and len(graphs) == len(calls) > 1

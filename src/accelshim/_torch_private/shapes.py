@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import math
 import pkgutil
 import re
@@ -18,7 +17,7 @@ NAMES = {
     "choose_conv": "torch._C:_select_conv_backend",
     "DimDynamic": "torch.fx.experimental.symbolic_shapes:DimDynamic",
     "choose_dynamic": "torch._dynamo.variables.builder:_automatic_dynamic",
-    "is_dynamic_source": "torch._dynamo.variables.builder:is_dynamic_source",
+    "duck_sizing": "torch.fx.experimental._config:use_duck_shape",
     "is_contiguous": "torch._prims_common:is_contiguous_or_false",
     "reshape": "torch._refs:_reshape_view_helper_core_alg",
     "row_major": "torch._prims_common:make_contiguous_strides_for",
@@ -28,30 +27,42 @@ __getattr__ = lazy(globals(), NAMES)
 
 
 @contextlib.contextmanager
-def dynamic_sizes(patterns: Sequence[str]) -> Iterator[None]:
-    """Each pattern matches the names of inputs; with `:n` at its end, only their dimension n. Hold Dynamo's lock."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.compiler.config.patch(dynamic_sources=",".join(patterns)))  # type: ignore[attr-defined]
-        if "dim" not in inspect.signature(__getattr__("is_dynamic_source")).parameters:  # it does not know the `:n`
-            dims = [(found[1], int(found[2])) for each in patterns if (found := re.fullmatch(r"(.*):(\d+)", each))]
-            choose = functools.partial(_choose_dynamic, __getattr__("choose_dynamic"), dims)
-            stack.enter_context(mock.patch(NAMES["choose_dynamic"].replace(":", "."), choose))
+def dynamic_sizes(patterns: Sequence[str], tensors: Sequence[str]) -> Iterator[None]:
+    """Give each size of the inputs that match a symbol of its own; see `Variables`. Hold Dynamo's lock."""
+    choose = functools.partial(_choose_dynamic, __getattr__("choose_dynamic"), patterns, tensors)
+    with (
+        torch.compiler.config.patch(dynamic_sources=",".join(patterns)),  # type: ignore[attr-defined]
+        pkgutil.resolve_name(NAMES["duck_sizing"].partition(":")[0]).patch(use_duck_shape=False),
+        mock.patch(NAMES["choose_dynamic"].replace(":", "."), choose),
+    ):
         yield
 
 
 def _choose_dynamic(
     original: Callable[..., Any],
-    dims: list[tuple[str, int]],
+    patterns: Sequence[str],
+    tensors: Sequence[str],
     tensor: Any,
     tx: Any,
     source: Any,
+    is_weight: bool,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    context = original(tensor, tx, source, *args, **kwargs)
-    for pattern, dim in dims:
-        if dim < tensor.dim() and re.match(pattern, source.name):
-            context.dynamic_sizes[dim] = __getattr__("DimDynamic").DYNAMIC
+    import sympy
+
+    context = original(tensor, tx, source, is_weight, *args, **kwargs)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return context
+    dims = set(range(tensor.dim())) if not is_weight and any(re.match(p, source.name) for p in tensors) else set()
+    for pattern in patterns:  # torch 2.11 does not know the `:n`
+        if (found := re.fullmatch(r"(.*):(\d+)", pattern)) and re.match(found[1], source.name):
+            dims.add(int(found[2]))
+    for dim in dims.intersection(range(tensor.dim())):
+        context.dynamic_sizes[dim] = __getattr__("DimDynamic").DYNAMIC
+    # A program takes a tensor wherever it starts, so the offset needs no symbol.
+    symbols = context.shape_env_to_source_to_symbol_cache.setdefault(id(tx.output.shape_env), {})
+    symbols[f"{source.name}.storage_offset()"] = sympy.Integer(tensor.storage_offset())
     return context
 
 

@@ -14,6 +14,7 @@ from accelshim.base.tensors import tensors_in
 from accelshim.base.thread_state import PerThread
 from accelshim.compiler.backend import ForbiddenError, place_of
 from accelshim.compiler.capture import dynamo
+from accelshim.compiler.capture.variables import ARGUMENTS, Variables
 from accelshim.compiler.executor import Compiled
 from accelshim.compiler.targets.base import Target
 from accelshim.devices import attention
@@ -70,12 +71,17 @@ def refuse_overlap(match: Match) -> None:
 
 
 class Dispatcher:
-    """Chooses among one region's traces. It keeps them all, so a state that it has seen builds nothing again."""
+    """Chooses among one region's traces. It keeps them all, so a state that it has seen builds nothing again.
 
-    def __init__(self, where: str, state: ModelState, varying: tuple[str, ...] = ()) -> None:
+    The sizes of argument tensors are symbolic from the first trace on, and so is what the patterns in `varying` match
+    (see `Variables.sizes`). A delegate starts with those patterns alone. On a device that builds for each shape all
+    sizes are fixed. With `symbolic`, neither exception applies.
+    """
+
+    def __init__(self, where: str, state: ModelState, varying: tuple[str, ...] = (), *, symbolic: bool = False) -> None:
         self.where = where
         self.state = state
-        self._varying = varying
+        self._varying, self._symbolic = varying, symbolic
         self._used: tuple[Trace, ...] = ()
         self._checks: dict[Trace, ModelCheck] = {}  # for each of those
         self._last: Trace | None = None
@@ -171,20 +177,21 @@ class Dispatcher:
             raise ForbiddenError(f"it has been compiled for {limit} shapes and states already; further ones run eager")
         with compiler.working(f"tracing {self.where}"):
             target.prepare(context)
-            variables = dynamo.Variables(() if context.device.static_shapes else self._varying)
+            sizes, floats = self._symbolic or not context.device.static_shapes, isinstance(target, Target)
+            # A delegate's code for symbolic sizes can be slower, so it gets them only once a size has changed.
+            tensors = (ARGUMENTS,) if self._symbolic or isinstance(target, Target) else ()
+            variables = Variables(self._varying, tensors=tensors) if sizes else Variables()
             own = [trace for trace in family if trace.stored and trace.origin in ("", self._origin)]
             if earlier := [self._last] if self._last else own[-_MOST_COMPARED:]:
                 previous, changes = min(((t, t.guards.changes(*call)) for t in earlier), key=lambda pair: len(pair[1]))
                 why = reasons.why_traced_again(previous, {**environment, **settings}, changes, call, self._sizes)
                 compiler.ledger.note(self.where, why)
                 if previous is self._last:
-                    floats = isinstance(target, Target)
-                    sizes = not context.device.static_shapes and not self._varying
-                    variables = previous.variables.widened(changes, sizes=sizes, floats=floats)
+                    variables |= previous.variables.widened(changes, sizes=sizes, floats=floats)
             try:
                 captured, compiled = self._capture(call, variables)
             except CompileError as error:
-                if variables == (fixed := dynamo.Variables()):
+                if variables == (fixed := Variables()):
                     raise
                 captured, compiled = self._capture(call, variables := fixed)
                 compiler.ledger.note(self.where, f"it is traced for each size and number, because otherwise: {error}")
@@ -200,7 +207,7 @@ class Dispatcher:
                 compiler.ledger.note(self.where, f"each start traces it again{alone}, because {trace.why_not_stored}")
         return match
 
-    def _capture(self, call: Call, variables: dynamo.Variables) -> tuple[dynamo.Capture, Compiled]:
+    def _capture(self, call: Call, variables: Variables) -> tuple[dynamo.Capture, Compiled]:
         with dynamo.interruptible():
             captured = dynamo.capture(*call, variables)
             self.state.compiler.ledger.add("traces")

@@ -18,8 +18,8 @@ import torch
 from accelshim.base.errors import PackageError
 from accelshim.compiler import stored
 from accelshim.compiler.backend import Compiler
-from accelshim.compiler.capture.dynamo import Variables
 from accelshim.compiler.capture.guards import Guard, GuardSet, without_module_init
+from accelshim.compiler.capture.variables import Variables
 from accelshim.compiler.executor import Compiled
 from accelshim.compiler.program import Program, serialize
 from accelshim.compiler.targets.base import Context, Delegate, StoringDelegate, Target

@@ -13,7 +13,7 @@ import signal
 import threading
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -26,8 +26,9 @@ from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, Compil
 from accelshim.compiler.capture import stand_ins
 from accelshim.compiler.capture.coverage import Coverage
 from accelshim.compiler.capture.guard_collector import GuardCollector
-from accelshim.compiler.capture.guards import Change, GuardSet
+from accelshim.compiler.capture.guards import GuardSet
 from accelshim.compiler.capture.origins import is_pinned
+from accelshim.compiler.capture.variables import Variables
 
 _SETTINGS = {
     "assume_static_by_default": True,
@@ -41,25 +42,6 @@ _SETTINGS = {
     "use_numpy_random_stream": True,  # stop at numpy's generator, which Dynamo would replace by torch's
 }
 _CONSTANT = "\0"  # a number in a result stands for an output, so a constant is a dict with this and its text as the key
-_ARGUMENT = r"L\['(kw)?args'\]"
-
-
-@dataclasses.dataclass(frozen=True)
-class Variables:
-    """What a trace takes as run-time values rather than as constants, by Dynamo's names."""
-
-    sizes: tuple[str, ...] = ()  # patterns, for tensors and ints
-    floats: tuple[str, ...] = ()
-
-    def widened(self, changes: Iterable[Change], *, sizes: bool, floats: bool) -> Variables:
-        """Add what the failed guards show to vary. If one size of an argument changed, all become dynamic."""
-        patterns, names = set(self.sizes), set(self.floats)
-        for guard, _ in changes:
-            if sizes and guard.varies in ("size", "int"):
-                patterns.add(_ARGUMENT if re.match(_ARGUMENT, guard.source) else re.escape(guard.source) + "$")
-            if floats and guard.varies in ("float", "int"):  # a scale of 1 is often followed by 0.5
-                names.add(guard.source)
-        return Variables(tuple(sorted(p for p in patterns if not re.search("[ ,]", p))), tuple(sorted(names)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +70,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     from accelshim._torch_private.touched import recording
     from accelshim._torch_private.traceable import tracing_more
 
-    if variables.sizes:
+    if variables.sizes or variables.tensors:
         args, kwargs = _without_bases((args, kwargs), {})
     # Dynamo installs names in the globals of the function that it traces, so each trace gets its own.
     namespace = {"__name__": "accelshim_region", "__builtins__": vars(builtins), "_outputs": _outputs}
@@ -98,7 +80,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     try:
         with (
             private.dynamo_config.patch(_SETTINGS),
-            dynamic_sizes(variables.sizes),
+            dynamic_sizes(variables.sizes, variables.tensors),
             private.own_history(variables.floats),
             _without_rewinding(torch.cuda),  # not around Inductor, whose benchmarks do draw on a GPU
             guarding_misses(),
