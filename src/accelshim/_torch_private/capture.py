@@ -19,6 +19,7 @@ NAMES = {
     "DisableAutocast": "torch._C:_DisableAutocast",
     "FrameStateSizeEntry": "torch._dynamo.pgo:FrameStateSizeEntry",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
+    "ReadSource": "accelshim._torch_private.value_reads:ReadSource",
     "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
     "any_autocast": "torch._C:_is_any_autocast_enabled",
     "auto_dynamic": "torch._dynamo.pgo:auto_dynamic",

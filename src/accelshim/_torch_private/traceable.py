@@ -17,6 +17,7 @@ from torch._dynamo.variables import (
     DeletedVariable,
     GetAttrVariable,
     NumpyNdarrayVariable,
+    SymNodeVariable,
     TensorVariable,
     TorchInGraphFunctionVariable,
 )
@@ -33,6 +34,7 @@ def tracing_more() -> contextlib.AbstractContextManager[None]:
         (ConstDictVariable, "call_method", _clear_empty),
         (BuiltinVariable, "call_function", _tensor_is_no_text),
         (TorchInGraphFunctionVariable, "call_function", _arange_from_tensor),
+        (TorchInGraphFunctionVariable, "call_function", _check_by_guard),
         (VariableBuilder, "_wrap", _note_numpy_bool),
         (NumpyNdarrayVariable, "as_python_constant", _numpy_bool),
     )
@@ -65,6 +67,15 @@ def _arange_from_tensor(variable: Any, original: Callable[..., Any], tx: Any, ar
             if named.get("dtype", torch.int64) is torch.int64:
                 steps = tx.output.create_proxy("call_function", torch.arange, (end.args[1],), named)
                 return wrap_fx_proxy(tx, steps).call_method(tx, "add", args[:1], {})
+    return original(variable, tx, args, kwargs)
+
+
+def _check_by_guard(variable: Any, original: Callable[..., Any], tx: Any, args: Any, kwargs: Any) -> Any:
+    """A `torch._check` of sizes that holds becomes a guard. Dynamo would leave an assertion in the graph."""
+    condition = args[0].realize() if variable.value is torch._check and args else None
+    if isinstance(condition, SymNodeVariable) and condition.python_type() is bool and condition.sym_num.node.hint:
+        condition.evaluate_expr(tx.output)
+        return ConstantVariable.create(None)
     return original(variable, tx, args, kwargs)
 
 

@@ -27,6 +27,7 @@ from accelshim.dispatch.traces import Trace
 
 MOST_TRACES = 64
 MOST_STATIC_TRACES = 16  # where each one is a build by a slow compiler
+_MOST_BRANCHES = 8  # traces that differ only in the way that the values in tensors lead
 _MOST_COMPARED = 8  # stored traces, of which the nearest explains a miss
 
 _checked: PerThread[dict[Hashable, Any] | None] = PerThread(None)  # verdicts that `modules_unchanged` keeps
@@ -175,6 +176,9 @@ class Dispatcher:
         limit = MOST_STATIC_TRACES if context.device.static_shapes else MOST_TRACES
         if len(self._used) >= limit:
             raise ForbiddenError(f"it has been compiled for {limit} shapes and states already; further ones run eager")
+        readers = [trace.guards for trace in self._used if trace.guards.reads_values]
+        if len(readers) >= _MOST_BRANCHES <= sum(reasons.only_values_differ(guards, call) for guards in readers):
+            raise CompileError(f"it branches on the values in tensors in more than {_MOST_BRANCHES} ways")
         with compiler.working(f"tracing {self.where}"):
             target.prepare(context)
             sizes, floats = self._symbolic or not context.device.static_shapes, isinstance(target, Target)

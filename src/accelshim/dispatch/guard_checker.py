@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from accelshim._torch_private import capture as private
-from accelshim.compiler.capture.guards import PATH, WHOLE_TENSOR, Guard, GuardSet, fingerprint, helpers, layout
+from accelshim.compiler.capture.guards import PATH, READ, WHOLE_TENSOR, Guard, GuardSet, fingerprint, helpers, layout
 from accelshim.dispatch.dependencies import Dependencies
 from accelshim.dispatch.watch import LibraryCode, Watch
 from accelshim.store.fingerprint import describe
@@ -104,7 +104,8 @@ class GuardChecker:
         per_call = set(_ARGUMENTS)
         names = re.compile(rf"{PATH.pattern}|(?<![\w.'])(?:kw)?args\b")
         for name, expr in guards.paths.items():
-            if not expr.startswith("'") and not per_call.isdisjoint(names.findall(expr)):
+            # The values in a module's buffer can change where the module counts as unchanged.
+            if READ.match(expr) or (not expr.startswith("'") and not per_call.isdisjoint(names.findall(expr))):
                 per_call.add(name)
 
         def split(items: Iterable[Any], expr: Any) -> tuple[list[Any], list[Any]]:

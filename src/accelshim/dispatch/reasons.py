@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from accelshim._torch_private.modules import children
-from accelshim.compiler.capture.guards import PATH, Change, GuardSet
+from accelshim.compiler.capture.guards import PATH, READ, Change, GuardSet
 from accelshim.dispatch.model_call import MODEL_CALL
 from accelshim.dispatch.traces import Trace
 
@@ -18,6 +18,7 @@ Sizes = dict[str, str]  # by name, such as {"the batch size": "4"}
 _SIZE = re.compile(r"\.(shape|ndim|size\(\)|stride\(\)|storage_offset\(\))")
 _ARGUMENT = re.compile(r"(?<![\w.])(?:kw)?args((?:\[[^\]]+\])*)")
 _SUBMODULE = re.compile(r"(?<![\w.])module((?:\.\w+)*)")
+_TENSOR = re.compile(rf"{_ARGUMENT.pattern}|(?<![\w.])module(?:\.\w+\b(?!\())*")
 _OF_LORA = re.compile(r"\.(lora_\w+|_active_adapter|_disable_adapters|merged_adapters|scaling)\b")
 
 
@@ -61,6 +62,11 @@ def why_traced_again(
     return f"traced again: {explain(previous.guards, changes, call[0])}"
 
 
+def only_values_differ(guards: GuardSet, call: Any) -> bool:
+    """Whether the guards would hold for `call`, but for the values in tensors."""
+    return all(READ.search(spelled_out(guards, change.guard.expr)) for change in guards.changes(*call))
+
+
 def explain(guards: GuardSet, changes: Sequence[Change], module: torch.nn.Module) -> str:
     """The most telling of `changes`. One that still has a value says more than those of what it replaced."""
     spelled = [(spelled_out(guards, change.guard.expr), change) for change in changes]
@@ -89,6 +95,9 @@ def _in_words(expr: str, was: str, now: str) -> str:
         return f"the source file of {found[1]} was edited"
     if expr == "environment()":
         return "an environment variable changed"
+    if found := READ.search(expr):
+        tensor = _TENSOR.search(expr, found.end())
+        return f"it branches on the values in {_name(tensor[0]) if tensor else 'a tensor'}, and they lead another way"
     if _is_size(expr):
         return _size_change(expr, was, now)
     if found := re.match(r"(?:len|hook_kinds)\((.+?)(\._forward(?:_pre)?_hooks)?\)$", expr):
@@ -126,7 +135,7 @@ def _in_words(expr: str, was: str, now: str) -> str:
 
 
 def _is_size(expr: str) -> bool:
-    return bool(_SIZE.search(expr)) or expr.startswith("bool(")
+    return not READ.search(expr) and (bool(_SIZE.search(expr)) or expr.startswith("bool("))
 
 
 def _size_change(expr: str, was: str, now: str) -> str:

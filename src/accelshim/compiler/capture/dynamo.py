@@ -23,7 +23,7 @@ from torch.fx import GraphModule
 from accelshim._torch_private import capture as private
 from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards
 from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, CompileError
-from accelshim.compiler.capture import stand_ins
+from accelshim.compiler.capture import eager_answers, stand_ins
 from accelshim.compiler.capture.coverage import Coverage
 from accelshim.compiler.capture.guard_collector import GuardCollector
 from accelshim.compiler.capture.guards import GuardSet
@@ -64,13 +64,15 @@ class Capture:
 
 def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variables) -> Capture:
     """Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line."""
+    from accelshim._torch_private.as_eager import answering_as_eager
     from accelshim._torch_private.calls import as_in_python
     from accelshim._torch_private.misses import guarding_misses
     from accelshim._torch_private.stand_ins import standing_in
     from accelshim._torch_private.touched import recording
     from accelshim._torch_private.traceable import tracing_more
+    from accelshim._torch_private.value_reads import reading_values
 
-    if variables.sizes or variables.tensors:
+    if symbolic := bool(variables.sizes or variables.tensors):
         args, kwargs = _without_bases((args, kwargs), {})
     # Dynamo installs names in the globals of the function that it traces, so each trace gets its own.
     namespace = {"__name__": "accelshim_region", "__builtins__": vars(builtins), "_outputs": _outputs}
@@ -87,6 +89,8 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
             as_in_python(is_pinned),
             recording() as touched,
             tracing_more(),
+            answering_as_eager(eager_answers.is_told, eager_answers.ALWAYS_FALSE),
+            reading_values(ints=symbolic),
             standing_in(stand_ins.FINDERS, stand_ins.find),
             private.metrics_context(),
             private.function_modes_lifted,

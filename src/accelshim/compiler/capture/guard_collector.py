@@ -95,6 +95,8 @@ class GuardCollector:
         return self.sources[source]
 
     def _path(self, source: Any) -> str:
+        if isinstance(source, private.ReadSource):
+            return self.name(source.template.format(*map(self.path, source.inputs)))
         if not isinstance(source, private.ChainedSource):
             return self.name(self._rebase(source.name))
         template = private.source_template(source).replace("dict({0}.__dict__)", "{0}.__dict__")

@@ -12,6 +12,7 @@ import functools
 import gc
 import hashlib
 import math
+import operator
 import os
 import re
 import sys
@@ -27,6 +28,7 @@ from accelshim._torch_private.modules import hook_kinds
 from accelshim.store.fingerprint import OpaqueError, describe
 
 PATH = re.compile(r"\b_p\d+\b")
+READ = re.compile(r"\b(?:truth|ints)\(")  # starts a path that reads the values in a tensor
 WHOLE_TENSOR = ("layout({})", "{}.shape", "{}.stride()")  # the guards on a tensor whose sizes are fixed
 _MOST_CACHED = 16384
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
@@ -61,6 +63,11 @@ class GuardSet:
     inputs: Sequence[str]
     held: Sequence[Any] = ()
     unvouched: str | None = None
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether the values in a tensor decide that they hold, so that checking them needs the real tensors."""
+        return any(map(READ.match, self.paths.values()))
 
     def changes(self, module: torch.nn.Module, args: Any, kwargs: Any) -> list[Change]:
         """The guards that do not hold. This is slow, and is for explaining a miss."""
@@ -200,4 +207,5 @@ def helpers() -> dict[str, Any]:
     ours: dict[str, Any] = {"layout": layout, "distinct": _distinct, "describe": describe, "scalar": _scalar}
     ours |= {"hook_kinds": hook_kinds, "members": _members, "flags": _flags, "contents": _contents}
     ours |= {"source_digest": _source_digest, "environment": _environment}
+    ours |= {"truth": bool, "ints": torch.Tensor.tolist, "operator": operator, "torch": torch}
     return {**private.shape_helpers, **private.guard_helpers(), "modules": sys.modules, "math": math, **ours}
