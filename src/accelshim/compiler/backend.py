@@ -22,6 +22,8 @@ from accelshim.compiler.build_queue import WARMING_UP
 from accelshim.compiler.capture.binding import Binding, bind, example_values
 from accelshim.compiler.dump import dumper, graph_digest, graph_text
 from accelshim.compiler.executor import Compiled, Delegated, Loaded
+from accelshim.compiler.padding.delegation import DelegateLoader
+from accelshim.compiler.padding.loader import CompiledWithArguments, PaddedLoader
 from accelshim.compiler.passes import PASS_NAMES, run_passes
 from accelshim.compiler.passes.limits import check_limits
 from accelshim.compiler.passes.user import check_additions
@@ -47,8 +49,11 @@ class Compiler:
         self.passed_over: set[torch.device] = set()  # where the best target cannot be used
         self.packaged: set[torch.device] = set()  # where the package's binaries run
 
-    def compile(self, graph: GraphModule, inputs: Sequence[Any], where: str) -> Compiled:
-        """Raises CompileError. Binaries are built later, for the sizes of each call."""
+    def compile(self, graph: GraphModule, inputs: Sequence[Any], where: str, for_padding: bool = False) -> Compiled:
+        """Raises CompileError. Binaries are built later, for the sizes of each call.
+
+        With `for_padding` the result suits `adopt_padded`: it has a program even where the target is a delegate.
+        """
         from accelshim.compiler.aten import on_fakes, to_aten  # a warm start needs neither of these
         from accelshim.compiler.lowering import lower
 
@@ -63,14 +68,15 @@ class Compiler:
 
         with _as_compile_error():
             dump_graph("dynamo.py", graph)
-            binding = bind(graph, place)
-            graph = to_aten(graph, fakes, self.options, target.takes_whole)
+            binding = bind(graph, place, lone_views=not for_padding)
+            graph = to_aten(graph, fakes, self.options, None if for_padding else target.takes_whole)
             dump_graph("aten.py", graph)
             fuse = isinstance(target, Target) or target.fuses
             with on_fakes(fakes):
                 fusions = run_passes(graph, context.device, self.options, fuse=fuse, dump=context.dump)
-            check_limits(graph, place, context.device, self.options, has_host=isinstance(target, Delegate))
-            if isinstance(target, Delegate):
+            has_host = isinstance(target, Delegate) and not for_padding
+            check_limits(graph, place, context.device, self.options, has_host=has_host)
+            if isinstance(target, Delegate) and not for_padding:
                 flops, hits = {"ours": arithmetic.of_graph(graph)}, graphs_from_cache()
                 digest = graph_digest(graph)
                 function = target.compile(graph, inputs, context)
@@ -85,10 +91,26 @@ class Compiler:
         """The runnable form of a program that was just lowered, or that was stored."""
         self.ledger.tally(self.ledger.fusions, fusions)
         target, _ = self.target(context.place)
-        assert isinstance(target, Target)
+        if isinstance(target, Delegate):
+            loader = DelegateLoader(target, context, binding, program, self._delegating)
+            return CompiledWithArguments(binding, program, fusions, context.place, loader)
         return Compiled(
             binding, program, fusions, context.place, ProgramLoader(self, target, context, binding, program)
         )
+
+    def adopt_padded(
+        self, binding: Binding, program: Program, context: Context, exact: Collection[str] | None = None
+    ) -> Compiled:
+        """As `adopt`, to run at a few padded sizes. This, or the result's `loaded`, may raise NotProvenError."""
+        loader = PaddedLoader(self, binding, program, context, exact)
+        return CompiledWithArguments(binding, program, {}, context.place, loader)
+
+    @contextlib.contextmanager
+    def _delegating(self, where: str) -> Iterator[None]:
+        hits = graphs_from_cache()
+        with self.working(f"building {where}"), _as_compile_error():
+            yield
+        self.ledger.add("cache_hits" if graphs_from_cache() > hits else "builds")
 
     def check(self, place: torch.device) -> str | None:
         """Refuse options that cannot work there. Returns the target's name, or None if compiling is off."""

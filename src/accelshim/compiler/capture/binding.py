@@ -6,6 +6,7 @@ return an argument, or views of an argument or of one result. Those are put back
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -83,8 +84,11 @@ def example_values(graph: GraphModule) -> list[Any]:
     return [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
 
 
-def bind(graph: GraphModule, place: torch.device) -> Binding:
-    """Work out the binding of Dynamo's `graph`, and leave it returning only the tensors that must be computed."""
+def bind(graph: GraphModule, place: torch.device, lone_views: bool = True) -> Binding:
+    """Work out the binding of Dynamo's `graph`, and leave it returning only the tensors that must be computed.
+
+    Without `lone_views`, a view that shares its memory with no argument and no other result is computed by itself.
+    """
     values = example_values(graph)
     for value in values:
         if not isinstance(value, torch.SymInt) and type(value).__name__ != "FakeTensor":
@@ -108,12 +112,16 @@ def bind(graph: GraphModule, place: torch.device) -> Binding:
     results: list[list[Any]] = []
     numbers = {node: i for i, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
     returned: Any = output.args[0]
+    owners = {x: _owner(x) for x in output.all_input_nodes if isinstance(x.meta["example_value"], torch.Tensor)}
+    if not lone_views:
+        sharers = collections.Counter([*owners.values(), *numbers])
+        owners = {node: node if sharers[owner] == 1 else owner for node, owner in owners.items()}
     for node in returned:
         value = node.meta["example_value"] if isinstance(node, Node) else node
         if not isinstance(value, torch.Tensor):
             results.append(["none"] if value is None else ["number", text(value)])
             continue
-        if (owner := _owner(node)) not in numbers:
+        if (owner := owners[node]) not in numbers:
             numbers[owner] = len(values)
             values.append(owner.meta["example_value"])
             computed.append(owner)
