@@ -77,8 +77,8 @@ int main(void) {
         void *buffers[header.buffers];
         for (int64_t i = 0; i < header.buffers; i++) buffers[i] = receive(sizes[i]);
 
-        as_plan plan = {&KERNELS[header.kernel], words, relocations, 1, header.words, header.relocations, 0};
-        int64_t reply[2] = {as_run(&plan, buffers, header.threads, NULL)};
+        as_plan plan = {&KERNELS[header.kernel], words, relocations, 1, header.words, header.relocations};
+        int64_t reply[2] = {as_run(&plan, buffers, 0, header.threads, NULL)};
         if (header.kernel < 2) reply[1] = (header.kernel ? as_conv_variants : as_matmul_variants)(words);
         as_release(); /* so that the next workspace is of its exact size too */
 

@@ -69,4 +69,5 @@ def test_arithmetic_is_counted_as_torch_counts_it_in_ops_and_in_calls(left):
         function(*tensors)
     case = lowered(function, *tensors, options=Options(leave_on_aten=[getattr(torch.ops.aten, name) for name in left]))
     assert arithmetic.of_program(case.program) == arithmetic.of_graph(case.graph) == counter.get_total_flops()
-    assert arithmetic.of_built(case.program) == (0 if left else counter.get_total_flops())
+    built = arithmetic.formula(op for op in case.program.ops if op.kind != "call")
+    assert built == str(0 if left else counter.get_total_flops())

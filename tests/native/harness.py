@@ -1,16 +1,21 @@
 """Runs a program on the native target and, op by op, on ATen."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import torch
 
 from accelshim.base.options import Options
+from accelshim.compiler import arithmetic
+from accelshim.compiler.program import Sym, polynomial
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.base import Context
 from accelshim.compiler.targets.native import NativeTarget, platforms
-from accelshim.compiler.targets.native.planning.planner import make_plan
+from accelshim.compiler.targets.native.planning.planner import make_plan, make_plans
+from accelshim.compiler.targets.native.planning.symbols import resolve
+from accelshim.compiler.targets.torch import TorchTarget
 from accelshim.compiler.targets.torch_ops import run_op
 from accelshim.devices import get_device
 from accelshim.store.cache import Cache
@@ -108,6 +113,72 @@ def check(write, *tensors, updates=None, counts=(3,), **options):
             ]
             assert_close(got, expected, f"result {number} {maker} of\n{str(program)[:2000]}\n{str(plan)[:500]}")
     return [step.label for step in plan.steps]
+
+
+A, B, C = SYMBOLS = [polynomial.atom(f"s{number}") for number in range(3)]
+
+
+def trace_symbolic(write, *layouts, updates=None, dtype=torch.float32):
+    """As `trace`, for inputs given as a shape, or a shape and strides. Sizes may be made of A, B and C."""
+
+    def with_syms(item):
+        if isinstance(item, tuple):
+            return type(item)(*map(with_syms, item)) if hasattr(item, "_fields") else tuple(map(with_syms, item))
+        if dataclasses.is_dataclass(item) and not isinstance(item, Sym):
+            return dataclasses.replace(
+                item, **{f.name: with_syms(getattr(item, f.name)) for f in dataclasses.fields(item)}
+            )
+        if isinstance(item, dict):
+            return {name: with_syms(part) for name, part in item.items()}
+        return Sym(item.text) if polynomial.is_symbolic(item) else item
+
+    b = Builder()
+    inputs = [b.input(dtype, *layout) if isinstance(layout[0], tuple) else b.input(dtype, layout) for layout in layouts]
+    results = write(b, *inputs)
+    results = results if isinstance(results, list) else [results]
+    changes = [(inputs[target], results[result]) for target, result in (updates or {}).items()]
+    outputs = [result for number, result in enumerate(results) if number not in (updates or {}).values()]
+    return with_syms(b.finish(outputs, changes, map(str, SYMBOLS)))
+
+
+def symbolic_plans(program, precision="full"):
+    """For each plan of the one binary, the labels of its steps."""
+    return [[step.label for step in plan.steps] for plan in make_plans(resolve(program)[0], (), {}, precision)]
+
+
+def arguments(program):
+    """Random inputs for a program whose sizes are numbers, each at the very end of its own memory."""
+    tensors = []
+    for seed, ((_, dtype, shape), strides, _) in enumerate(program.inputs):
+        span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        tensors.append((sample(span, dtype=dtype, seed=seed) / 2).to(dtype).as_strided(shape, strides))
+    return tensors
+
+
+def check_sizes(program, *all_sizes, **options):
+    """Build once, and at each set of sizes compare that and the torch target with ATen. Returns one plan's labels.
+
+    Sizes at which a tensor is empty must be refused, and are then built for.
+    """
+    told = context(**options)
+    loaded = [
+        target.load_any_size(target.build(program, told), program, told) for target in (NativeTarget(), TorchTarget())
+    ]
+    for sizes in all_sizes:
+        fixed = program.specialize(sizes)
+        verify(fixed)
+        values = [item.value for item in fixed.inputs] + [result for op in fixed.ops for result in op.results]
+        native, on_torch = (at(sizes) for at in loaded)
+        assert (native is None) == any(0 in value.shape for value in values), f"at {sizes} in\n{program}"
+        wanted, after = reference(fixed, arguments(fixed))
+        for executable in (native or load(fixed, **options), on_torch):
+            assert not executable.fallbacks and sum(executable.arithmetic) == arithmetic.of_program(fixed)
+            given = arguments(fixed)
+            with threads(2):
+                outputs = executable.run(given)
+            for got, expected in zip([*outputs, *given], wanted + after, strict=True):
+                assert_close(got, expected, f"at {sizes} in\n{str(program)[:2000]}")
+    return symbolic_plans(program)[0]
 
 
 def kinds(labels):

@@ -36,7 +36,7 @@ def attention(b, q, k):
 
 def trials_of(write, *shapes):
     program = trace(write, *(torch.empty(shape, device="meta") for shape in shapes))
-    return [trial for _, trial in trials.trials(program)]
+    return [trial for *_, trial in trials.trials(program)]
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def team():
     library = libraries.open_library(find_toolchain().build(sources))
     seen = (ctypes.c_int64 * 64).in_dll(library, "seen")
     seen[:] = [0] * 64
-    assert library.as_run(library.plan, None, ctypes.c_int64(platforms.team_size()), None) == 0
+    assert library.as_run(library.plan, None, ctypes.c_int64(0), ctypes.c_int64(platforms.team_size()), None) == 0
     return [size for size in seen if size]
 
 

@@ -6,7 +6,7 @@ They are counted as torch's `FlopCounterMode` counts them: two for each multiply
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from torch.fx.node import map_arg
 
 from accelshim.compiler.program import Op, Program, Value
+from accelshim.compiler.program.polynomial import with_polynomials
 
 # Each name, with the position of its left operand.
 _MATMULS = {
@@ -55,18 +56,18 @@ def of_graph(graph: GraphModule) -> int:
 
 
 def of_op(op: Op) -> int:
-    """For one op of a program whose sizes are numbers. A `call` counts as the operator that it calls."""
+    """For one op of a program whose sizes are numbers or polynomials. A `call` counts as the operator that it calls."""
     if op.kind != "call":
         return of_call("conv_transpose2d" if op.attrs.get("transposed") else op.kind, op.operands, op.results[0])
     args = [op.operands[arg[1]] if isinstance(arg, tuple) and arg[:1] == ("%",) else arg for arg in op.attrs["args"]]
     return of_call(op.attrs["op"].split(".")[1], args, op.results[0]) if op.results else 0
 
 
+def formula(ops: Iterable[Op]) -> str:
+    """For these ops of any program, as an expression in its symbols."""
+    return str(sum(of_op(with_polynomials(op)) for op in ops if op.kind == "call" or op.kind in COUNTED))
+
+
 def of_program(program: Program) -> int:
     """For a program whose sizes are numbers, its calls included."""
     return sum(map(of_op, program.ops))
-
-
-def of_built(program: Program) -> int:
-    """As `of_program`, without the calls, which no target builds."""
-    return sum(of_op(op) for op in program.ops if op.kind != "call")

@@ -1,4 +1,4 @@
-"""Runs a compiled graph: finds or builds the binary for this call's sizes, and calls it."""
+"""Runs a compiled graph: finds or builds the binary that serves this call's sizes, and calls it."""
 
 from __future__ import annotations
 
@@ -16,17 +16,21 @@ from accelshim.compiler.build_queue import BuildQueue
 from accelshim.compiler.capture.binding import Binding
 from accelshim.compiler.program import Origin, Program
 
-_MOST_SIZES = 64  # binaries kept loaded for one graph; the others are on disk
+_MOST_SIZES = 64  # sets of sizes that are kept ready for one graph
 
 
 @dataclasses.dataclass(eq=False)
 class Loaded:
-    """A graph at one set of sizes. `run` takes the graph's arguments. `fallbacks` are the ops that run on ATen."""
+    """A graph at one set of sizes. `run` takes the graph's arguments. `fallbacks` are the ops that run on ATen.
+
+    With `any_size`, its binary serves the graph's other sizes too.
+    """
 
     run: Callable[[Sequence[Any]], Sequence[torch.Tensor]]
     flops: Flops
     fallbacks: Sequence[tuple[Origin, str]] = ()
     calls: int = 0
+    any_size: bool = False
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,6 +76,7 @@ class Compiled:
         self.place = place
         self.loader = loader
         self._loaded: dict[tuple[int, ...], Loaded] = {}
+        self._any_size = isinstance(loader, Loaded)
         self._lock = threading.RLock()
         self.updated: list[int] = []  # the inputs that it writes to
         if program is not None:
@@ -97,6 +102,7 @@ class Compiled:
         with self._lock:
             if (loaded := self._loaded.get(sizes)) is None:
                 loaded = self._loaded[sizes] = loader.load(sizes, where)
+                self._any_size |= loaded.any_size
                 if len(self._loaded) > _MOST_SIZES:
                     del self._loaded[next(iter(self._loaded))]
         return loaded
@@ -113,7 +119,7 @@ class Compiled:
         return tuple([args[position] for position in self.binding.sizes.values()])
 
     def is_loaded(self, args: Sequence[Any]) -> bool:
-        return isinstance(self.loader, Loaded) or self.sizes(args) in self._loaded
+        return self._any_size or self.sizes(args) in self._loaded
 
     def calls(self) -> dict[tuple[int, ...], int]:
         """How often it has run at each set of sizes."""

@@ -37,7 +37,12 @@ class Binding:
     def inputs(self, args: Sequence[Any]) -> Sequence[torch.Tensor]:
         if self.complex:
             args = [torch.view_as_real(arg) if i in self.complex else arg for i, arg in enumerate(args)]
-        return [arg for arg in args if isinstance(arg, torch.Tensor)] if self.sizes else args
+        if not self.sizes:
+            return args
+        tensors = list(args)
+        for position in sorted({*self.sizes.values()}, reverse=True):
+            del tensors[position]
+        return tensors
 
     def with_more_arguments(self, count: int) -> Binding:
         """For a graph that takes `count` further real tensors, after the others."""

@@ -6,7 +6,7 @@ import ast
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -35,6 +35,20 @@ def parse(expr: str) -> CodeType:
 
 def evaluate(expr: str, scope: Mapping[str, Any]) -> Any:
     return eval(parse(expr), {"__builtins__": _FUNCTIONS}, scope)
+
+
+def function(symbols: Sequence[str], exprs: Any) -> Callable[..., Any]:
+    """One function of these symbols that evaluates an expression, or nested lists of them, which it gives as tuples."""
+
+    def tree(item: Any) -> ast.expr:
+        if isinstance(item, list | tuple):
+            return ast.Tuple(list(map(tree, item)), ast.Load())
+        parse(str(item))
+        return ast.parse(str(item), mode="eval").body
+
+    arguments = ast.arguments([], [ast.arg(name) for name in symbols], None, [], [], None, [])
+    whole = ast.fix_missing_locations(ast.Expression(ast.Lambda(arguments, tree(exprs))))
+    return eval(compile(whole, "<sizes>", "eval"), {"__builtins__": _FUNCTIONS})
 
 
 def from_sympy(expr: Any) -> str:

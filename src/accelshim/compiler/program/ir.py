@@ -1,7 +1,7 @@
 """A program is a straight line of ops on immutable values; `ops.py` lists the ops.
 
 Values have no strides and never alias. Only a program's inputs and outputs have a layout, so a target is free to
-choose every other one. Sizes may be symbolic; `specialize` makes them numbers, and targets see only numbers.
+choose every other one. Sizes may be symbolic; `specialize` makes them numbers, for a target that needs that.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +71,11 @@ class Op:
         parts = [*map(repr, self.operands), *(f"{name}={value!r}" for name, value in sorted(self.attrs.items()))]
         return f"{', '.join(result.declaration for result in self.results)} = {self.kind}({', '.join(parts)})"
 
+    def with_sizes(self, size: Callable[[Sym], Any], keep: Container[str] = ()) -> Op:
+        """This op with `size(sym)` in place of each `Sym`, except in the attributes to `keep`."""
+        attrs = {name: item if name in keep else _filled(item, size) for name, item in self.attrs.items()}
+        return Op(self.kind, _filled(self.operands, size), attrs, _filled(self.results, size), self.origin)
+
 
 class Input(NamedTuple):
     """A tensor argument, with its strides in elements. It may start at any element-aligned address.
@@ -122,17 +127,19 @@ class Program:
         scope = dict(zip(self.symbols, sizes, strict=True))
         if not scope:
             return self
-        number = functools.cache(lambda expr: evaluate(expr, scope))
+        return dataclasses.replace(self.with_sizes(functools.cache(lambda sym: evaluate(sym.expr, scope))), symbols=())
 
-        def fill(item: Any) -> Any:
-            if isinstance(item, Sym):
-                return number(item.expr)
-            if isinstance(item, Value | Input | Output):
-                return type(item)(*map(fill, item))
-            return tuple(map(fill, item)) if isinstance(item, tuple) else item
+    def with_sizes(self, size: Callable[[Sym], Any], change: Callable[[Op], Op] | None = None) -> Program:
+        """This program with `size(sym)` in place of each `Sym`. `change`, if given, does that for the ops."""
+        ops = tuple(change(op) if change else op.with_sizes(size) for op in self.ops)
+        inputs, outputs, updates = (_filled(part, size) for part in (self.inputs, self.outputs, self.updates))
+        return Program(inputs, ops, outputs, updates, self.symbols)
 
-        ops = tuple(
-            Op(op.kind, fill(op.operands), {k: fill(v) for k, v in op.attrs.items()}, fill(op.results), op.origin)
-            for op in self.ops
-        )
-        return Program(fill(self.inputs), ops, fill(self.outputs), fill(self.updates))
+
+def _filled(item: Any, size: Callable[[Sym], Any]) -> Any:
+    if not isinstance(item, tuple):
+        return size(item) if isinstance(item, Sym) else item
+    if isinstance(item, Value):
+        return Value(item.id, item.dtype, tuple([size(x) if isinstance(x, Sym) else x for x in item.shape]))
+    parts = [_filled(part, size) for part in item]
+    return type(item)(*parts) if isinstance(item, Input | Output) else tuple(parts)

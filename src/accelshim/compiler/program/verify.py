@@ -1,10 +1,11 @@
 """Checks that a program obeys `ops.py`, so that a target can trust its shapes and never reads out of bounds.
 
-A symbolic size passes every check here; verify the specialized program to have them all.
+A `Sym` passes every check here. To have them all, verify the specialized program, or check what is `undecided`.
 """
 
 from __future__ import annotations
 
+import contextvars
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,11 +16,25 @@ from accelshim.base.errors import CompileError
 from accelshim.compiler.program.formats import FORMATS
 from accelshim.compiler.program.ir import Op, Program, Sym, Value
 from accelshim.compiler.program.ops import COMPARISONS, ELEMENTWISE, REDUCERS, SIGNATURES
+from accelshim.compiler.program.polynomial import is_symbolic
 
 _FLOAT_ONLY = {"exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "silu", "div"}
 _FLOAT_ONLY |= {"gelu", "gelu_tanh", "softmax", "layer_norm", "rms_norm", "group_norm", "rope", "attention", "unpack"}
 # The result's dtype is not the first operand's.
 _MIXED = ELEMENTWISE | {"constant", "literal", "iota", "reduce", "argsort", "unpack"}
+_UNDECIDED: contextvars.ContextVar[tuple[list[Any], list[Any]]] = contextvars.ContextVar("undecided sizes")
+
+
+def undecided(program: Program) -> tuple[list[Any], list[Any]]:
+    """Verify a program whose sizes are polynomials. Returns those that must be 0, and those that must not be less."""
+    zero: list[Any] = []
+    not_negative: list[Any] = []
+    token = _UNDECIDED.set((zero, not_negative))
+    try:
+        verify(program)
+    finally:
+        _UNDECIDED.reset(token)
+    return [*dict.fromkeys(zero)], [*dict.fromkeys(not_negative)]
 
 
 def verify(program: Program) -> None:
@@ -29,7 +44,7 @@ def verify(program: Program) -> None:
     def define(value: Value) -> None:
         _need(value.id not in defined, f"{value} is defined twice")
         _need(not value.dtype.is_complex, "complex numbers must be pairs of reals")
-        _need(all(isinstance(size, Sym) or size >= 0 for size in value.shape), "a size is negative")
+        _need(all(type(size) is not int or size >= 0 for size in value.shape), "a size is negative")
         defined[value.id] = value
 
     def use(value: Value) -> None:
@@ -74,11 +89,25 @@ def _known(*sizes: Any) -> bool:
 
 
 def _fits(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return a == b or (len(a) == len(b) and all(x == y or not _known(x, y) for x, y in zip(a, b, strict=True)))
+    return a == b or (len(a) == len(b) and all(map(_equal, a, b)))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a == b or not _known(a, b):
+        return True
+    if is_symbolic(difference := a - b):
+        _UNDECIDED.get()[0].append(difference)
+    return is_symbolic(difference)
+
+
+def _not_negative(size: Any) -> bool:
+    if is_symbolic(size):
+        _UNDECIDED.get()[1].append(size)
+    return is_symbolic(size) or size >= 0
 
 
 def _dense(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
-    if not _known(*shape, *strides) or 0 in shape:
+    if not _known(*shape, *strides) or is_symbolic(*shape, *strides) or 0 in shape:
         return True
     spans = sorted((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1)
     return all(stride == math.prod(size for _, size in spans[:i]) for i, (stride, _) in enumerate(spans))
@@ -137,7 +166,7 @@ def _iota(result: Value) -> Sequence[Any]:
 
 
 def _reshape(result: Value, x: Value) -> Sequence[Any]:
-    _need(not _known(*x.shape, *result.shape) or math.prod(x.shape) == math.prod(result.shape), "sizes differ")
+    _need(not _known(*x.shape, *result.shape) or _equal(math.prod(x.shape), math.prod(result.shape)), "sizes differ")
     return result.shape
 
 
@@ -154,7 +183,8 @@ def _slice(part: Value, x: Value, dim: int, start: Any, step: Any) -> Sequence[A
     _dims(x, dim)
     size = part.shape[dim]
     if _known(size, start, step, x.shape[dim]) and size:
-        _need(step > 0 and start >= 0 and start + (size - 1) * step < x.shape[dim], "the slice is out of bounds")
+        after = x.shape[dim] - 1 - start - (size - 1) * step
+        _need(all(map(_not_negative, (step - 1, start, after))), "the slice is out of bounds")
     return (*x.shape[:dim], size, *x.shape[dim + 1 :])
 
 
@@ -174,7 +204,7 @@ def _cat(result: Value, *parts: Value, dim: int) -> Sequence[Any]:
 
 
 def _pad(result: Value, x: Value, low: tuple[Any, ...], high: tuple[Any, ...], value: Any) -> Sequence[Any]:
-    _need(all(count >= 0 for count in low + high if _known(count)), "a count is negative")
+    _need(all(_not_negative(count) for count in low + high if _known(count)), "a count is negative")
     return [sum(sizes) if _known(*sizes) else Sym("") for sizes in zip(low, x.shape, high, strict=True)]
 
 
@@ -271,20 +301,20 @@ def _attention(result: Value, query: Value, key: Value, value: Value, *mask: Val
     (batch, heads, length, width), (_, groups, keys, _) = query.shape, key.shape
     _need(_fits(key.shape, (batch, groups, keys, width)), "the key does not fit")
     _need(_fits(value.shape[:-1], key.shape[:-1]), "the value does not fit")
-    _need(not _known(heads, groups) or heads == groups or heads % groups == 0, "the heads do not divide")
+    _need(not _known(heads, groups) or heads == groups or _equal(heads % groups, 0), "the heads do not divide")
     _need(all(_fits(item.shape, (batch, heads, length, keys)) for item in mask), "the mask does not fit")
     return (batch, heads, length, value.shape[-1])
 
 
 def _group_norm(result: Value, x: Value, *affine: Value, groups: Any, eps: float) -> Sequence[Any]:
     _need(all(_fits(vector.shape, x.shape[1:2]) for vector in affine), "weight and bias must have a value per channel")
-    _need(not _known(x.shape[1], groups) or x.shape[1] % groups == 0, "the groups do not divide")
+    _need(not _known(x.shape[1], groups) or _equal(x.shape[1] % groups, 0), "the groups do not divide")
     return x.shape
 
 
 def _rope(result: Value, x: Value, cos: Value, sin: Value, interleaved: bool) -> Sequence[Any]:
     _need(_fits(cos.shape, x.shape) and _fits(sin.shape, x.shape), "cos and sin must have x's shape")
-    _need(not _known(x.shape[-1]) or x.shape[-1] % 2 == 0, "the last dimension must be even")
+    _need(not _known(x.shape[-1]) or _equal(x.shape[-1] % 2, 0), "the last dimension must be even")
     return x.shape
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from accelshim.base.errors import CompileError
 from accelshim.base.options import Options
 from accelshim.compiler.program import Origin, Program
 from accelshim.devices.record import Device
@@ -45,6 +46,7 @@ class Executable:
     `library_kernels` counts the torch kernels that the target chose to call. `fallbacks` lists the ops, other than
     `call`, that it could not build and runs on ATen. `fusions` counts, by name, the work that it folded into its
     kernels. `arithmetic` may be left out by a target that builds every op itself. `notes` go to the report.
+    A binary for any size may run in several ways, which `case` numbers. Within one, only `run` and `arithmetic` vary.
     """
 
     run: Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
@@ -53,11 +55,21 @@ class Executable:
     fusions: Mapping[str, int] = dataclasses.field(default_factory=dict)
     arithmetic: Arithmetic | None = None
     notes: Sequence[tuple[Origin, str]] = ()
+    case: int = 0
+
+
+# From the values of a program's symbols to what runs it there; None for sizes that need a build of their own.
+AnySize = Callable[[tuple[int, ...]], Executable | None]
+
+
+class NeedsSizesError(CompileError):
+    """A program can be built only with numbers for its sizes. The message says why."""
 
 
 class TargetBase(abc.ABC):
     name: ClassVar[str]
     switches: ClassVar[tuple[str, ...]] = ()  # names of its own that `disable=` accepts
+    takes_any_size: ClassVar[bool] = False  # whether it is an `AnySizeTarget`
 
     def unavailable(self, context: Context) -> str | None:
         """Why this target cannot be used, and what to install; None if it can."""
@@ -107,6 +119,24 @@ class Target(TargetBase):
     def shared_entries(self, binary: bytes, context: Context) -> Mapping[tuple[str, str], bytes]:
         """What `load` takes from the cache for this binary, by kind and key. It is exported with the binary."""
         return {}
+
+
+class AnySizeTarget(Target):
+    """Builds a program once for all sizes: `build` and `measure` are given it with its symbols."""
+
+    takes_any_size = True
+
+    @abc.abstractmethod
+    def load_any_size(self, binary: bytes, program: Program, context: Context) -> AnySize:
+        """What it returns is called for each new set of sizes, perhaps at each token, so it must be quick.
+
+        Raises NeedsSizesError to have the program built for each set of sizes after all.
+        """
+
+    def load(self, binary: bytes, program: Program, context: Context) -> Executable:
+        executable = self.load_any_size(binary, program, context)(())
+        assert executable is not None, "a program without symbols has only one set of sizes"
+        return executable
 
 
 class Delegate(TargetBase):

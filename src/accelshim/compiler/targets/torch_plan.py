@@ -14,7 +14,8 @@ from torch import Tensor
 
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.ops import BINARY, COMPARISONS, ELEMENTWISE, VIEWS
-from accelshim.compiler.targets.torch_ops import Kernel, kernel
+from accelshim.compiler.targets.torch_ops import Kernel
+from accelshim.compiler.targets.torch_sizes import RUNNING, AtSizes, Kernels, has_symbols
 
 _SECOND_MAY_BE_NUMBER = (BINARY | COMPARISONS) - {"maximum", "minimum"}
 _CPU = torch.device("cpu")
@@ -30,6 +31,11 @@ def fresh(tensor: Tensor, strides: tuple[int, ...], place: torch.device, shared:
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=place).copy_(tensor)
 
 
+def _typed(number: Any, constant: Op) -> Any:
+    dtype = constant.results[0].dtype
+    return float(number) if dtype.is_floating_point else bool(number) if dtype is torch.bool else int(number)
+
+
 @dataclasses.dataclass
 class _Call:
     """`reads` are the ids of the kernel's arguments, which after a fusion are not the operands of `op`."""
@@ -41,7 +47,7 @@ class _Call:
 
 class Plan:
     def __init__(self, program: Program, place: torch.device) -> None:
-        self._program, self._place = program, place
+        self._program, self._place, self._kernel = program, place, Kernels()
         self._producers = {result.id: op for op in program.ops for result in op.results}
         self._kept = [output.value.id for output in program.outputs] + [value.id for _, value in program.updates]
         self._uses = collections.Counter([*self._kept, *(x.id for op in program.ops for x in op.operands)])
@@ -53,7 +59,7 @@ class Plan:
         last = {read: number for number, step in enumerate(steps) for read in step.reads}
         self._steps = [
             (
-                step.function or kernel(step.op, place),
+                step.function or self._kernel(step.op, place),
                 step.reads,
                 tuple(result.id for result in step.op.results) if step.op.kind == "call" else step.op.results[0].id,
                 [read for read in step.reads if last[read] == number and read not in self._kept],
@@ -72,7 +78,17 @@ class Plan:
             for target, value in program.updates
         ]
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor], at: AtSizes | None = None) -> list[Tensor]:
+        """`at` is needed if the program has symbols."""
+        if at is None or not self._program.symbols:
+            return self._run(AtSizes({}), inputs)
+        token = RUNNING.set(at)
+        try:
+            return self._run(at, inputs)
+        finally:
+            RUNNING.reset(token)
+
+    def _run(self, at: AtSizes, inputs: Sequence[Tensor]) -> list[Tensor]:
         slots = self._slots.copy()
         for number, tensor in zip(self._inputs, inputs, strict=True):
             slots[number] = tensor
@@ -84,7 +100,10 @@ class Plan:
                     slots[write] = result
             for read in dead:
                 slots[read] = None
-        outputs = [fresh(slots[number], strides, self._place, shared) for number, strides, shared in self._outputs]
+        outputs = [
+            fresh(slots[number], tuple(map(at.number, strides)), self._place, shared)
+            for number, strides, shared in self._outputs
+        ]
         pending = [
             (inputs[position], slots[number].clone() if shared else slots[number])
             for position, number, shared in self._updates
@@ -112,7 +131,11 @@ class Plan:
         if op.kind in ("add", "mul") and self._from(operands[0], "constant"):
             operands.reverse()
         if op.kind in _SECOND_MAY_BE_NUMBER and (constant := self._from(operands[1], "constant")):
-            function, number = kernel(op, self._place), constant.attrs["value"]  # a number is not rounded to half
+            function, number = self._kernel(op, self._place), constant.attrs["value"]  # which is not rounded to half
+            if has_symbols(number):
+                return _Call(
+                    op, (operands[0].id,), lambda x: function(x, _typed(RUNNING.get().number(number), constant))
+                )
             return _Call(op, (operands[0].id,), lambda x: function(x, number))
         if op.kind in ELEMENTWISE and len(operands) > 1:
             lean = [self._unbroadcast(operand) for operand in operands]
@@ -131,7 +154,7 @@ class Plan:
             return None
         for kind in ("layer_norm", "rms_norm") if op.kind == "mul" else ():
             if norm := self._from(op.operands[0], kind, alone=True):
-                return _Call(op, (norm.operands[0].id, vector.id), kernel(norm, self._place))
+                return _Call(op, (norm.operands[0].id, vector.id), self._kernel(norm, self._place))
         if op.kind == "add" and (product := self._from(op.operands[0], "matmul", alone=True)):
             x, weight = product.operands
             if linear := self._fused(product):
@@ -157,11 +180,14 @@ class Plan:
         placed = []
         for step in steps:
             op = step.op
-            if not op.operands and op.kind != "call" and math.prod(op.results[0].shape) <= 1 << 16:
-                scalar = not op.results[0].shape and op.results[0].dtype == torch.float64 and self._place != _CPU
-                self._slots[op.results[0].id] = kernel(op, _CPU if scalar else self._place)()
-                host.update([op.results[0].id] * scalar)
-                continue
+            if not op.operands and op.kind != "call":
+                (result,) = op.results
+                scalar = not result.shape and result.dtype == torch.float64 and self._place != _CPU
+                step.function = self._kernel(op, _CPU if scalar else self._place)
+                host.update([result.id] * scalar)
+                if not has_symbols((result.shape, *op.attrs.values())) and math.prod(result.shape) <= 1 << 16:
+                    self._slots[result.id] = step.function()
+                    continue
             if not host.isdisjoint(step.reads):
                 if op.kind in ELEMENTWISE and not op.results[0].shape and host.issuperset(step.reads):
                     host.add(op.results[0].id)
@@ -171,7 +197,7 @@ class Plan:
         return placed
 
     def _moving(self, step: _Call, moved: list[bool]) -> Kernel:
-        function, place = step.function or kernel(step.op, self._place), self._place
+        function, place = step.function or self._kernel(step.op, self._place), self._place
         if step.op.kind == "cast":
             return lambda x: function(x).to(place)  # in this order: the device may lack the dtype it had
         if step.op.kind in ("add", "sub", "mul", "div") and moved == [False, True] and not step.op.operands[1].shape:
@@ -202,7 +228,7 @@ class Plan:
             targets = [step.reads[position] for position in positions]
             free = [x not in views and x not in fixed and last[x] == number and readers[x] == 1 for x in targets]
             if targets and all(free) and step.function is None:
-                step.function = kernel(op, self._place, in_place=True)
+                step.function = self._kernel(op, self._place, in_place=True)
                 for result, target in zip(op.results[-len(targets) :], targets, strict=True):
                     reused[result.id] = reused.get(target, target)
         return {value: {reused.get(x, x) for x in views.get(value, {value})} for value in (*views, *reused)}

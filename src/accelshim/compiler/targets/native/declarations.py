@@ -65,7 +65,8 @@ def pack(name: str, **values: Any) -> Struct:
             if isinstance(item, Struct):
                 flat += item.words + [0] * (SIZES[item.name] - len(item.words))
             else:
-                flat.append(struct.unpack("q", struct.pack("d", item))[0] if field.type == "double" else item)
+                is_double = field.type == "double" and isinstance(item, int | float)
+                flat.append(struct.unpack("q", struct.pack("d", item))[0] if is_double else item)
         words[field.offset : None if key == next(reversed(layout)) else field.offset + len(flat)] = flat
     return Struct(name, values, words)
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from accelshim.base.errors import UnavailableError
 from accelshim.compiler.program import Program
-from accelshim.compiler.targets.base import Context, Executable, Target
+from accelshim.compiler.targets.base import AnySize, AnySizeTarget, Context, Executable, NeedsSizesError
 from accelshim.compiler.targets.native import cpu, platforms
 from accelshim.compiler.targets.native.building import libraries
 from accelshim.compiler.targets.native.building.binary import Binary, encode, loop_functions
@@ -16,12 +15,12 @@ from accelshim.compiler.targets.native.building.toolchain import find_toolchain
 from accelshim.compiler.targets.native.ir import codegen
 from accelshim.compiler.targets.native.ir.steps import Plan
 from accelshim.compiler.targets.native.planning.autotune import Tuner
-from accelshim.compiler.targets.native.planning.planner import make_plan
-from accelshim.compiler.targets.native.planning.precision import Precision
+from accelshim.compiler.targets.native.planning.planner import make_plan, make_plans
+from accelshim.compiler.targets.native.planning.symbols import resolve
 from accelshim.compiler.targets.native.running import runtime
 
 
-class NativeTarget(Target):
+class NativeTarget(AnySizeTarget):
     """Generated C and our own kernels, on the CPU. docs/compiler/native.md explains it."""
 
     name = "native"
@@ -57,20 +56,24 @@ class NativeTarget(Target):
         return libraries.kernels_key(find_toolchain(context.cache))
 
     def build(self, program: Program, context: Context) -> bytes:
-        plan = make_plan(program, context.options.disable, self._choices(program, context), context.precision)
-        context.dump("plan.txt", str(plan))
-        context.dump("loops.c", codegen.files(loop_functions(plan))["loops.c"])
-        return self._encode(plan, context).to_bytes()
+        program, conditions = resolve(program)
+        try:
+            plans = make_plans(program, context.options.disable, self._choices(program, context), context.precision)
+        except NeedsSizesError as error:  # stored as a binary is, so that a warm start does not try again
+            empty = self._encode([], (), context)
+            return Binary(empty.header | {"needs_sizes": str(error)}).to_bytes()
+        context.dump("plan.txt", "\n".join(map(str, plans)))
+        context.dump("loops.c", codegen.files(loop_functions(*plans))["loops.c"])
+        return self._encode(plans, conditions, context).to_bytes()
 
-    def load(self, binary: bytes, program: Program, context: Context) -> Executable:
+    def load_any_size(self, binary: bytes, program: Program, context: Context) -> AnySize:
         decoded = Binary.from_bytes(binary)
-        executable = runtime.load(decoded, program, libraries.open_kernels(context.cache, decoded.header["kernels"]))
-        if context.precision == "full":
-            return executable
-        return dataclasses.replace(executable, notes=Precision(program, context.precision).kept)
+        if reason := decoded.header.get("needs_sizes"):
+            raise NeedsSizesError(reason)
+        return runtime.load(decoded, program, libraries.open_kernels(context.cache, decoded.header["kernels"]))
 
     def measure(self, program: Program, context: Context) -> None:
-        self._choices(program, context)
+        self._choices(resolve(program)[0], context)
 
     def machine(self, context: Context) -> Collection[str]:
         return {*cpu.requirements(), *filter(None, [cpu.integer_dot()])}
@@ -82,12 +85,14 @@ class NativeTarget(Target):
         key = Binary.from_bytes(binary).header["kernels"]
         return {(libraries.KERNELS, key): libraries.fetch_kernels(context.cache, key)}
 
-    def _encode(self, plan: Plan, context: Context) -> Binary:
-        return encode(plan, self.fingerprint(context), libraries.fetch_loops(context.cache, loop_functions(plan)))
+    def _encode(self, plans: Sequence[Plan], conditions: Sequence[str], context: Context) -> Binary:
+        loops = libraries.fetch_loops(context.cache, loop_functions(*plans))
+        return encode(plans, conditions, self.fingerprint(context), loops)
 
     def _choices(self, program: Program, context: Context) -> dict[int, int]:
         def prepare(trial: Program, choices: Mapping[int, int], precision: str) -> Executable:
-            return runtime.load(self._encode(make_plan(trial, (), choices, precision), context), trial, kernels)
+            binary = self._encode([make_plan(trial, (), choices, precision)], (), context)
+            return self.load(binary.to_bytes(), trial, context)
 
         if "native_autotune" in context.options.disable:
             return {}

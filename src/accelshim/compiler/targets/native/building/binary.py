@@ -1,7 +1,8 @@
-"""Assigns memory to every buffer of a plan, and writes the plan out as bytes.
+"""Assigns memory to every buffer of a program's plans, and writes them out as bytes.
 
 A plan is cut into stages: runs of native steps, and single ops that torch runs. What lives within one native stage
 goes in the arena. Inputs, outputs and whatever crosses a stage's edge are torch tensors, numbered as slots.
+Whatever depends on the program's symbols is stored as an expression, once however often it is used.
 """
 
 from __future__ import annotations
@@ -15,15 +16,23 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
+from accelshim.compiler.program import Sym
+from accelshim.compiler.program.polynomial import Polynomial, terms_of
+from accelshim.compiler.targets.native.building.arena import lay_out
 from accelshim.compiler.targets.native.building.libraries import loop_name
 from accelshim.compiler.targets.native.declarations import SIZES
 from accelshim.compiler.targets.native.ir.steps import Address, Body, NativeStep, Plan, Step, TorchStep
 from accelshim.compiler.targets.native.ir.views import Buffer, Role
 
 ARENA = -1
-LITERALS = 0  # the slot that holds no tensor but the plan's constants; the inputs follow it, and then the outputs
+# Two slots hold no tensor, but the plan's constants and the numbers that are worked out from a call's sizes.
+LITERALS, NUMBERS = 0, 1
+FIRST_INPUT = 2  # the outputs follow the inputs
 
-_ALIGNMENT = 64
+_STRUCT_CODES = {torch.float32: "f", torch.float64: "d", torch.bool: "?", torch.uint8: "B", torch.int8: "b"}
+_STRUCT_CODES |= {torch.int16: "h", torch.int32: "i", torch.int64: "q"}
 
 
 @dataclasses.dataclass
@@ -51,48 +60,93 @@ class Binary:
         return cls(json.loads(parts[0]), parts[1:])
 
 
-def loop_functions(plan: Plan) -> dict[str, Body]:
-    """Each generated function that the plan calls, by name."""
-    words = (word for step in plan.steps if isinstance(step, NativeStep) for word in step.args.words)
-    return {loop_name(body.source): body for body in dict.fromkeys(word for word in words if type(word) is Body)}
+class _Numbers:
+    """What is worked out from a call's sizes: `expressions`, which `struct` packs by `layout` into words."""
+
+    def __init__(self) -> None:
+        self.expressions: list[str] = []
+        self.layout = "="
+        self._words: dict[tuple[str, tuple[Any, ...]], int] = {}
+
+    def word(self, *numbers: Any, dtype: torch.dtype = torch.int64) -> int:
+        """The number of the word at which these start."""
+        if (key := (_STRUCT_CODES[dtype], numbers)) not in self._words:
+            self._words[key] = struct.calcsize(self.layout) // 8
+            self.layout += key[0] * len(numbers) + "x" * (-len(numbers) * dtype.itemsize % 8)
+            truncates = key[0] not in "fd?"
+            self.expressions += (f"int({x})" if truncates and isinstance(x, Sym) else _text(x) for x in numbers)
+        return self._words[key]
 
 
-def encode(plan: Plan, kernels: str, loops: Mapping[str, bytes]) -> Binary:
-    """`kernels` is the kernel library's cache key. The loops' libraries are small, and are embedded."""
+def _text(number: Any) -> str:
+    return f"float('{number}')" if isinstance(number, float) else str(number)
+
+
+def loop_functions(*plans: Plan) -> dict[str, Body]:
+    """Each generated function that the plans call, by name."""
+    steps = (step for plan in plans for step in plan.steps if isinstance(step, NativeStep))
+    bodies = dict.fromkeys(word for step in steps for word in step.args.words if type(word) is Body)
+    return {loop_name(body.source): body for body in bodies}
+
+
+def encode(plans: Sequence[Plan], conditions: Sequence[str], kernels: str, loops: Mapping[str, bytes]) -> Binary:
+    """No plan runs unless all `conditions` hold. `kernels` is the kernel library's cache key. The loops' libraries are
+    small, and are embedded."""
+    binary = Binary({"kernels": kernels, "conditions": list(conditions)})
+    numbers = {library: binary.add(library) for library in dict.fromkeys(loops.values())}
+    binary.header["loops"] = {name: numbers[library] for name, library in loops.items()}
+    binary.header["instructions"] = sorted({name for plan in plans for name in plan.instructions})
+    binary.header["plans"] = [_plan(plan, binary) for plan in plans]
+    return binary
+
+
+def _plan(plan: Plan, binary: Binary) -> dict[str, Any]:
     stages: list[list[Step]] = []
     for native, steps in itertools.groupby(plan.steps, lambda step: isinstance(step, NativeStep)):
         run = list(steps)
         stages += [run] if native else [[step] for step in run]
     spans = _spans([[buffer for step in stage for buffer in step.buffers] for stage in stages])
-    locations = {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, LITERALS + 1)}
+    locations = {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, FIRST_INPUT)}
     entries: list[dict[str, Any]] = [{"allocate": [], "free": []} for _ in stages]
-    literals = bytearray()
-    slots = 1 + len(locations)
+    literals, numbers = bytearray(), _Numbers()
+    slots = FIRST_INPUT + len(locations)
     for buffer, (first, last) in spans.items():
-        if buffer.role is Role.LITERAL:
+        if buffer.role is Role.LITERAL and isinstance(buffer.values, tuple):
+            locations[buffer] = (NUMBERS, 8 * numbers.word(*buffer.values, dtype=buffer.dtype))
+        elif buffer.role is Role.LITERAL:
             locations[buffer] = (LITERALS, len(literals))
             literals += buffer.values.tobytes() + bytes(-buffer.values.nbytes % 8)
         elif buffer not in locations and (first < last or isinstance(stages[first][0], TorchStep)):
             locations[buffer] = (slots, 0)
             if buffer.role is Role.SCRATCH:
-                entries[first]["allocate"].append([slots, str(buffer.dtype).removeprefix("torch."), buffer.numel])
+                dtype = str(buffer.dtype).removeprefix("torch.")
+                entries[first]["allocate"].append([slots, dtype, numbers.word(buffer.numel)])
             entries[last]["free"].append(slots)
             slots += 1
 
-    binary = Binary()
     for entry, stage in zip(entries, stages, strict=True):
         if isinstance(call := stage[0], TorchStep):
-            operands = [[locations[view.buffer][0], view.shape, view.strides, view.offset] for view in call.operands]
+            operands = [
+                [locations[view.buffer][0], [*map(str, view.shape)], [*map(str, view.strides)], str(view.offset)]
+                for view in call.operands
+            ]
             results = [locations[buffer][0] for buffer in call.results]
             entry.update(op=call.index, operands=operands, results=results, fallback=call.fallback, label=call.label)
         else:
-            entry.update(_native_stage([step for step in stage if isinstance(step, NativeStep)], locations, binary))
-    numbers = {library: binary.add(library) for library in dict.fromkeys(loops.values())}
-    binary.header.update(kernels=kernels, slots=slots, stages=entries, literals=binary.add(bytes(literals)))
-    binary.header.update(loops={name: numbers[library] for name, library in loops.items()})
+            natives = [step for step in stage if isinstance(step, NativeStep)]
+            entry.update(_native_stage(natives, locations, slots, numbers, binary))
     fusions = (name for step in plan.steps if isinstance(step, NativeStep) for name in step.fusions)
-    binary.header.update(fusions=collections.Counter(fusions), instructions=sorted(plan.instructions))
-    return binary
+    return {
+        "conditions": list(plan.conditions),
+        "slots": slots,
+        "stages": entries,
+        "literals": binary.add(bytes(literals)),
+        "numbers": numbers.expressions,
+        "layout": numbers.layout,
+        "fusions": collections.Counter(fusions),
+        "arithmetic": [*map(str, plan.arithmetic)],
+        "notes": list(plan.notes),
+    }
 
 
 def _spans(uses: Sequence[Sequence[Buffer]]) -> dict[Buffer, tuple[int, int]]:
@@ -104,40 +158,35 @@ def _spans(uses: Sequence[Sequence[Buffer]]) -> dict[Buffer, tuple[int, int]]:
     return spans
 
 
-def _arena(spans: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, tuple[int, int]], int]:
-    """The largest buffers choose first, each the lowest offset that is free for as long as it lives."""
-    sizes = {buffer: -(-buffer.numel * buffer.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for buffer in spans}
-    taken: dict[int, list[tuple[int, int]]] = {}  # by step
-    locations, total = {}, 0
-    for buffer in sorted(spans, key=lambda buffer: -sizes[buffer]):
-        steps = range(spans[buffer][0], spans[buffer][1] + 1)
-        start = 0
-        for begin, end in sorted({block for step in steps for block in taken.get(step, ())}):
-            if begin >= start + sizes[buffer]:
-                break
-            start = max(start, end)
-        for step in steps:
-            taken.setdefault(step, []).append((start, start + sizes[buffer]))
-        locations[buffer] = (ARENA, start)
-        total = max(total, start + sizes[buffer])
-    return locations, total
-
-
-def _native_stage(steps: list[NativeStep], slots: Mapping[Buffer, tuple[int, int]], binary: Binary) -> dict[str, Any]:
-    arena, arena_bytes = _arena(_spans([[buffer for buffer in step.buffers if buffer not in slots] for step in steps]))
+def _native_stage(
+    steps: list[NativeStep],
+    slots: Mapping[Buffer, tuple[int, int]],
+    first_number: int,
+    numbers: _Numbers,
+    binary: Binary,
+) -> dict[str, Any]:
+    """`as_run` is given the slots' addresses, and from `first_number` on, the words of `numbers`."""
+    offsets, arena = lay_out(_spans([[buffer for buffer in step.buffers if buffer not in slots] for step in steps]))
     words, relocations = array.array("q"), array.array("q")
     table, bodies = [], []
     for step in steps:
-        table.append([step.kernel, len(words), step.label, step.flops])
+        table.append([step.kernel, len(words), step.label, str(step.flops)])
         for word in step.args.words:
-            if isinstance(word, Address):
-                slot, start = arena.get(word.buffer) or slots[word.buffer]
+            if type(word) is Address:
+                slot, start = slots.get(word.buffer) or (ARENA, offsets[word.buffer])
                 relocations.extend((len(words), slot))
                 word = start + word.byte
-            elif isinstance(word, Body):
+            if type(word) is Polynomial:
+                constant = dict(terms_of(word)).get((), 0)
+                relocations.extend((len(words), first_number + numbers.word(word - constant)))
+                word = constant
+            elif type(word) is Sym:  # in a field that is a double
+                relocations.extend((len(words), first_number + numbers.word(word, dtype=torch.float64)))
+                word = 0
+            elif type(word) is Body:
                 bodies.append([len(words), loop_name(word.source)])
                 word = 0
             words.append(word)
     words.extend([0] * max(SIZES.values()))  # so that a struct whose unused tail is left out still fits
     blobs = {"words": binary.add(words.tobytes()), "relocations": binary.add(relocations.tobytes())}
-    return {"steps": table, "bodies": bodies, "arena": arena_bytes, **blobs}
+    return {"steps": table, "bodies": bodies, "arena": numbers.word(arena), **blobs}

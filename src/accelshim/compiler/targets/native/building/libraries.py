@@ -98,7 +98,7 @@ def open_library(library: bytes) -> ctypes.CDLL:
             loaded = platforms.load_library(library, f"accelshim-{digest.hex()[:32]}")
         except OSError as error:
             raise CompileError(f"Native code could not be loaded: {error}") from error
-        if hasattr(loaded, "as_use_pool"):  # kernels from an older package bring OpenMP with them
+        if hasattr(loaded, "as_use_pool"):  # a library of loops has none
             loaded.as_use_pool(ctypes.c_void_p(platforms.thread_pool()))
         _opened.setdefault(digest, loaded)
     return _opened[digest]

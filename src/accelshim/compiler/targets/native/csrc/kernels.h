@@ -52,10 +52,11 @@ typedef void as_packed_dot(const struct as_packed_rows *b, const struct as_few_r
 
 /* How to read a weight whose dtype is AS_PACKED. Its values are numbered through all its blocks. Strides count them,
    and `first` is the number of the one at index 0. A format that keeps its scales apart has one for each `span` values.
-   `dot` may be null, and serves up to `dot_rows` rows. */
+   `dot` may be null, and serves up to `dot_rows` rows. Unless they are null, `dot_one` and `dot_two` serve one row
+   and two in its place. */
 typedef struct {
     as_unpacker *unpack;
-    as_packed_dot *dot;
+    as_packed_dot *dot, *dot_one, *dot_two;
     const float *scales;
     int64_t dot_rows, span, first, block_values, block_bytes;
 } as_packing;
@@ -179,7 +180,7 @@ typedef struct {
 
 /* `words` holds the shape, whose last two dimensions are a tile's, and then `count` as_operands. With no body, the
    result is operand 1. A finish other than AS_STORE works along the last dimension; or with `down`, which is for the
-   sum, maximum or minimum of floats, along the second last. No size is 0. */
+   sum, maximum or minimum of floats, along the second last. Only with AS_STORE may a size be 0. */
 typedef struct {
     as_body *body;
     int64_t finish, down, kind, scratch_rows, tile_rows, tile_columns, rank, count, words[];
@@ -218,14 +219,14 @@ typedef struct {
 as_step as_resample, as_resample_twice, as_loop, as_index_read, as_index_write, as_index_add, as_argsort;
 as_workspace_bytes as_resample_twice_workspace, as_loop_workspace, as_argsort_workspace;
 
-/* An exported package brings its own build of this library, so these three structs and as_run must never change. */
 typedef struct {
     as_step *run;
     as_workspace_bytes *workspace; /* may be null */
     int64_t first_word;            /* where its arguments start */
 } as_plan_step;
 
-/* Before the run, words[word] is increased by the address of buffers[buffer]. Buffer -1 is the arena. */
+/* Before the run, words[word] is increased by buffers[buffer]: an address, or a number that depends on the call's
+   sizes. Buffer -1 is the arena. */
 typedef struct {
     int64_t word, buffer;
 } as_relocation;
@@ -234,7 +235,7 @@ typedef struct {
     const as_plan_step *steps;
     const int64_t *words;
     const as_relocation *relocations;
-    int64_t step_count, word_count, relocation_count, arena_bytes;
+    int64_t step_count, word_count, relocation_count;
 } as_plan;
 
 /* Where as_run gets its threads; without a pool it uses the caller's alone. This is the type of torch_parallel_for in
@@ -246,7 +247,7 @@ void as_use_pool(as_parallel_for *parallel_for);
 /* Runs a plan on up to `threads` of the pool's threads and returns an as_status. The plan is not written to, so
    threads may share it. The arena (64-byte aligned) and the workspace belong to the calling thread and serve its later
    calls. `seconds`, unless null, gets each step's time. */
-int64_t as_run(const as_plan *plan, void *const *buffers, int64_t threads, double *seconds);
+int64_t as_run(const as_plan *plan, void *const *buffers, int64_t arena_bytes, int64_t threads, double *seconds);
 
 /* Frees the calling thread's arena and workspace. */
 void as_release(void);

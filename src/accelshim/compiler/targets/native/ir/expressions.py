@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from accelshim.compiler.program import Sym
 from accelshim.compiler.targets.native.declarations import CONSTANTS
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
 
@@ -37,7 +38,9 @@ def storage_of(dtype: torch.dtype) -> torch.dtype:
 
 
 def literal(values: object, dtype: torch.dtype, shape: tuple[int, ...]) -> View:
-    stored = storage_of(dtype)
+    stored, numbers = storage_of(dtype), values if isinstance(values, tuple) else (values,)
+    if Sym in map(type, numbers):
+        return View.dense(Buffer(stored, len(numbers), Role.LITERAL, numbers), shape)
     with np.errstate(all="ignore"):
         array = np.array(values).reshape(-1).astype(str(stored).removeprefix("torch."))
     return View.dense(Buffer(stored, array.size, Role.LITERAL, array), shape)

@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from accelshim.compiler.program.polynomial import larger, smaller, typical
 from accelshim.compiler.targets.native.declarations import CONSTANTS, pack
 from accelshim.compiler.targets.native.ir import codegen
 from accelshim.compiler.targets.native.ir.expressions import ROW_OPS, Expression, Term, dtype_of, kind_of, leaves, nodes
@@ -37,8 +38,9 @@ def elementwise(term: Term, out: View) -> NativeStep | None:
     if axes is None:
         return None
     axes = _in_memory_order(axes, 0)
-    if len(axes) > 1 and axes[-1].size < _SHORT:
-        axes.append(axes.pop(max(range(len(axes)), key=lambda index: (min(axes[index].size, _SHORT), index))))
+    if len(axes) > 1 and typical(axes[-1].size) < _SHORT:
+        _, longest = max((min(typical(axis.size), _SHORT), index) for index, axis in enumerate(axes))
+        axes.append(axes.pop(longest))
     return _step(term, views, axes, "store")
 
 
@@ -51,9 +53,9 @@ def fold_down(term: Term, out: View, how: str) -> NativeStep | None:
     """The step that reduces the second last dimension of `term`, with no transposing. `out` is broadcast along it."""
     views, rank = [out, *dict.fromkeys(leaves(term))], len(out.dims)
     outer, inner = common_axes(views, range(rank - 2)), common_axes(views, (rank - 2, rank - 1))
-    if outer is None or inner is None or len(inner) != 2 or inner[1].size < _SHORT:
+    if outer is None or inner is None or len(inner) != 2 or typical(inner[1].size) < _SHORT:
         return None
-    if any(abs(stride) > 1 for stride in inner[1].strides):
+    if any(abs(typical(stride)) > 1 for stride in inner[1].strides):
         return None
     return _step(term, views, [*merge_axes(outer), *inner], how, down=True)
 
@@ -68,15 +70,16 @@ def _along_rows(term: Term, views: list[View], finish: str) -> NativeStep | None
 
 
 def _in_memory_order(axes: list[Axis], operand: int) -> list[Axis]:
-    return merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[operand])))
+    return merge_axes(sorted(axes, key=lambda axis: -abs(typical(axis.strides[operand]))))
 
 
 def _step(term: Term, views: list[View], axes: list[Axis], finish: str, down: bool = False) -> NativeStep:
     axes = [Axis(1, (0,) * len(views))] * (2 - len(axes)) + axes
     by_rows = isinstance(term, Expression) and term.by_rows
     tile = _tile(axes, by_rows)
-    if (down or finish == "cumsum") and tile[1] > _DOWN:
-        tile = min(axes[-2].size, _TILE // _DOWN), _DOWN
+    if (down or finish == "cumsum") and typical(tile[1]) > _DOWN:
+        width = smaller(tile[1], _DOWN)
+        tile = smaller(axes[-2].size, _TILE // larger(width, _SHORT)), width
     body: Body | int = 0
     scratch_rows = 0
     if isinstance(term, Expression):
@@ -94,15 +97,15 @@ def _tile(axes: list[Axis], by_rows: bool) -> tuple[int, int]:
     """A tile's rows and columns. If an operand is contiguous along another axis than the last, that gives the rows."""
     columns = axes[-1]
     crosswise = False
-    for operand in (index for index, stride in enumerate(columns.strides) if abs(stride) > 1):
+    for operand in (index for index, stride in enumerate(columns.strides) if abs(typical(stride)) > 1):
         found = [index for index, axis in enumerate(axes[:-1]) if axis.strides[operand] == 1]
         if found and not crosswise:
             axes.insert(-1, axes.pop(found[0]))
             crosswise = True
-    widest = _TILE // min(axes[-2].size, _CROSSWISE) if crosswise else _TILE
-    width = columns.size if by_rows else min(columns.size, widest // _VECTOR * _VECTOR)
-    height = _TILE // max(width, _SHORT)
-    return min(axes[-2].size, max(height, _VECTOR if crosswise else 1)), width
+    widest = _TILE // larger(smaller(axes[-2].size, _CROSSWISE), 1) if crosswise else _TILE
+    width = columns.size if by_rows else smaller(columns.size, widest // _VECTOR * _VECTOR)
+    height = _TILE // larger(width, _SHORT)
+    return smaller(axes[-2].size, larger(height, _VECTOR if crosswise else 1)), width
 
 
 def _label(term: Term, finish: str, elements: int) -> str:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from accelshim.compiler.program.polynomial import typical
 from accelshim.compiler.program.sizes import inverse_permutation
 from accelshim.compiler.targets.native.ir import loops
 from accelshim.compiler.targets.native.ir.expressions import Expression, Term, leaves, map_leaves, storage_of
@@ -46,7 +47,7 @@ class Deferred(NamedTuple):
         axes = common_axes((self.view, other), range(len(other.dims)))
         if axes is None:
             return None
-        axes.sort(key=lambda axis: -axis.strides[0])
+        axes.sort(key=lambda axis: -typical(axis.strides[0]))
         flat = View(other.buffer, other.offset, (coalesce((axis.size, axis.strides[1]) for axis in axes),))
         order, shape = self.home.order, self.home.shape
         ordered = flat.reshape([shape[dim] for dim in order])
@@ -60,7 +61,7 @@ def memory_order(item: Item) -> tuple[int, ...]:
     """The layout that is cheapest to write: that of the largest operand, and on a tie an intermediate's."""
     if isinstance(item, Deferred):
         return item.view.order
-    order = max(leaves(item), key=lambda view: (view.distinct, view.buffer.role is Role.SCRATCH)).order
+    order = max(leaves(item), key=lambda view: (typical(view.distinct), view.buffer.role is Role.SCRATCH)).order
     if isinstance(item, Expression) and item.by_rows:
         last = len(order) - 1
         return (*(dim for dim in order if dim != last), last)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from accelshim.base.errors import CompileError
+from accelshim.compiler.targets.base import Arithmetic
 from accelshim.compiler.targets.native.declarations import CONSTANTS, WEIGHT_FORMATS, Struct, pack
 from accelshim.compiler.targets.native.ir.views import Axis, Buffer, Role, View
 
@@ -115,6 +116,10 @@ class Plan:
     outputs: list[Buffer]
     steps: list[Step]
     instructions: Collection[str] = ()  # those that it needs beyond `cpu.requirements`
+    arithmetic: Arithmetic = dataclasses.field(default_factory=Arithmetic)
+    notes: Sequence[tuple[int, str]] = ()  # for the report, each with the number of its op
+    conditions: Sequence[str] = ()  # on the program's symbols: where this plan runs, and not another
 
     def __str__(self) -> str:
-        return "".join(f"{step.label}\n" for step in self.steps)
+        heading = [f"if {' and '.join(self.conditions)}:"] * bool(self.conditions)
+        return "".join(f"{line}\n" for line in (*heading, *(step.label for step in self.steps)))

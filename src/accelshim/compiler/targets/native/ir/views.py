@@ -2,6 +2,8 @@
 
 A dimension has a list of (size, stride) factors, outermost first, in place of one stride. Merged heads, repeated keys
 and an upsampled image are then all views, where torch would have to copy.
+
+A size, stride or offset may be a polynomial in the program's symbols. Such a stride is always positive.
 """
 
 from __future__ import annotations
@@ -13,6 +15,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from accelshim.compiler.program.polynomial import divides, typical
 
 Factors = tuple[tuple[int, int], ...]
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -32,7 +36,7 @@ class Buffer:
     dtype: torch.dtype
     numel: int
     role: Role = Role.SCRATCH
-    values: Any = None  # a literal's, as a numpy array
+    values: Any = None  # a literal's, as a numpy array; or as a tuple, if some are known only at run time
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -87,7 +91,7 @@ class View(NamedTuple):
     @property
     def plain(self) -> bool:
         """Whether a torch tensor could have this layout."""
-        simple = all(len(factors) == 1 and factors[0][1] >= 0 for factors in self.dims if factors)
+        simple = all(len(factors) == 1 and typical(factors[0][1]) >= 0 for factors in self.dims if factors)
         return simple and self.buffer.role is not Role.COUNTER
 
     @property
@@ -98,14 +102,15 @@ class View(NamedTuple):
     @property
     def order(self) -> tuple[int, ...]:
         """The dimensions from the outermost in memory. Those that have no stride keep their positions."""
-        strides = self.strides
+        strides = tuple(map(typical, self.strides))
         moving = iter(sorted((dim for dim, s in enumerate(strides) if s), key=lambda dim: -abs(strides[dim])))
         return tuple(next(moving) if stride else dim for dim, stride in enumerate(strides))
 
     @property
     def constant(self) -> Any:
         """The number that every element equals, or None."""
-        literal = self.buffer.role is Role.LITERAL and self.distinct == 1
+        literal = self.buffer.role is Role.LITERAL and self.distinct == 1 and type(self.offset) is int
+        literal = literal and not isinstance(self.buffer.values, tuple)
         return self.buffer.values[self.offset].item() if literal else None
 
     def permute(self, dims: Sequence[int]) -> View:
@@ -131,12 +136,12 @@ class View(NamedTuple):
         dims = []
         for wanted in reversed(shape):
             taken: Factors = ()
-            while wanted > 1:
-                size, stride = left.pop()
-                if size % wanted == 0 and size > wanted:
-                    left.append((size // wanted, stride * wanted))
+            while wanted not in (0, 1):
+                size, stride = left.pop() if left else (1, 1)
+                if not left or divides(wanted, size):  # the last factor must hold all that is still wanted
+                    left += [(size // wanted, stride * wanted)] * (size != wanted)
                     size = wanted
-                elif wanted % size:
+                elif not divides(size, wanted):
                     return None
                 taken = ((size, stride), *taken)
                 wanted //= size
@@ -148,7 +153,7 @@ class View(NamedTuple):
             return self
         (_, stride), inner = self.dims[dim][0], self.dims[dim][1:]
         block = _extent(inner)
-        if inner and (step != 1 or start % block or count % block):
+        if inner and (step != 1 or not divides(block, start) or not divides(block, count)):
             return None
         factors = coalesce(((count // block, stride * step), *inner))
         dims = (*self.dims[:dim], factors, *self.dims[dim + 1 :])
@@ -168,14 +173,16 @@ def common_axes(views: Sequence[View], dims: Iterable[int]) -> list[Axis] | None
     for dim in dims:
         stacks = [list(view.dims[dim]) for view in views]
         found = []
-        while stacks[0]:
-            size = min(stack[-1][0] for stack in stacks)
+        while any(stacks):
+            # The shapes are equal, so a view's outermost factor holds all that is left, even if that cannot be seen.
+            inner = [stack[-1][0] for stack in stacks if len(stack) > 1] or [next(filter(None, stacks))[0][0]]
+            size, is_last = min(inner, key=typical), max(map(len, stacks)) == 1
+            if not all(size == whole or divides(size, whole) for whole in inner):
+                return None
             strides = []
             for stack in stacks:
-                whole, stride = stack.pop()
-                if whole % size:
-                    return None
-                if whole > size:
+                whole, stride = stack.pop() if stack else (size, 0)
+                if whole != size and not is_last:
                     stack.append((whole // size, stride * size))
                 strides.append(stride)
             found.append(Axis(size, tuple(strides)))

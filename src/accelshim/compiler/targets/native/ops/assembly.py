@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from accelshim.compiler.program.polynomial import is_symbolic
 from accelshim.compiler.targets.native.declarations import pack
 from accelshim.compiler.targets.native.ir.expressions import FLOATS, filled, literal
 from accelshim.compiler.targets.native.ir.schedule import Item, Producer, Schedule
@@ -53,6 +54,8 @@ class Cat(_Assembly):
         """Pieces of the same rows, as in reflection padding, in one pass: a narrow piece alone would take a pass."""
         dim, views = self.dim, [item for item in self.parts if isinstance(item, View) and item.shape[self.dim]]
         widths = [view.shape[dim] for view in views]
+        if is_symbolic(*widths, *(number for view in views for number in (view.offset, view.strides[dim]))):
+            return None
         if out.strides[dim] != 1 or not out.shape[dim] == sum(widths) <= _LONG_ROW or min(widths) >= _NARROW:
             return None
         rows = {(view.buffer, view.dims[:dim], view.dims[dim + 1 :]) for view in views}
@@ -76,7 +79,7 @@ class Interleave(_Assembly):
 
     def write(self, schedule: Schedule, out: View) -> bool:
         """Unless its channels are neighbours, a phase would be written an element at a time."""
-        return out.strides[1] <= 1 and super().write(schedule, out)
+        return out.strides[1] in (0, 1) and super().write(schedule, out)
 
     def assemble(self, schedule: Schedule, out: View) -> None:
         for starts, image in self.phases:
@@ -148,7 +151,9 @@ def _counts_within(index: View, size: int) -> bool:
     """Whether it is the position along one of its own dimensions, as `gather` has for all but one, and below `size`."""
     moving = [factors for factors in index.dims if any(stride for _, stride in factors)]
     counts = index.buffer.role is Role.COUNTER and index.offset == 0 and len(moving) == 1
-    return counts and len(moving[0]) == 1 and moving[0][0][1] == 1 and moving[0][0][0] <= size
+    if not counts or len(moving[0]) > 1 or moving[0][0][1] != 1:
+        return False
+    return not is_symbolic(room := size - moving[0][0][0]) and room >= 0
 
 
 def _indexed(
@@ -165,8 +170,8 @@ def _indexed(
             addressed.append(dim)
     strides = [direct.strides, (*table.strides[:first], *own, *table.strides[after:])]
     strides += ((*[0] * first, *view.strides, *[0] * (len(table.dims) - after)) for view in views)
-    walk = (Axis(size, steps) for size, steps in zip(direct.shape, zip(*strides, strict=True), strict=True) if size > 1)
-    axes = merge_axes(walk) or [Axis(1, (0,) * len(strides))]
+    walk = map(Axis, direct.shape, zip(*strides, strict=True))
+    axes = merge_axes(axis for axis in walk if axis.size not in (0, 1)) or [Axis(1, (0,) * len(strides))]
     words = [*(axis.size for axis in axes), *operands([direct, table, *views], axes)]
     words += (number for dim in addressed for number in (table.shape[dim], table.strides[dim]))
     checks = {"wrap": attrs["wrap"], "check_first": table.buffer.role is Role.INPUT}

@@ -14,7 +14,9 @@ import torch
 
 from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op
+from accelshim.compiler.program.polynomial import is_symbolic, typical
 from accelshim.compiler.targets.native.declarations import CONSTANTS, Struct, pack
+from accelshim.compiler.targets.native.ir.cases import assume_at_least, at_most
 from accelshim.compiler.targets.native.ir.expressions import Expression, filled
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
 from accelshim.compiler.targets.native.ir.steps import address, tensor4, weight_format
@@ -35,7 +37,7 @@ class _Conv(WithEpilogue):
     args: dict[str, Any]
 
     def matrix(self, view: View) -> Struct | None:
-        if self.kernel == "depthwise_planar" and view.strides[-1] > 1:  # it would go an element at a time
+        if self.kernel == "depthwise_planar" and typical(view.strides[-1]) > 1:  # it would go an element at a time
             return None
         return grouped_matrix(view.permute(channels_last(len(view.dims))), view.shape[0])
 
@@ -56,21 +58,21 @@ class _Call(NamedTuple):
 
 
 def is_depthwise(op: Op) -> bool:
-    return 1 < op.attrs["groups"] == op.operands[0].shape[1] == op.results[0].shape[1] and not op.attrs["transposed"]
+    return 1 != op.attrs["groups"] == op.operands[0].shape[1] == op.results[0].shape[1] and not op.attrs["transposed"]
 
 
 def suits_planar(x: Item, op: Op) -> bool:
     """Whether it is depthwise, on rows of pixels that are dense as `x` lies."""
     shape = op.results[0].shape
-    fits = is_depthwise(op) and len(shape) < 5 and max(op.attrs["stride"]) == 1 and shape[-1] >= _LEAST_PLANE_WIDTH
-    return fits and memory_order(x)[-1] == len(shape) - 1
+    fits = is_depthwise(op) and len(shape) < 5 and set(op.attrs["stride"]) == {1}
+    return fits and memory_order(x)[-1] == len(shape) - 1 and not at_most(shape[-1], _LEAST_PLANE_WIDTH - 1)
 
 
 def has_kernel(op: Op) -> bool:
     phases = math.prod(op.attrs["stride"]) if op.attrs["transposed"] else 1
     if phases > 1 and max(op.attrs["dilation"]) > 1:
         return False
-    return is_depthwise(op) or phases * op.attrs["groups"] <= _MOST_CALLS
+    return is_depthwise(op) or typical(phases * op.attrs["groups"]) <= _MOST_CALLS
 
 
 def conv(schedule: Schedule, operands: list[Item], op: Op, variant: int) -> Item:
@@ -106,13 +108,16 @@ def _transposed(schedule: Schedule, x: Item, weight: Item, bias: View | None, ca
     rank, order = len(call.shape), channels_last(len(call.shape))
     image, kernel = _channels_last(schedule, x), schedule.plain(weight).permute((1, 0, *range(2, rank)))
     phases: list[tuple[tuple[int, ...], Item]] = []
-    for starts in itertools.product(*(range(min(pair)) for pair in zip(call.stride, call.shape[2:], strict=True))):
+    for stride, size in zip(call.stride, call.shape[2:], strict=True):
+        if is_symbolic(size):
+            assume_at_least(size, stride)
+    for starts in itertools.product(*map(range, map(min, call.stride, map(typical, call.shape[2:])))):
         taps, shape, padding = kernel, list(call.shape[:2]), []
         for dim, (start, stride, pad, gap) in enumerate(zip(starts, *call[1:4], strict=True), 2):
             pixel, first = divmod(start + pad, stride)  # the pixel that the first of its taps meets
             count = len(range(first, kernel.shape[dim], stride))
             taps = part(taps, dim, first, count, stride) if count else allocate(torch.float32, [0] * rank)
-            shape.append(len(range(start, call.shape[dim], stride)))
+            shape.append((call.shape[dim] - start + stride - 1) // stride)
             padding.append((count - 1) * gap - pixel)
         if 0 in taps.shape:
             phases.append((starts, filled(0, torch.float32, tuple(shape)) if bias is None else bias.broadcast(shape)))
@@ -135,11 +140,11 @@ def _direct(schedule: Schedule, x: Item, weight: Item, bias: View | None, call: 
         x = as_pairs(schedule, x, 1, order)
     image, low, args, notes = (schedule.plain(x), (0, 0), {}, []) if is_planar else _input_stage(schedule, x)
     suits_winograd = window[-2:] == (3, 3) and math.prod((*stride[-2:], *dilation[-2:])) == 1 and not is_depthwise
-    reads = math.prod(window[:-2]) * (1 if suits_winograd else math.prod(window[-2:])) / math.prod(stride)
-    if image.shape[1] >= _MANY_CHANNELS and reads > 1 and not is_planar:  # it gathers a pixel's channels that often
+    reads = typical(math.prod(window[:-2] if suits_winograd else window)) / typical(math.prod(stride))
+    if typical(image.shape[1]) >= _MANY_CHANNELS and reads > 1 and not is_planar:  # it gathers a pixel that often
         image = _channels_last(schedule, image)
-        if pixels > shape[1] and not (suits_winograd or is_depthwise or packed):  # im2col then only copies
-            kernel = _channels_last(schedule, kernel)
+        if not (suits_winograd or is_depthwise or packed or at_most(pixels, typical(shape[1]))):
+            kernel = _channels_last(schedule, kernel)  # im2col then only copies
     args.update(x=tensor4(_plane(image)), weight=tensor4(_plane(kernel), weight_format), variant=call.variant)
     if packed:
         stored = {"data": address(packed.data), "dtype": CONSTANTS["AS_PACKED"]}
@@ -199,7 +204,7 @@ def _input_stage(schedule: Schedule, x: Item) -> tuple[View, tuple[int, ...], di
             notes.append("group_norm")
         x = inner
         notes += ["silu"] * silu
-        if isinstance(x, View) and (upsample := _upsampling(x)) > 1:
+        if isinstance(x, View) and (upsample := _upsampling(x)) != 1:
             x = x._replace(dims=(*x.dims[:-2], x.dims[-2][:-1], x.dims[-1][:-1]))
             notes.append("upsample")
     args.update(silu=silu, upsample=upsample)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from accelshim.compiler.program import Op
+from accelshim.compiler.program.polynomial import typical
 from accelshim.compiler.program.sizes import inverse_permutation
 from accelshim.compiler.targets.native.declarations import pack
 from accelshim.compiler.targets.native.ir import loops
@@ -67,12 +68,12 @@ def _terms(schedule: Schedule, operands: Sequence[Item]) -> list[Term]:
 
 def elementwise(schedule: Schedule, op: str, operands: list[Item], dtype: torch.dtype, shape: tuple[int, ...]) -> Item:
     number = operands[-1].constant if isinstance(operands[-1], View) else None
-    if dtype.is_floating_point and operands[0].shape == shape:
+    if dtype.is_floating_point and len(operands[0].shape) == len(shape):
         if op in ("mul", "div", "pow") and number == 1:
             return operands[0]
         if op == "pow" and number in _POWERS:
             op, operands = _POWERS[number], operands[:1]
-    operands = [item if item.shape == shape else schedule.realize(item).broadcast(shape) for item in operands]
+    operands = [x if len(x.shape) == len(shape) else schedule.realize(x).broadcast(shape) for x in operands]
     if dtype in FLOATS and (absorbed := epilogue.absorb(schedule, op, operands)) is not None:
         return absorbed
     return Expression.of(op, dtype, *_terms(schedule, operands))
@@ -96,7 +97,7 @@ def along_rows(schedule: Schedule, op: str, x: Item, eps: float = 0.0) -> Expres
 def softmax(schedule: Schedule, x: Item, dim: int) -> Item:
     if not x.shape:
         return schedule.reshape(softmax(schedule, schedule.reshape(x, (1,)), 0), ())
-    if isinstance(x, View) and x.buffer.dtype in FLOATS and _FEW < x.shape[dim] <= _MOST_SUMMED_ROWS:
+    if isinstance(x, View) and x.buffer.dtype in FLOATS and _FEW < typical(x.shape[dim]) <= _MOST_SUMMED_ROWS:
         shape = (*x.shape[:dim], 1, *x.shape[dim + 1 :])  # over channels, three passes beat transposing twice
         if (most := _fold_down(schedule, x, "max", dim, shape)) is not None:
             powers = Expression.of(
@@ -141,8 +142,8 @@ def _combined(op: str, terms: Iterable[Term]) -> Term:
 def is_small_depthwise(op: Op) -> bool:
     """Whether this convolves each channel by itself, with a window that one loop can hold."""
     (_, channels, *_), (filters, _, *window) = (operand.shape for operand in op.operands[:2])
-    alone = 1 < op.attrs["groups"] == channels == filters
-    return alone and math.prod(window) <= _FEW and len(window) < 3 and not op.attrs["transposed"]
+    alone = 1 != op.attrs["groups"] == channels == filters
+    return alone and typical(math.prod(window)) <= _FEW and len(window) < 3 and not op.attrs["transposed"]
 
 
 def depthwise(schedule: Schedule, operands: list[Item], attrs: Mapping[str, Any], shape: tuple[int, ...]) -> Item:
@@ -172,7 +173,7 @@ def reduce(schedule: Schedule, x: Item, attrs: Mapping[str, Any], dtype: torch.d
     how = attrs["how"]
     if 0 in x.shape:
         return filled(_IDENTITIES[how], dtype, shape)
-    if how in _PAIRWISE and dtype in FLOATS and math.prod(x.shape[dim] for dim in attrs["dims"]) <= _FEW:
+    if how in _PAIRWISE and dtype in FLOATS and typical(math.prod(x.shape[dim] for dim in attrs["dims"])) <= _FEW:
         return _combined(_PAIRWISE[how], _layers(schedule.plain(x), attrs["dims"]))
     dims = [dim for dim in memory_order(x) if dim in attrs["dims"]]
     if how in ("sum", "max", "min") and dtype in FLOATS and len(dims) == 1:
@@ -189,12 +190,12 @@ def reduce(schedule: Schedule, x: Item, attrs: Mapping[str, Any], dtype: torch.d
 
 def _fold_down(schedule: Schedule, x: Term, how: str, dim: int, shape: tuple[int, ...]) -> View | None:
     """The reduction along `dim` as whole vectors of what lies inside it in memory, as over an image's channels."""
-    if (how == "sum" and x.shape[dim] > _MOST_SUMMED_ROWS) or (isinstance(x, Expression) and x.by_rows):
+    if (how == "sum" and typical(x.shape[dim]) > _MOST_SUMMED_ROWS) or (isinstance(x, Expression) and x.by_rows):
         return None
     order = memory_order(x)
     sizes, at = [x.shape[each] for each in order], order.index(dim)
     out, inner = allocate(torch.float32, shape, order), math.prod(sizes[at + 1 :])
-    for kept in (sizes[:at], sizes[:-1]) if inner > 1 else ():  # all that lies inside as one row, or else its last part
+    for kept in (sizes[:at], sizes[:-1]) if inner != 1 else ():  # all that lies inside as one row, or its last part
         moved = (*order[:at], *order[at + 1 : len(kept)], dim, *order[max(len(kept), at + 1) :])
         outer = [x.shape[each] for each in moved[: moved.index(dim) + 1]]
         flat = (*outer, math.prod(x.shape) // math.prod(outer))

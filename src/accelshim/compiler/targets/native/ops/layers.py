@@ -58,7 +58,7 @@ def attention(schedule: Schedule, operands: list[Item], op: Op, in_bfloat16: boo
     if operands[1].shape[2] == 0:
         return filled(0, torch.float32, shape)
     tensors = operands[:3]
-    if _repeats(tensors[1]) == _repeats(tensors[2]) > 1:
+    if _repeats(tensors[1]) == _repeats(tensors[2]) != 1:
         tensors[1:] = (
             v._replace(dims=(v.dims[0], v.dims[1][:-1], *v.dims[2:])) for v in tensors[1:] if isinstance(v, View)
         )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import math
 
 import torch
 
 from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op
+from accelshim.compiler.program.polynomial import content, is_symbolic, typical
 from accelshim.compiler.targets.native.cpu import extensions, integer_dot
 from accelshim.compiler.targets.native.declarations import CONSTANTS, Struct, pack
 from accelshim.compiler.targets.native.ir.expressions import FLOATS, Expression, filled
@@ -59,7 +61,7 @@ def _matrix(view: View) -> Struct | None:
     if flat is None or view.buffer.dtype not in FLOATS:
         return None
     rows, columns = flat.dims
-    if len(rows) > 2 or len(columns) > 1 or any(stride < 0 for _, stride in rows + columns):
+    if len(rows) > 2 or len(columns) > 1 or any(typical(stride) < 0 for _, stride in rows + columns):
         return None
     column_stride = columns[0][1] if columns else 1
     group_rows, row_stride = rows[-1] if rows else (1, view.shape[-1] * column_stride)
@@ -74,9 +76,9 @@ def grouped_matrix(view: View, groups: int) -> Struct | None:
     if split is None or not split.plain or split.buffer.dtype not in FLOATS:
         return None
     group_stride, row_stride, column_stride = split.strides
-    column_stride = column_stride if columns > 1 else 1
-    row_stride = row_stride if rows > 1 else columns * column_stride
-    group_stride = group_stride if groups > 1 else rows * row_stride
+    column_stride = column_stride if columns != 1 else 1
+    row_stride = row_stride if rows != 1 else columns * column_stride
+    group_stride = group_stride if groups != 1 else rows * row_stride
     return _as_matrix(view, rows, group_stride, row_stride, column_stride)
 
 
@@ -95,16 +97,19 @@ class _Weight:
         if not isinstance(b, Deferred) or not isinstance(packed := b.producer, Unpack):
             return cls(schedule.plain(b))
         unpacking, (_, k, _), (group_stride, k_stride, n_stride) = packed.unpacking, b.shape, b.view.strides
-        common = math.gcd(k, group_stride, n_stride)
+        common = math.gcd(*map(content, (k, group_stride, n_stride)))
         if not b.view.plain or k_stride != 1 or (common % RUN and not unpacking.has_bytes):
             return cls(schedule.plain(b))
         most = INT8_DOT_ROWS if in_integers else FLOAT_DOT_ROWS
-        if rows > most or common % unpacking.block[0]:
+        if (not is_symbolic(rows) and rows > most) or common % unpacking.block[0]:
             return cls(b.view, packed, packed.packing(), ("packed_weight",))
-        if in_integers and (dot := integer_dot()):
-            packing = packed.packing(unpacking.integer_dot(rows, k, dot), most)
-            return cls(b.view, packed, packing, ("packed_weight", Integers.BLOCKS.value))
-        return cls(b.view, packed, packed.packing(unpacking.float_dot(rows), most), ("packed_weight",))
+        dot = integer_dot() if in_integers else None
+        for_rows = functools.partial(unpacking.integer_dot, depth=content(k), dot=dot) if dot else unpacking.float_dot
+        if is_symbolic(rows):
+            packing = packed.packing(for_rows(most), most, dot_one=for_rows(1), dot_two=for_rows(2))
+        else:
+            packing = packed.packing(for_rows(rows), most)
+        return cls(b.view, packed, packing, ("packed_weight", *[Integers.BLOCKS.value] * bool(dot)))
 
     @property
     def takes_pairs(self) -> bool:
@@ -116,7 +121,7 @@ class _Weight:
 
     def product(self, epilogue: Struct) -> Struct:
         (_, k, n), (group_stride, k_stride, n_stride) = self.view.shape, self.view.strides
-        k_stride, n_stride = k_stride if k > 1 else 1, n_stride if n > 1 else k * k_stride
+        k_stride, n_stride = k_stride if k != 1 else 1, n_stride if n != 1 else k * k_stride
         fields = {"n": n, "b_k_stride": k_stride, "b_n_stride": n_stride, "b_group_stride": group_stride}
         if self.packed is None:
             return pack(
@@ -159,7 +164,7 @@ class _GroupedMatmul(WithEpilogue):
 
 def prefers_pairs(dtype: torch.dtype, rows: int) -> bool:
     """Whether the CPU's bfloat16 dot product would serve. It needs both operands stored as bfloat16 pairs."""
-    return dtype is torch.bfloat16 and rows > _GEMV_ROWS and "avx512bf16" in extensions()
+    return dtype is torch.bfloat16 and typical(rows) > _GEMV_ROWS and "avx512bf16" in extensions()
 
 
 def is_paired(view: View, depth: int) -> bool:
@@ -186,7 +191,7 @@ def matmul(schedule: Schedule, a: Item, b: Item, op: Op, variant: int, integers:
         label += " in int8"
     elif pairs and right.takes_pairs and integers is None:
         a = as_pairs(schedule, a, -1)
-    describe = (lambda view: grouped_matrix(view, groups)) if groups > 1 else _matrix
+    describe = (lambda view: grouped_matrix(view, groups)) if groups != 1 else _matrix
     left = describe(schedule.suited(a, describe))
     assert left is not None
     producer = _Matmul(left, right, m, variant, loops, label=label, flops=arithmetic.of_op(op), fusions=fusions)
@@ -196,7 +201,7 @@ def matmul(schedule: Schedule, a: Item, b: Item, op: Op, variant: int, integers:
 def grouped_matmul(schedule: Schedule, operands: list[Item], op: Op, integers: Integers | None) -> Item:
     (a, b, ends), (_, dtype, shape) = operands, op.results[0]
     weights = _Weight.of(schedule, b, 1, integers is Integers.BLOCKS)  # when decoding, most experts get one row or none
-    if prefers_pairs(dtype, shape[0] // max(b.shape[0], 1)) and weights.takes_pairs:
+    if prefers_pairs(dtype, shape[0] // (b.shape[0] or 1)) and weights.takes_pairs:
         a = as_pairs(schedule, a, -1)
     rows, ends = schedule.suited(a, lambda view: grouped_matrix(view, 1)), schedule.dense(ends, dtype=torch.int64)
     label = f"matmul {list(a.shape)} x {weights.label} in {b.shape[0]} groups"

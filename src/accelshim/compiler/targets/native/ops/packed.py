@@ -89,9 +89,9 @@ class Unpack(Producer):
     scales: View | None = None
     span: int = 0  # the values that share one of those
 
-    def packing(self, dot: Body | int = 0, dot_rows: int = 0) -> Struct:
+    def packing(self, dot: Body | int = 0, dot_rows: int = 0, **for_fewer: Body) -> Struct:
         values, size = (1, 1) if self.unpacking.has_bytes else self.unpacking.block
-        functions = {"unpack": self.unpacking.unpacker(), "dot": dot, "dot_rows": dot_rows}
+        functions = {"unpack": self.unpacking.unpacker(), "dot": dot, "dot_rows": dot_rows, **for_fewer}
         scales = 0 if self.scales is None else address(self.scales)
         return pack("as_packing", **functions, scales=scales, span=self.span, block_values=values, block_bytes=size)
 

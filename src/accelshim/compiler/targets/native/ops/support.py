@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from accelshim.compiler.program import Op
 from accelshim.compiler.program.ops import COMPOSITES
+from accelshim.compiler.program.polynomial import is_symbolic
+from accelshim.compiler.targets.native.ir.cases import at_most
 from accelshim.compiler.targets.native.ir.expressions import FLOATS
 from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES
 from accelshim.compiler.targets.native.ops import conv, packed
@@ -17,9 +19,9 @@ def has_kernel(op: Op) -> bool:
     """Whether one of our kernels computes this op, given that loops know its types."""
     if op.kind == "argsort":
         length, count = (value.shape[op.attrs["dim"]] for value in (*op.operands, *op.results))
-        sorts = count == length <= _LONGEST_SORT
-        selects = count <= _MOST_SELECTED and count < length < _HEAP_RATIO * count
-        return op.operands[0].dtype in DTYPE_CODES and (sorts or selects)
+        if op.operands[0].dtype not in DTYPE_CODES or count == length:
+            return op.operands[0].dtype in DTYPE_CODES and at_most(length, _LONGEST_SORT)
+        return not is_symbolic(count) and count <= _MOST_SELECTED and at_most(length, _HEAP_RATIO * count - 1)
     if op.kind not in _FLOAT_KERNELS:
         return True
     if op.kind == "unpack" and not packed.has_kernel(op):

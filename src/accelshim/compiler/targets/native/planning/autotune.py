@@ -23,7 +23,7 @@ from accelshim.compiler.targets.native.declarations import SIZES
 from accelshim.compiler.targets.native.ir.steps import NativeStep
 from accelshim.compiler.targets.native.planning.planner import LIBRARY, make_plan
 from accelshim.compiler.targets.native.planning.precision import Precision
-from accelshim.compiler.targets.native.planning.trials import trials
+from accelshim.compiler.targets.native.planning.trials import is_symbolic_op, trials
 from accelshim.compiler.targets.native.platforms import return_free_memory
 from accelshim.store.cache import Cache
 
@@ -51,10 +51,12 @@ class Tuner:
         """For `make_plan`: by op number, a variant or LIBRARY. Only matrix units can beat our integers."""
         integers, found = Precision(program, precision).integers, {}
         best: dict[tuple[str, str], int] = {}
-        for index, trial in trials(program):
+        for index, op, trial in trials(program):
             if index not in integers or has_matrix_units():
                 key = trial.text, "int8" if index in integers else "full"
-                found[index] = best[key] = best[key] if key in best else self._choice(program.ops[index], trial, key[1])
+                best[key] = best[key] if key in best else self._choice(op, trial, key[1])
+                # At sizes that vary, our kernel picks its variant by shape.
+                found[index] = min(best[key], 0) if is_symbolic_op(program.ops[index]) else best[key]
         return found
 
     def _choice(self, op: Op, trial: Program, precision: str) -> int:

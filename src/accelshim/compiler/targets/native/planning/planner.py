@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Mapping
 
 import torch
 
+from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.ops import ELEMENTWISE, VIEWS
+from accelshim.compiler.program.polynomial import Polynomial, is_symbolic, typical
+from accelshim.compiler.targets.base import Arithmetic, NeedsSizesError
 from accelshim.compiler.targets.native import cpu
+from accelshim.compiler.targets.native.ir.cases import at_most, every_case
 from accelshim.compiler.targets.native.ir.expressions import filled, literal
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
 from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, Plan, TorchStep
@@ -21,8 +27,10 @@ from accelshim.compiler.targets.native.ops.support import has_kernel
 from accelshim.compiler.targets.native.planning import updates
 from accelshim.compiler.targets.native.planning.precision import Precision
 from accelshim.compiler.targets.native.planning.siblings import merge_siblings
+from accelshim.compiler.targets.native.planning.trials import LIBRARY_ROWS, rows_of
 
 LIBRARY = -1  # as a variant, this means torch's kernel
+_MOST_PLANS = 64
 
 
 def make_plan(
@@ -32,10 +40,18 @@ def make_plan(
     return _Planner(program, disabled, choices or {}, Precision(program, precision)).plan()
 
 
-def _overwrites(op: Op) -> list[tuple[Value, Value]]:
-    """Each operand that the op mutates or scatters into, with the result that holds its new value."""
-    numbers = op.attrs["mutates"] if op.kind == "call" else (0,) if op.kind in ("index_put", "update_slice") else ()
-    return [(op.operands[n], op.results[at - len(numbers)]) for at, n in enumerate(numbers)]
+def make_plans(program: Program, disabled: Collection[str], choices: Mapping[int, int], precision: str) -> list[Plan]:
+    """For a program whose sizes may be polynomials: a plan for each case. Raises NeedsSizesError."""
+    cases = every_case(lambda: make_plan(program, disabled, choices, precision))
+    try:
+        plans = [dataclasses.replace(plan, conditions=when) for when, plan in itertools.islice(cases, _MOST_PLANS + 1)]
+    except TypeError as error:
+        if Polynomial.__name__ not in str(error):
+            raise
+        raise NeedsSizesError("a size varies that its kernel needs as a number, such as a window's") from error
+    if len(plans) > _MOST_PLANS:
+        raise NeedsSizesError(f"it would need more than {_MOST_PLANS} plans")
+    return plans
 
 
 def _knows_types(op: Op) -> bool:
@@ -70,6 +86,7 @@ class _Planner:
         self.readers.update(value.id for _, value in program.updates)
         self.narrow = _only_multiplied_in_pairs(program)
         self.outputs: dict[int, list[View]] = collections.defaultdict(list)
+        self.in_place = updates.InPlace(program, self.readers, "native_in_place" not in disabled)
 
     def plan(self) -> Plan:
         inputs, outputs = [], []
@@ -79,20 +96,19 @@ class _Planner:
         for value, strides, _ in self.program.inputs:
             inputs.append(Buffer(value.dtype, math.prod(value.shape), Role.INPUT))
             self._define(value, View.strided(inputs[-1], value.shape, strides))
-        in_place = self._in_place()
         for index, op in enumerate(self.program.ops):
             operands = self._operands(op)
             if op.kind != "call" and 0 in op.results[0].shape:
                 self._define(op.results[0], allocate(op.results[0].dtype, op.results[0].shape))
             elif op.kind == "call":
-                self._call(index, op, operands, in_place)
-            elif self.choices.get(index) == LIBRARY or not has_kernel(op):
+                self._call(index, op, operands)
+            elif self._library_won(index, op) or not has_kernel(op):
                 self._on_torch(index, op, operands, fallback=False)
             elif packed.is_widening(op) or op.results[0] in self.precision.byte_weights:
                 self._define(op.results[0], packed.widen(self.schedule, operands[0]))
             elif not _knows_types(op):
                 self._on_torch(index, op, operands, fallback=True)
-            elif op.results[0].id in in_place and isinstance(target := operands[0], View):
+            elif op.results[0].id in self.in_place.results and isinstance(target := operands[0], View):
                 Overwrite(op.kind, target, operands[1:], op.attrs).assemble(self.schedule, target)
                 self._define(op.results[0], target)
             else:
@@ -102,7 +118,22 @@ class _Planner:
         if "native_siblings" not in self.schedule.disabled:
             steps = merge_siblings(steps, self.schedule.overwritten)
         dot = cpu.integer_dot() if self.precision.integers else None
-        return Plan(inputs, outputs, steps, [dot] if dot else [])
+        return Plan(inputs, outputs, steps, [dot] if dot else [], self._arithmetic(), self.precision.kept)
+
+    def _library_won(self, index: int, op: Op) -> bool:
+        """A race says nothing of the few rows that a symbolic op may get."""
+        if self.choices.get(index) != LIBRARY:
+            return False
+        return not (is_symbolic(rows := rows_of(op)) and at_most(rows, LIBRARY_ROWS - 1))
+
+    def _arithmetic(self) -> Arithmetic:
+        on_torch = {step.index for step in self.schedule.steps if isinstance(step, TorchStep)}
+        shares = dict.fromkeys(Arithmetic._fields, 0)
+        for index, op in enumerate(self.program.ops):
+            if op.kind in arithmetic.COUNTED:
+                whose = "ours" if index not in on_torch else "torch_faster" if has_kernel(op) else "torch_only"
+                shares[whose] += arithmetic.of_op(op)
+        return Arithmetic(**shares)
 
     def _operands(self, op: Op) -> list[Item]:
         if op.kind not in ELEMENTWISE:  # only a loop can share the work of an operand that it is given twice
@@ -118,37 +149,12 @@ class _Planner:
         if self.readers[value.id] > 1 and not isinstance(item, View) and not packed.is_packed(item):
             item = self.schedule.dense(item, dtype=value.dtype) if value in self.narrow else self.schedule.realize(item)
         self.items[value.id] = item
-
-    def _in_place(self) -> set[int]:
-        """Results that may overwrite their first operand: nothing else reads it, and they lead to its update."""
-        if "native_in_place" in self.schedule.disabled or not self.program.updates:
-            return set()
-        overwritten: dict[Value, Value] = {}
-        for op in self.program.ops:
-            for x, result in _overwrites(op):
-                if self.readers[x.id] == 1 and op.operands.count(x) == 1:
-                    overwritten[result] = x
-        found: set[int] = set()
-        for target, value in self.program.updates:
-            chain = []
-            while value in overwritten:
-                chain.append(value.id)
-                value = overwritten[value]
-            if value == target:
-                found.update(chain)
-        return found
+        self.in_place.note(value, item)
 
     def _updated_now(self, op: Op, item: Item, index: int) -> Item:
         """An input's new slice is written at once if later ops read the result, and none needs the old values."""
-        (result,), target = op.results, self.items[op.operands[0].id] if op.kind == "update_slice" else None
-        if not isinstance(target, View) or (op.operands[0], result) not in self.program.updates:
-            return item
-        if self.readers[result.id] < 2 or "native_in_place" in self.schedule.disabled:
-            return item
-        needed = {value for later in self.program.ops[index + 1 :] for value in later.operands}
-        needed |= {value for _, value in self.program.updates}
-        waiting = [self.items[value.id] for value in needed if value.id in self.items]
-        if updates.may_read(waiting, target):
+        target = self.items[op.operands[0].id] if op.kind == "update_slice" else None
+        if not isinstance(target, View) or not self.in_place.may_write_now(op, index):
             return item
         for new, place in updates.writes(self.schedule, target, item, {target.buffer}, in_place=True):
             self.schedule.store(new, place)
@@ -173,7 +179,7 @@ class _Planner:
         views = [self._tensor(item, value) for item, value in zip(operands, op.operands, strict=True)]
         self._emit_torch(TorchStep(index, views, [], f"torch {op.kind}", fallback), op.results)
 
-    def _call(self, index: int, op: Op, operands: list[Item], in_place: set[int]) -> None:
+    def _call(self, index: int, op: Op, operands: list[Item]) -> None:
         """An operand that the operator mutates is copied first, unless the input may be updated in place."""
         mutates = op.attrs["mutates"]
         own = len(op.results) - len(mutates)
@@ -181,7 +187,7 @@ class _Planner:
         views = []
         for number, (item, value) in enumerate(zip(operands, op.operands, strict=True)):
             dense = number in op.attrs["contiguous"] or number in op.attrs["complex"]
-            private = number in changed and changed[number].id not in in_place
+            private = number in changed and changed[number].id not in self.in_place.results
             views.append(self._tensor(item, value, dense=dense, private=private))
         step = TorchStep(index, views, [], f"torch {op.attrs['op']}", mutates=[views[n].buffer for n in changed])
         self._emit_torch(step, op.results[:own], op.attrs["orders"])
@@ -211,7 +217,7 @@ class _Planner:
 
     def _build(self, op: Op, operands: list[Item], index: int) -> Item:
         schedule, attrs, (_, dtype, shape) = self.schedule, op.attrs, op.results[0]
-        variant, integers = self.choices.get(index, 0), self.precision.integers.get(index)
+        variant, integers = max(self.choices.get(index, 0), 0), self.precision.integers.get(index)
         match op.kind:
             case "constant":
                 return filled(attrs["value"], dtype, shape)
@@ -256,7 +262,7 @@ class _Planner:
                 output = next(iter(self.outputs.get(op.results[0].id, ())), None)
                 return layers.group_norm(schedule, operands, attrs, shape, output)
             case "cat":
-                largest = max(operands, key=lambda part: part.shape[attrs["dim"]])
+                largest = max(operands, key=lambda part: typical(part.shape[attrs["dim"]]))
                 return defer(Cat(operands, attrs["dim"]), dtype, shape, memory_order(largest))
             case "pad":
                 pad = Pad(operands[0], dtype, tuple(attrs["low"]), tuple(attrs["high"]), attrs["value"])
@@ -275,7 +281,9 @@ class _Planner:
             return schedule.permute(x, attrs["dims"])
         if op.kind == "flip":
             dims = attrs["dims"]
-            return schedule.move(x, lambda view: view.flip(dims), keeps_rows=last not in dims, keeps_all=False)
+            x = schedule.move(x, lambda view: view.flip(dims), keeps_rows=last not in dims, keeps_all=False)
+            # The sign of a symbolic stride cannot be seen, so none may stay negative.
+            return schedule.dense(x, memory_order(x)) if self.program.symbols else x
         if shape == op.operands[0].shape:
             return x
         if op.kind == "reshape":
@@ -284,5 +292,8 @@ class _Planner:
             cut = (attrs["dim"], attrs["start"], shape[attrs["dim"]], attrs["step"])
             return schedule.move(x, lambda view: view.slice(*cut), keeps_rows=cut[0] != last, keeps_all=False)
         # What is repeated is computed first, so that the work is not repeated with it.
-        counts = [after // before for after, before in zip(shape, op.operands[0].shape, strict=True)]
+        if op.kind == "broadcast":
+            counts = [after if before == 1 else 1 for after, before in zip(shape, op.operands[0].shape, strict=True)]
+        else:
+            counts = [1] * (len(shape) - len(attrs["factors"])) + list(attrs["factors"])
         return schedule.realize(x).repeat(counts)

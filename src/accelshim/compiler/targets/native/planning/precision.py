@@ -7,14 +7,16 @@ from collections.abc import Iterator
 
 import torch
 
-from accelshim.compiler.program import Op, Origin, Program, Value
+from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.ops import VIEWS
+from accelshim.compiler.program.polynomial import typical
 from accelshim.compiler.targets.native import cpu
+from accelshim.compiler.targets.native.ir.cases import at_most
 from accelshim.compiler.targets.native.ir.expressions import FLOATS
 from accelshim.compiler.targets.native.ops.matmul import Integers, prefers_pairs
 from accelshim.compiler.targets.native.ops.packed import INT8_DOT_ROWS, RUN, Unpacking
 
-_LEAST_ROWS = INT8_DOT_ROWS + 1  # with fewer, converting the weights costs more than integers save
+_FEW_ROWS = INT8_DOT_ROWS  # up to here, converting the weights costs more than integers save
 _LEAST_WIDTH = 32
 _MOST_RATIO = 16  # between a weight's two sides
 
@@ -28,7 +30,7 @@ class Precision:
         self._decodes = bool(program.updates)  # it writes to a cache
         self.integers: dict[int, Integers] = {}
         self.in_bfloat16: set[int] = set()
-        self.kept: list[tuple[Origin, str]] = []
+        self.kept: list[tuple[int, str]] = []
         self.byte_weights: set[Value] = set()  # casts from int8 that a matmul can do as it reads
         for index, op in enumerate(program.ops):
             choice: Integers | str | None = None
@@ -41,22 +43,22 @@ class Precision:
                     choice = self._choose(op)
             elif op.kind == "attention" and precision == "int8" and _gains_from_pairs(op):
                 self.in_bfloat16.add(index)
-                self.kept.append((op.origin, "kept in bfloat16: it is attention"))
+                self.kept.append((index, "kept in bfloat16: it is attention"))
             elif op.kind in ("conv", "attention") and precision == "int8":
                 choice = "it is attention" if op.kind == "attention" else "it is a convolution"
             if isinstance(choice, Integers):
                 self.integers[index] = choice
             elif choice is not None:
-                self.kept.append((op.origin, f"kept in full precision: {choice}"))
+                self.kept.append((index, f"kept in full precision: {choice}"))
 
     def _is_exact(self, op: Op) -> bool:
         """Whether the model has itself quantized both operands, so that integers change nothing but the speed."""
-        suits = op.kind == "matmul" and len(op.operands[1].shape) == 2 and _rows(op) >= _LEAST_ROWS
-        return suits and cpu.integer_dot() is not None and self._cast_from_int8(op.operands[0]) is not None
+        suits = op.kind == "matmul" and len(op.operands[1].shape) == 2 and cpu.integer_dot() is not None
+        return suits and self._cast_from_int8(op.operands[0]) is not None and not at_most(_rows(op), _FEW_ROWS)
 
     def _choose(self, op: Op) -> Integers | str:
         weight = op.operands[1]
-        (k, n), steps = weight.shape[-2:], list(self._steps_back(weight))
+        (k, n), steps = map(typical, weight.shape[-2:]), list(self._steps_back(weight))
         is_computed = bool(steps) and steps[-1].kind != "unpack" and steps[-1].operands[0] in self._producers
         if is_computed or (weight in self._producers and not steps) or (op.kind == "matmul" and len(weight.shape) > 2):
             return "neither operand is a weight"
@@ -64,8 +66,8 @@ class Precision:
         has_codes = has_codes or self._cast_from_int8(weight) is not None
         if op.kind == "grouped_matmul":
             return Integers.BLOCKS if self._decodes and has_codes else "it serves a mixture of experts"
-        if _rows(op) < _LEAST_ROWS:
-            if self._decodes and has_codes and k % RUN == 0:
+        if at_most(_rows(op), _FEW_ROWS):
+            if self._decodes and has_codes and weight.shape[-2] % RUN == 0:
                 return Integers.BLOCKS
             return "it has few rows, as modulation, time embeddings and decoding from dense weights do"
         if min(k, n) < _LEAST_WIDTH or max(k, n) > _MOST_RATIO * min(k, n):
@@ -85,7 +87,7 @@ class Precision:
 
 def _gains_from_pairs(attention: Op) -> bool:
     *_, queries, depth = attention.operands[0].shape
-    return queries >= _LEAST_ROWS and depth % 2 == 0 and prefers_pairs(torch.bfloat16, queries)
+    return depth % 2 == 0 and prefers_pairs(torch.bfloat16, queries) and not at_most(queries, _FEW_ROWS)
 
 
 def _rows(op: Op) -> int:

@@ -10,33 +10,73 @@ import torch
 from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.builder import Builder
+from accelshim.compiler.program.expression import evaluate
 from accelshim.compiler.program.ops import VIEWS
+from accelshim.compiler.program.polynomial import is_symbolic
 from accelshim.compiler.program.sizes import dense_strides
+from accelshim.compiler.targets.native.cpu import has_matrix_units
 from accelshim.compiler.targets.native.ops.support import has_kernel
 
 _MOST_WEIGHT_BYTES = 16 << 20
 _LEAST_MULTIPLY_ADDS = 1 << 27  # about a millisecond; below it, noise is larger than any difference
 _MOST_MULTIPLY_ADDS = 1 << 31
 _LEAST_ROWS = 16  # with fewer, reading the other operand is the whole cost
+LIBRARY_ROWS = 128  # a symbolic op with fewer stays ours, whoever won its race
+_TRIAL_ROWS = 512
 
 
-def trials(program: Program) -> Iterator[tuple[int, Program]]:
-    """The number of each op that is worth tuning, with a program whose last op is like it."""
-    permuted = {op.results[0] for op in program.ops if op.kind == "permute"}
+def trials(program: Program) -> Iterator[tuple[int, Op, Program]]:
+    """The number of each op that is worth tuning, the op with numbers for sizes, and a program that ends in its like.
+
+    An op with symbolic sizes is worth it only where matrix units may make torch's kernel the faster.
+    """
+    permuted = {op.results[0].id for op in program.ops if op.kind == "permute"}
     packed = _packed(program)
     for index, op in enumerate(program.ops):
         if op.kind not in ("matmul", "conv", "attention") or not has_kernel(op) or op.operands[1] in packed:
             continue
+        if any(is_symbolic(*item) for item in op.attrs.values() if isinstance(item, tuple)):
+            continue
+        if is_symbolic_op(op):
+            if not has_matrix_units() or (fixed := _at_fixed_sizes(op, program.symbols)) is None:
+                continue
+            op = fixed
         is_grouped = op.attrs.get("groups", 1) > 1  # its multiply-adds are the slower by far
         if arithmetic.of_op(op) < 2 * _LEAST_MULTIPLY_ADDS / (16 if is_grouped else 1):
             continue
         b = Builder()
         if op.kind == "matmul":
-            result = _matmul(b, op, transposed=op.operands[1] in permuted)
+            result = _matmul(b, op, transposed=op.operands[1].id in permuted)
         else:
             result = _conv(b, op) if op.kind == "conv" else _attention(b, op)
         if result is not None:
-            yield index, b.finish([result])
+            yield index, op, b.finish([result])
+
+
+def is_symbolic_op(op: Op) -> bool:
+    return any(is_symbolic(*value.shape) for value in (*op.operands, *op.results))
+
+
+def rows_of(op: Op) -> int:
+    """A matmul's rows, a convolution's pixels or attention's queries."""
+    shape = op.results[0].shape
+    return shape[2] if op.kind == "attention" else math.prod(shape) // shape[1 if op.kind == "conv" else -1]
+
+
+def _at_fixed_sizes(op: Op, symbols: tuple[str, ...]) -> Op | None:
+    """The op with one power of two for all symbols: the least that gives it many rows. No call's sizes decide that."""
+    for power in range(1, _TRIAL_ROWS.bit_length()):
+        scope = dict.fromkeys(symbols, 1 << power)
+        operands, results = (tuple(_evaluated(value, scope) for value in part) for part in (op.operands, op.results))
+        fixed = Op(op.kind, operands, op.attrs, results)
+        sizes = [size for value in (*fixed.operands, *fixed.results) for size in value.shape]
+        if min(sizes) > 0 and rows_of(fixed) >= _TRIAL_ROWS:
+            return fixed
+    return None
+
+
+def _evaluated(value: Value, scope: dict[str, int]) -> Value:
+    return value._replace(shape=tuple(evaluate(repr(size), scope) for size in value.shape))
 
 
 def _packed(program: Program) -> set[Value]:

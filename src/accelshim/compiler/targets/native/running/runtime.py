@@ -6,23 +6,21 @@ import array
 import collections
 import ctypes
 import functools
-import math
+import struct
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from accelshim.compiler import arithmetic
-from accelshim.compiler.program import Op, Program
+from accelshim.compiler.program import Op, Program, expression
 from accelshim.compiler.targets import torch_ops
-from accelshim.compiler.targets.base import Arithmetic, Executable
+from accelshim.compiler.targets.base import AnySize, Arithmetic, Executable
 from accelshim.compiler.targets.native import platforms
-from accelshim.compiler.targets.native.building.binary import LITERALS, Binary
+from accelshim.compiler.targets.native.building.binary import FIRST_INPUT, Binary
 from accelshim.compiler.targets.native.building.libraries import open_library
 from accelshim.compiler.targets.native.declarations import CONSTANTS, SIZES, pack
-from accelshim.compiler.targets.native.ops.support import has_kernel
 from accelshim.compiler.targets.native.running import profiling
 
 _CPU = torch.device("cpu")
@@ -52,11 +50,24 @@ def _entry_points(kernels: ctypes.CDLL, kernel: str) -> tuple[int, int]:
     return _symbol(kernels, f"as_{kernel}"), _symbol(kernels, workspace) if hasattr(kernels, workspace) else 0
 
 
+class _Sizes(NamedTuple):
+    """One set of sizes, and what follows from it for one plan."""
+
+    symbols: tuple[str, ...]
+    sizes: tuple[int, ...]
+    numbers: array.array[int]
+    layouts: tuple[tuple[tuple[int, ...], tuple[int, ...], bool], ...]  # the outputs' kinds: shape, strides, is large
+    kernels: dict[_TorchStage, Any]  # made when they first run
+
+    def evaluate(self, expr: object) -> Any:
+        return expression.evaluate(str(expr), dict(zip(self.symbols, self.sizes, strict=True)))
+
+
 class _NativeStage:
     def __init__(
         self, entry: Mapping[str, Any], binary: Binary, kernels: ctypes.CDLL, loops: Mapping[str, int]
     ) -> None:
-        self._steps = entry["steps"]
+        self._steps, self._arena = entry["steps"], entry["arena"]
         words, relocations = (array.array("q", binary.blobs[entry[name]]) for name in ("words", "relocations"))
         for word, name in entry["bodies"]:
             words[word] = loops[name]
@@ -65,36 +76,45 @@ class _NativeStage:
             run, workspace = _entry_points(kernels, kernel)
             table.extend(pack("as_plan_step", run=run, workspace=workspace, first_word=first_word).words)
         fields = {"steps": _address(table), "words": _address(words), "relocations": _address(relocations)}
-        fields.update(step_count=len(self._steps), word_count=len(words), arena_bytes=entry["arena"])
+        fields.update(step_count=len(self._steps), word_count=len(words))
         fields.update(relocation_count=len(relocations) // SIZES["as_relocation"])
         plan = array.array("q", pack("as_plan", **fields).words)
         self._memory = (plan, table, words, relocations)  # what the address below points into
         self._plan = _address(plan)
-        signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+        number, pointer = ctypes.c_int64, ctypes.c_void_p
+        signature = ctypes.CFUNCTYPE(number, pointer, pointer, number, number, pointer)
         self._as_run = signature(_symbol(kernels, "as_run"))
 
-    def __call__(self, tensors: list[Any], addresses: array.array[int]) -> None:
+    def __call__(self, tensors: list[Any], addresses: array.array[int], at: _Sizes) -> None:
         profile = profiling.ACTIVE.get()
         seconds = (ctypes.c_double * len(self._steps))() if profile else None
-        if status := self._as_run(self._plan, _address(addresses), platforms.team_size(), seconds):
+        if status := self._as_run(
+            self._plan, _address(addresses), at.numbers[self._arena], platforms.team_size(), seconds
+        ):
             error, message = next(entry for name, entry in _ERRORS.items() if CONSTANTS[name] == status)
             raise error(message)
         if profile and seconds:
             timed = zip(self._steps, seconds, strict=True)
-            profile.add(profiling.StepTime(label, spent, flops) for (_, _, label, flops), spent in timed)
+            profile.add(profiling.StepTime(label, spent, at.evaluate(flops)) for (_, _, label, flops), spent in timed)
 
 
 class _TorchStage:
-    def __init__(self, entry: Mapping[str, Any], op: Op) -> None:
+    def __init__(self, entry: Mapping[str, Any], op: Op, symbols: tuple[str, ...]) -> None:
         self._op = op
-        self._kernel = torch_ops.kernel(op, _CPU, in_place=op.kind == "call")
-        self._operands, self._results, self._label = entry["operands"], entry["results"], entry["label"]
+        if op.kind == "call":
+            torch_ops.kernel(op, _CPU)  # raises if its operator is not registered
+        self._operands = expression.function(symbols, entry["operands"])
+        self._results, self._label = entry["results"], entry["label"]
 
-    def __call__(self, tensors: list[Any], addresses: array.array[int]) -> None:
+    def __call__(self, tensors: list[Any], addresses: array.array[int], at: _Sizes) -> None:
         start = time.perf_counter()
-        operands = [_view(tensors[slot], *layout) for slot, *layout in self._operands]
+        if self not in at.kernels:
+            op = self._op.with_sizes(at.evaluate)
+            at.kernels[self] = torch_ops.kernel(op, _CPU, in_place=op.kind == "call"), self._operands(*at.sizes)
+        kernel, layouts = at.kernels[self]
+        operands = [_view(tensors[slot], *layout) for slot, *layout in layouts]
         with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the program has its casts written out
-            results = self._kernel(*operands)
+            results = kernel(*operands)
         results = map(torch.permute, results, self._op.attrs["orders"]) if self._op.kind == "call" else (results,)
         for slot, result in zip(self._results, results, strict=False):  # the rest are the operands that it mutated
             tensors[slot] = dense = result.contiguous()
@@ -103,10 +123,10 @@ class _TorchStage:
             profile.add([profiling.StepTime(self._label, time.perf_counter() - start, 0)])
 
 
-def _view(tensor: torch.Tensor, shape: list[int], strides: list[int], offset: int) -> torch.Tensor:
+def _view(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
     if 0 in shape:
         return tensor.new_empty(shape)
-    if offset == 0 and list(tensor.shape) == shape:
+    if offset == 0 and tensor.shape == shape:
         pairs = zip(shape, strides, tensor.stride(), strict=True)
         if all(size == 1 or ours == theirs for size, ours, theirs in pairs):
             return tensor
@@ -118,51 +138,83 @@ def _view(tensor: torch.Tensor, shape: list[int], strides: list[int], offset: in
     return tensor.detach().as_strided(shape, filled, int(tensor.storage_offset()) + offset)
 
 
-def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> Executable:
-    header = binary.header
-    libraries = {number: open_library(binary.blobs[number]) for number in set(header["loops"].values())}
-    loops = {name: _symbol(libraries[number], name) for name, number in header["loops"].items()}
-    stages: list[tuple[Callable[[list[Any], array.array[int]], None], list[Any], list[int]]] = []
-    library_kernels: collections.Counter[str] = collections.Counter()
-    fallbacks = []
-    on_torch: collections.Counter[str] = collections.Counter()
-    for entry in header["stages"]:
-        allocations = [(slot, getattr(torch, dtype), numel) for slot, dtype, numel in entry["allocate"]]
-        if "op" not in entry:
-            stages.append((_NativeStage(entry, binary, kernels, loops), allocations, entry["free"]))
-            continue
-        op = program.ops[entry["op"]]
-        stages.append((_TorchStage(entry, op), allocations, entry["free"]))
-        if entry["fallback"]:
-            types = ", ".join(sorted({str(value.dtype) for value in op.operands + op.results}))
-            fallbacks.append((op.origin, f"the native target has no {op.kind} for {types}"))
-        elif op.kind != "call":
-            library_kernels[op.kind] += 1
-        if op.kind != "call":
-            on_torch["torch_faster" if has_kernel(op) else "torch_only"] += arithmetic.of_op(op)
+class _Plan:
+    """One of a binary's plans, loaded."""
 
-    literals = array.array("q", binary.blobs[header["literals"]])
-    layouts = [(value.shape, strides, value.dtype) for value, strides in program.outputs]
-    spare = [None] * (header["slots"] - (LITERALS + 1) - len(program.inputs) - len(layouts))
-    zeros = [0] * len(spare)
-    sizes = [math.prod(shape) * dtype.itemsize for shape, _, dtype in layouts]
-    large = [number for number, size in enumerate(sizes) if size >= platforms.LARGE_BYTES]
+    def __init__(self, case: int, binary: Binary, program: Program, kernels: ctypes.CDLL) -> None:
+        header, symbols = binary.header, program.symbols
+        stored = header["plans"][case]
+        libraries = {number: open_library(binary.blobs[number]) for number in set(header["loops"].values())}
+        loops = {name: _symbol(libraries[number], name) for name, number in header["loops"].items()}
+        self._stages: list[tuple[_NativeStage | _TorchStage, list[Any], list[int]]] = []
+        self._library_kernels: collections.Counter[str] = collections.Counter()
+        self._fallbacks = []
+        for entry in stored["stages"]:
+            allocations = [(slot, getattr(torch, dtype), numel) for slot, dtype, numel in entry["allocate"]]
+            if "op" not in entry:
+                self._stages.append((_NativeStage(entry, binary, kernels, loops), allocations, entry["free"]))
+                continue
+            op = program.ops[entry["op"]]
+            self._stages.append((_TorchStage(entry, op, symbols), allocations, entry["free"]))
+            if entry["fallback"]:
+                types = ", ".join(sorted({str(value.dtype) for value in op.operands + op.results}))
+                self._fallbacks.append((op.origin, f"the native target has no {op.kind} for {types}"))
+            elif op.kind != "call":
+                self._library_kernels[op.kind] += 1
 
-    def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=_CPU) for shape, strides, dtype in layouts]
-        for number in large:
-            platforms.prefer_huge_pages(outputs[number])
-        tensors: list[Any] = [None, *inputs, *outputs, *spare]
-        addresses = array.array("Q", [_address(literals), *map(_data_ptr, inputs), *map(_data_ptr, outputs), *zeros])
-        for stage, allocations, freed in stages:
+        kinds: dict[tuple[Any, ...], int] = {}  # many outputs have the same layout
+        self._outputs = []
+        for (_, dtype, shape), strides in program.outputs:
+            is_large = " * ".join(f"({size})" for size in (*shape, dtype.itemsize)) + f" >= {platforms.LARGE_BYTES}"
+            self._outputs.append((kinds.setdefault((shape, strides, is_large), len(kinds)), dtype))
+        self._evaluate = expression.function(symbols, [stored["numbers"], list(kinds), stored["arithmetic"]])
+        self._pack = struct.Struct(stored["layout"]).pack
+        self._case, self._symbols, self._fusions = case, symbols, stored["fusions"]
+        self._notes = [(program.ops[index].origin, note) for index, note in stored["notes"]]
+        self._literals = array.array("q", binary.blobs[stored["literals"]])
+        self._spare = [0] * (stored["slots"] - FIRST_INPUT - len(program.inputs) - len(program.outputs))
+        weakref.finalize(self, kernels.as_release)  # the scratch memory may have grown for this program alone
+
+    def at(self, sizes: tuple[int, ...]) -> Executable:
+        numbers, layouts, flops = self._evaluate(*sizes)
+        at = _Sizes(self._symbols, sizes, array.array("Q", self._pack(*numbers)), layouts, {})
+        run, split = functools.partial(self._run, at), Arithmetic(*flops)
+        return Executable(run, self._library_kernels, self._fallbacks, self._fusions, split, self._notes, self._case)
+
+    def _run(self, at: _Sizes, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        outputs = []
+        for kind, dtype in self._outputs:
+            shape, strides, is_large = at.layouts[kind]
+            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=_CPU))
+            if is_large:
+                platforms.prefer_huge_pages(outputs[-1])
+        tensors: list[Any] = [None, None, *inputs, *outputs, *self._spare]
+        own = _address(self._literals), _address(at.numbers)
+        addresses = array.array("Q", [*own, *map(_data_ptr, inputs), *map(_data_ptr, outputs), *self._spare])
+        addresses += at.numbers
+        for stage, allocations, freed in self._stages:
             for slot, dtype, numel in allocations:
-                tensors[slot] = torch.empty(numel, dtype=dtype, device=_CPU)
+                tensors[slot] = torch.empty(at.numbers[numel], dtype=dtype, device=_CPU)
                 addresses[slot] = tensors[slot].data_ptr()
-            stage(tensors, addresses)
+            stage(tensors, addresses, at)
             for slot in freed:
                 tensors[slot] = None
         return outputs
 
-    weakref.finalize(run, kernels.as_release)  # the scratch memory may have grown for this program alone
-    split = Arithmetic(arithmetic.of_built(program) - on_torch.total(), **on_torch)
-    return Executable(run, dict(library_kernels), fallbacks, header.get("fusions", {}), split)
+
+def load(binary: Binary, program: Program, kernels: ctypes.CDLL) -> AnySize:
+    def joined(conditions: Sequence[str]) -> str:
+        return " and ".join(conditions) or "True"
+
+    cases = [joined(plan["conditions"]) for plan in binary.header["plans"]]
+    check = expression.function(program.symbols, [joined(binary.header["conditions"]), cases])
+    plans = [_Plan(case, binary, program, kernels) for case in range(len(cases))]
+
+    def at(sizes: tuple[int, ...]) -> Executable | None:
+        try:
+            is_valid, holds = check(*sizes)
+            return plans[holds.index(True)].at(sizes) if is_valid and True in holds else None
+        except (ArithmeticError, struct.error):  # a division by a size that is 0, or a number too large for its type
+            return None
+
+    return at

@@ -158,6 +158,7 @@ void as_loop(const as_team *team, const void *args) {
     const as_loop_args *loop = args;
     const int64_t *shape = loop->words, outer_rank = loop->rank - 2;
     int64_t rows = shape[outer_rank], columns = shape[outer_rank + 1];
+    if (rows == 0 || columns == 0) return;
     int64_t down = as_ceil_div(rows, loop->tile_rows), across = as_ceil_div(columns, loop->tile_columns);
     int64_t tiles = down * across;
     for (int64_t dim = 0; dim < outer_rank; dim++) tiles *= shape[dim];

@@ -122,12 +122,14 @@ static void dot_floats(float *sums, int64_t step, const a_rows *x, as_view b, in
 static void dot_columns(const as_product *product, const a_rows *x, as_range range, float *sums) {
     int64_t step = SUM_FLOATS / as_round_up(x->m, ROW_TILE) / 48 * 48, stride = product->b_n_stride;
     const as_packing *packing = &product->packing;
+    as_packed_dot *for_few = x->m == 1 ? packing->dot_one : x->m == 2 ? packing->dot_two : 0;
+    as_packed_dot *packed_dot = for_few ? for_few : packing->dot;
     for (int64_t first = range.begin; first < range.end; first += step) {
         int64_t count = as_min(step, range.end - first);
         as_zero_block(sums + count / AS_LANES * AS_LANES, step, x->m, count % AS_LANES);
         if (as_is_packed(product))
-            packing->dot(&(as_packed_rows){product->b, packing, packing->first + first * stride, stride, count, x->k},
-                         &(as_few_rows){x->a, x->a_step, x->m, x->room}, sums, step);
+            packed_dot(&(as_packed_rows){product->b, packing, packing->first + first * stride, stride, count, x->k},
+                       &(as_few_rows){x->a, x->a_step, x->m, x->room}, sums, step);
         else dot_floats(sums, step, x, as_view_from(as_weights(product, 0), 0, first), count);
         as_run_epilogue(&product->epilogue, sums, step, 0, first, x->m, count);
     }

@@ -90,8 +90,10 @@ void as_release(void) {
 static int reserve(block *memory, int64_t bytes) {
     if (bytes < 0) return 0;
     if (memory->data && bytes <= memory->bytes) return 1;
+    if (bytes < memory->bytes + memory->bytes / 8) bytes = memory->bytes + memory->bytes / 8; /* as with each token */
     as_free(memory->data);
     *memory = (block){as_allocate(bytes ? (size_t)bytes : 1), bytes};
+    if (!memory->data) memory->bytes = 0;
     return memory->data != NULL;
 }
 
@@ -145,10 +147,10 @@ static as_parallel_for *pool;
 
 void as_use_pool(as_parallel_for *parallel_for) { pool = parallel_for; }
 
-int64_t as_run(const as_plan *plan, void *const *buffers, int64_t threads, double *seconds) {
+int64_t as_run(const as_plan *plan, void *const *buffers, int64_t arena_bytes, int64_t threads, double *seconds) {
     scratch *memory = own_scratch();
     int64_t word_bytes = plan->word_count * (int64_t)sizeof(int64_t);
-    if (!memory || !reserve(&memory->words, word_bytes) || !reserve(&memory->arena, plan->arena_bytes))
+    if (!memory || !reserve(&memory->words, word_bytes) || !reserve(&memory->arena, arena_bytes))
         return AS_NO_MEMORY;
     int64_t *words = (int64_t *)memory->words.data;
     if (word_bytes) memcpy(words, plan->words, (size_t)word_bytes);
