@@ -75,4 +75,4 @@ def test_ten_lengths_cost_the_neuron_stand_in_one_build_and_no_new_shape(device,
         assert syncs[-1] - syncs[1] == 9  # only the logits: the keys stay where they are
         assert_close(decode(traced, (7, 14), 3), decode(stepper(twin), (7, 14), 3))
         assert device.new_shapes[shapes[1] :] == []
-    assert len(log.builds) == traced.ledger.counts["builds"] == 2  # the prompt's and the step's
+    assert len(log.builds) == traced.ledger.totals["builds"] == 2  # the prompt's and the step's

@@ -12,6 +12,7 @@ from accelshim.api.warmup import planned_calls, rehearse
 from accelshim.base.errors import PackageError
 from accelshim.compiler.backend import ProgramLoader
 from accelshim.compiler.executor import Compiled
+from accelshim.compiler.padding.loader import PaddedLoader
 from accelshim.dispatch.traces import Trace, exported_entries
 from accelshim.store.package import Package
 
@@ -36,14 +37,22 @@ def export(obj: Any, path: str | os.PathLike[str], /, *calls: Mapping[str, Any],
     traces = {trace for _, sources, _ in used for trace in sources}
     entries = exported_entries(t for state in compiled.models(obj) for t in state.traces if t in traces)
     needs: set[str] = set()
-    for program, _, sizes in used:
-        assert isinstance(program.loader, ProgramLoader)
+    for program, sizes in (pair for each, _, at in used for pair in _binaries(each, at)):
+        if not isinstance(program.loader, ProgramLoader):
+            raise PackageError("A padded program cannot be exported, because its target keeps its own cache.")
         loader = program.loader
         of_binary, needed = loader.exported(sizes)
         entries |= of_binary
         needs.update(needed)
     Package(loader.target.name, needs, entries).write(file)
     return file
+
+
+def _binaries(program: Compiled, sizes: tuple[int, ...]) -> list[tuple[Compiled, tuple[int, ...]]]:
+    """A padded program runs as its buckets, which have no symbols."""
+    if isinstance(program.loader, PaddedLoader):
+        return [(bucket, ()) for bucket in program.loader.buckets()]
+    return [(program, sizes)]
 
 
 def checked_destination(path: str | os.PathLike[str]) -> Path:
