@@ -10,8 +10,8 @@ from typing import Any
 from accelshim.adapters import compiled
 from accelshim.api.warmup import planned_calls, rehearse
 from accelshim.base.errors import PackageError
-from accelshim.compiler.backend import ProgramLoader
 from accelshim.compiler.executor import Compiled
+from accelshim.compiler.loading import ProgramLoader
 from accelshim.compiler.padding.loader import PaddedLoader
 from accelshim.dispatch.traces import Trace, exported_entries
 from accelshim.store.package import Package

@@ -29,7 +29,7 @@ class Loaded:
     run: Callable[[Sequence[Any]], Sequence[torch.Tensor]]
     flops: Flops
     fallbacks: Sequence[tuple[Origin, str]] = ()
-    calls: int = 0
+    last_call: int = 0  # its number among the graph's calls
     any_size: bool = False
 
 
@@ -76,6 +76,7 @@ class Compiled:
         self.place = place
         self.loader = loader
         self._loaded: dict[tuple[int, ...], Loaded] = {}
+        self._calls = 0
         self._any_size = isinstance(loader, Loaded)
         self._lock = threading.RLock()
         self.updated: list[int] = []  # the inputs that it writes to
@@ -122,13 +123,13 @@ class Compiled:
         return self._any_size or self.sizes(args) in self._loaded
 
     def calls(self) -> dict[tuple[int, ...], int]:
-        """How often it has run at each set of sizes."""
+        """For each set of sizes that is kept ready, the number of the last call at it."""
         with self._lock:
-            return {sizes: loaded.calls for sizes, loaded in self._loaded.items()}
+            return {sizes: loaded.last_call for sizes, loaded in self._loaded.items()}
 
     def run(self, loaded: Loaded, args: Sequence[Any]) -> list[Any]:
         """The graph's results."""
-        loaded.calls += 1
+        self._calls = loaded.last_call = self._calls + 1
         if private.any_autocast() or torch.is_grad_enabled():
             with _plain_ops():
                 outputs = loaded.run(args)

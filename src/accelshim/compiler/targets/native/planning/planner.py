@@ -13,7 +13,7 @@ import torch
 from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.ops import ELEMENTWISE, VIEWS
-from accelshim.compiler.program.polynomial import Polynomial, is_symbolic, typical
+from accelshim.compiler.program.polynomial import is_symbolic, typical
 from accelshim.compiler.targets.base import Arithmetic, NeedsSizesError
 from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.ir.cases import at_most, every_case
@@ -45,10 +45,10 @@ def make_plans(program: Program, disabled: Collection[str], choices: Mapping[int
     cases = every_case(lambda: make_plan(program, disabled, choices, precision))
     try:
         plans = [dataclasses.replace(plan, conditions=when) for when, plan in itertools.islice(cases, _MOST_PLANS + 1)]
-    except TypeError as error:
-        if Polynomial.__name__ not in str(error):
+    except TypeError as error:  # as from `range` or `<`
+        if not program.symbols:
             raise
-        raise NeedsSizesError("a size varies that its kernel needs as a number, such as a window's") from error
+        raise NeedsSizesError(f"a size varies that a kernel needs as a number, such as a window's ({error})") from error
     if len(plans) > _MOST_PLANS:
         raise NeedsSizesError(f"it would need more than {_MOST_PLANS} plans")
     return plans
