@@ -119,7 +119,7 @@ A, B, C = SYMBOLS = [polynomial.atom(f"s{number}") for number in range(3)]
 
 
 def trace_symbolic(write, *layouts, updates=None, dtype=torch.float32):
-    """As `trace`, for inputs given as a shape, or a shape and strides. Sizes may be made of A, B and C."""
+    """As `trace`, for inputs given as a tensor, a shape, or a shape and strides. Sizes may be made of A, B and C."""
 
     def with_syms(item):
         if isinstance(item, tuple):
@@ -133,7 +133,12 @@ def trace_symbolic(write, *layouts, updates=None, dtype=torch.float32):
         return Sym(item.text) if polynomial.is_symbolic(item) else item
 
     b = Builder()
-    inputs = [b.input(dtype, *layout) if isinstance(layout[0], tuple) else b.input(dtype, layout) for layout in layouts]
+    inputs = []
+    for layout in layouts:
+        if isinstance(layout, torch.Tensor):
+            inputs.append(b.input(layout.dtype, layout.shape, layout.stride()))
+        else:
+            inputs.append(b.input(dtype, *layout) if isinstance(layout[0], tuple) else b.input(dtype, layout))
     results = write(b, *inputs)
     results = results if isinstance(results, list) else [results]
     changes = [(inputs[target], results[result]) for target, result in (updates or {}).items()]

@@ -11,7 +11,7 @@ from accelshim.compiler.targets.native import NativeTarget
 from accelshim.compiler.targets.native.planning import autotune, trials
 from accelshim.compiler.targets.native.planning.planner import LIBRARY
 from accelshim.store.cache import Cache
-from tests.native.harness import assert_close, context, reference, trace
+from tests.native.harness import A, assert_close, context, reference, sample, trace, trace_symbolic
 from tests.native.test_fusion import block, block_inputs, conv, linear, resnet, resnet_inputs
 
 
@@ -97,3 +97,25 @@ def test_any_choice_is_right_and_is_made_once(write, make, pick, dtype, tmp_path
     monkeypatch.setattr(autotune, "_known", {})
     assert target.build(program, told) == binary
     assert not races
+
+
+@pytest.mark.parametrize("matrix_units", [False, True])
+def test_a_symbolic_op_is_raced_only_against_matrix_units_and_keeps_its_few_rows(matrix_units, tmp_path, monkeypatch):
+    raced = []
+
+    def race(self, trial, precision):
+        raced.append(trial.inputs[0].value.shape)
+        return LIBRARY
+
+    monkeypatch.setattr(trials, "has_matrix_units", lambda: matrix_units)
+    monkeypatch.setattr(autotune.Tuner, "_race", race)
+    monkeypatch.setattr(autotune, "_known", {})
+    target, program = NativeTarget(), trace_symbolic(linear, (A, 512), (512, 512))
+    target.build(program, context(disable=["native_autotune"]))  # so that the kernels are not built again
+    told = context(Cache(tmp_path))
+    at = target.load_any_size(target.build(program, told), program, told)
+    assert raced == [(512, 512)] * matrix_units
+    for rows in (1, 127, 128):
+        executable, x, weight = at((rows, 1, 1)), sample(rows, 512), sample(512, 512, seed=1)
+        assert bool(executable.library_kernels) == (matrix_units and rows == 128)
+        assert_close(executable.run([x, weight])[0], x @ weight.T)

@@ -1,5 +1,6 @@
 """One binary for a program with symbolic sizes, run at several of them."""
 
+import dataclasses
 import math
 
 import pytest
@@ -7,8 +8,8 @@ import torch
 
 from accelshim.compiler.program import Sym
 from accelshim.compiler.targets.base import NeedsSizesError
-from accelshim.compiler.targets.native import NativeTarget
-from tests.native.harness import A, B, C, check_sizes, context, kinds, symbolic_plans, trace_symbolic
+from accelshim.compiler.targets.native import NativeTarget, cpu
+from tests.native.harness import A, B, C, check_sizes, context, kinds, sample, symbolic_plans, trace_symbolic
 
 SIZES = [(2, 5, 3), (1, 1, 1), (3, 40, 17), (1, 33, 2), (2, 0, 3), (0, 4, 1)]
 
@@ -167,6 +168,33 @@ def test_torch_runs_between_stages_and_sorts_long_rows():
         (True, False),
         (False, True),
     ]
+
+
+def q4_0(rows, columns):
+    data = torch.randint(256, (rows, columns // 32, 18), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    data[..., :2] = torch.tensor([0.01], dtype=torch.float16).view(torch.uint8)
+    return data.flatten(1)
+
+
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_packed_weights_take_the_kernel_that_a_build_for_those_rows_takes(precision):
+    """The forms sum in different orders, so equal bits show that it is the same one."""
+    if precision == "int8" and not cpu.integer_dot():
+        pytest.skip("this CPU has no integer kernels")
+
+    def write(b, x, data, cache):
+        y = linear(b, x, b.emit("unpack", [data], x.dtype, (48, 128), format="q4_0", in_half=False))
+        return [b.update_slice(cache, y, 0, 1), b.unary("tanh", y)]
+
+    program = trace_symbolic(write, (A, 128), data := q4_0(48, 128), (A + 1, 48), updates={2: 0})
+    assert len(symbolic_plans(program, precision)) == (2 if precision == "int8" else 1)
+    target, told = NativeTarget(), dataclasses.replace(context(), precision=precision)
+    at = target.load_any_size(target.build(program, told), program, told)
+    for rows in (1, 2, 3, 8, 9, 32, 33):
+        fixed = program.specialize((rows, 1, 1))
+        executables = at((rows, 1, 1)), target.load(target.build(fixed, told), fixed, told)
+        ours, theirs = (each.run([sample(rows, 128), data, sample(rows + 1, 48)])[0] for each in executables)
+        assert torch.equal(ours, theirs) and ours.abs().mean() > 0.1, rows
 
 
 def test_sizes_at_which_a_slice_is_out_of_bounds_are_refused():
