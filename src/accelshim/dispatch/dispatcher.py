@@ -14,7 +14,7 @@ from accelshim.base.tensors import tensors_in
 from accelshim.base.thread_state import PerThread
 from accelshim.compiler.backend import ForbiddenError, place_of
 from accelshim.compiler.capture import dynamo
-from accelshim.compiler.capture.variables import ARGUMENTS, Variables
+from accelshim.compiler.capture.variables import Variables
 from accelshim.compiler.executor import Compiled
 from accelshim.compiler.targets.base import Target
 from accelshim.devices import attention
@@ -182,23 +182,19 @@ class Dispatcher:
         with compiler.working(f"tracing {self.where}"):
             target.prepare(context)
             sizes, floats = self._symbolic or not context.device.static_shapes, isinstance(target, Target)
+            variables = usual = Variables(tuple(sorted(self._varying))) if sizes else Variables()
             # A delegate's code for symbolic sizes can be slower, so it gets them only once a size has changed.
-            tensors = (ARGUMENTS,) if self._symbolic or isinstance(target, Target) else ()
-            variables = Variables(self._varying, tensors=tensors) if sizes else Variables()
+            if self._symbolic or (sizes and isinstance(target, Target)):
+                variables = usual = usual | Variables.of_arguments(*call[1:])
             own = [trace for trace in family if trace.stored and trace.origin in ("", self._origin)]
             if earlier := [self._last] if self._last else own[-_MOST_COMPARED:]:
                 previous, changes = min(((t, t.guards.changes(*call)) for t in earlier), key=lambda pair: len(pair[1]))
                 why = reasons.why_traced_again(previous, {**environment, **settings}, changes, call, self._sizes)
                 compiler.ledger.note(self.where, why)
                 if previous is self._last:
-                    variables |= previous.variables.widened(changes, sizes=sizes, floats=floats)
-            try:
-                captured, compiled = self._capture(call, variables)
-            except CompileError as error:
-                if variables == (fixed := Variables()):
-                    raise
-                captured, compiled = self._capture(call, variables := fixed)
-                compiler.ledger.note(self.where, f"it is traced for each size and number, because otherwise: {error}")
+                    variables = previous.variables.widened(changes, sizes=sizes, floats=floats)
+            choices = dict.fromkeys([variables | usual, usual, Variables(floats=variables.floats), Variables()])
+            variables, captured, compiled = self._capture_first(call, list(choices))
             trace = Trace(captured.guards(), environment, settings, variables, captured.result, lambda: compiled)
             trace.origin = self._origin
             if (match := self._first([trace], call)) is None:
@@ -211,8 +207,22 @@ class Dispatcher:
                 compiler.ledger.note(self.where, f"each start traces it again{alone}, because {trace.why_not_stored}")
         return match
 
+    def _capture_first(self, call: Call, choices: list[Variables]) -> tuple[Variables, dynamo.Capture, Compiled]:
+        """With the first of `choices` that can be traced."""
+        variables, *others = choices
+        try:
+            return variables, *self._capture(call, variables)
+        except CompileError as error:
+            if not others:
+                raise
+            found = self._capture_first(call, others)
+            self.state.compiler.ledger.note(
+                self.where, f"it is traced for each size and number, because otherwise: {error}"
+            )
+            return found
+
     def _capture(self, call: Call, variables: Variables) -> tuple[dynamo.Capture, Compiled]:
-        with dynamo.interruptible():
+        with dynamo.interruptible(), dynamo.quickly(variables):
             captured = dynamo.capture(*call, variables)
             self.state.compiler.ledger.add("traces")
             return captured, self.state.compiler.compile(captured.graph, captured.example_inputs, self.where)

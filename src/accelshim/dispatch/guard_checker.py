@@ -18,24 +18,41 @@ from accelshim.dispatch.watch import LibraryCode, Watch
 from accelshim.store.fingerprint import describe
 
 _ARGUMENTS = ("args", "kwargs")
+_SYMBOLIC_TENSOR = ("layout({})", "{}.ndim")  # conditions on its sizes and strides come with these
+_SIZE = re.compile(r"(_p\d+)\.(size|stride)\(\)\[(\d+)\]")
 _FIRST_WAIT = 2  # full checks before a watch is set up, which costs as much as some dozens of them
 _LONGEST_WAIT = 512
 
 
 class TensorGuards:
-    """The guards on the tensors whose sizes are fixed, taken out of `expected`. torch checks them in C++."""
+    """The guards on tensors that torch checks in C++, taken out of `expected`.
+
+    Those are all the guards on a tensor whose sizes are fixed, and all but the sizes and strides of another.
+    """
 
     def __init__(self, paths: Iterable[str], expected: dict[str, str]) -> None:
-        self.paths = [path for path in paths if all(form.format(path) in expected for form in WHOLE_TENSOR)]
-        self._expected = [[expected.pop(form.format(path)) for form in WHOLE_TENSOR] for path in self.paths]
+        self.paths: list[str] = []
+        self._expected: list[list[str]] = []
+        for path in paths:
+            for forms in (WHOLE_TENSOR, _SYMBOLIC_TENSOR):
+                if all(form.format(path) in expected for form in forms):
+                    self.paths.append(path)
+                    self._expected.append([expected.pop(form.format(path)) for form in forms])
         self.like_accepted: Callable[..., bool] = lambda *tensors: not tensors
 
     def accept(self, tensors: Sequence[torch.Tensor]) -> bool:
         """The slow check, for tensors that are not `like_accepted`."""
+        sizes: list[list[Any]] = []
+        strides: list[list[Any]] = []
         for tensor, expected in zip(tensors, self._expected, strict=True):
-            if list(map(describe, (layout(tensor), tensor.shape, tensor.stride()))) != expected:
+            fixed = len(expected) == len(WHOLE_TENSOR)
+            found = (tensor.shape, tensor.stride()) if fixed else (tensor.ndim,)
+            if list(map(describe, (layout(tensor), *found))) != expected:
                 return False
-        self.like_accepted = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+            sizes.append([size if fixed else None for size in tensor.shape])
+            strides.append([stride if fixed else None for stride in tensor.stride()])
+        guards = private.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        self.like_accepted = guards.check
         return True
 
 
@@ -45,11 +62,18 @@ class GuardFunction:
     def __init__(self, guards: GuardSet, checked: Sequence[Guard], fetched: Sequence[str]) -> None:
         self.checked, self.fetched = checked, fetched
         expected = {guard.expr: guard.expected for guard in checked}
+        ranks = {expr.removesuffix(".ndim"): rank for expr, rank in expected.items() if expr.endswith(".ndim")}
         self.tensors = TensorGuards(guards.paths, expected)
+        conditions = [expr for expr, value in expected.items() if expr.startswith("bool(") and value == "True"]
+        for expr in conditions:
+            del expected[expr]
         self.exprs, self._expected, tensors = list(expected), list(expected.values()), self.tensors.paths
         # The last values whose fingerprints were the expected ones. Comparing with them is far quicker.
         self._accepted: tuple[Any, ...] | None = None
-        lines = [f"{name} = {guards.paths[name]}" for name in _needed(guards.paths, [*expected, *tensors, *fetched])]
+        needed = _needed(guards.paths, [*expected, *conditions, *tensors, *fetched])
+        lines = _assignments({name: guards.paths[name] for name in needed}, ranks)
+        if conditions:
+            lines.append(f"if not ({' and '.join(expr.removeprefix('bool') for expr in conditions)}): return None")
         tuples = (f"({''.join(f'({expr}), ' for expr in exprs)})" for exprs in (expected, tensors))
         lines.append(f"return {', '.join(tuples)}, [{', '.join(fetched)}]")
         scope = {**helpers(), "held": guards.held}
@@ -60,7 +84,9 @@ class GuardFunction:
         """The fetched values, or None if a guard does not hold."""
         accepted = self._accepted
         try:
-            values, tensors, fetched = self._evaluate(module, args, kwargs)
+            if (found := self._evaluate(module, args, kwargs)) is None:
+                return None
+            values, tensors, fetched = found
             if not self.tensors.like_accepted(*tensors) and not self.tensors.accept(tensors):
                 return None
             if values == accepted:
@@ -168,6 +194,20 @@ class ModelCheck:
         else:
             if self._checker.model(module, (), {}) is not None:
                 self._watched = watched
+
+
+def _assignments(paths: dict[str, str], ranks: dict[str, str]) -> list[str]:
+    """Lines of code that give each path its value. A tensor of known rank is asked once for all its sizes."""
+    lines: dict[Any, str] = {}
+    targets: dict[tuple[str, str], list[str]] = {}
+    for name, expr in paths.items():
+        if (found := _SIZE.fullmatch(expr)) and ranks.get(found[1], "").isdecimal():
+            names = targets.setdefault(key := (found[1], found[2]), ["_"] * int(ranks[found[1]]))
+            names[int(found[3])] = name
+            lines[key] = f"{', '.join(names)}, = {found[1]}.{'shape' if found[2] == 'size' else 'stride()'}"
+        else:
+            lines[name] = f"{name} = {expr}"
+    return list(lines.values())
 
 
 def _needed(paths: dict[str, str], exprs: Iterable[str]) -> list[str]:

@@ -128,6 +128,13 @@ def tracing() -> Iterator[None]:
             yield
 
 
+def quickly(variables: Variables) -> contextlib.AbstractContextManager[None]:
+    """Around a capture and its lowering, within `tracing()`: quicker rules for symbolic sizes."""
+    from accelshim._torch_private.shape_rules import quick_shapes
+
+    return quick_shapes() if variables.tensors else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def _without_rewinding(generator: Any) -> Iterator[None]:
     """Dynamo and Inductor put the random state back when they finish, so other threads would draw numbers again.

@@ -53,6 +53,7 @@ class GuardCollector:
     def __init__(self, capture: Any, namespace: dict[str, Any], module: Any, args: Any, kwargs: Any) -> None:
         self.output = capture.output_graph
         self.traced = set(capture.traced_code)
+        self.read_names = {name for code in self.traced for name in code.co_names}
         self.namespace = namespace
         imported = capture.import_sources.items()
         self.imports = {alias: name for alias, name in imported if sys.modules.get(name) is namespace[alias]}
@@ -268,6 +269,8 @@ class GuardCollector:
     def _tensor(self, path: str, source: Any) -> None:
         if source.name.startswith(("L['args']", "L['kwargs']")):
             self.argument_tensors.setdefault(id(self.evaluate(path)), path)
+            if "storage_offset" in self.read_names:
+                self.add(f"{path}.storage_offset()")
         traced = self.output.input_source_to_sizes_strides.get(source, {"size": (), "stride": ()})
         if any(isinstance(size, torch.SymInt) for size in (*traced["size"], *traced["stride"])):
             self.add(f"layout({path})")
@@ -292,11 +295,21 @@ class GuardCollector:
             source_ref=self.path,
             ignore_static=False,
         )
-        offsets = {name for expr, name in self.names.items() if expr.endswith(".storage_offset()")}
+        unused = {name for expr, name in self.names.items() if self._is_unused(expr)}
         for condition in conditions:
             left, _, right = condition.partition(" == ")
-            if not (left in offsets and right.isdecimal()):  # programs take a tensor wherever it starts
+            if not (left in unused and re.fullmatch(r"[\w*+ ()/-]+", right) and not re.search(" (or|and) ", right)):
                 self.add(f"bool({self._rebase(condition)})")
+
+    def _is_unused(self, expr: str) -> bool:
+        """Whether it is an offset or a stride on which no program depends: it takes a tensor wherever it starts.
+
+        The stride of a size of 1 reaches no element, but from 4 dimensions on it tells whether channels are last.
+        """
+        if (found := re.fullmatch(r"(\w+)\.stride\(\)\[(\d+)\]", expr)) and "stride" not in self.read_names:
+            shape = self.evaluate(found[1]).shape
+            return len(shape) < 4 and shape[int(found[2])] == 1
+        return expr.endswith(".storage_offset()")
 
     def is_fixed(self, name: str) -> bool:
         """Whether Dynamo's source `name` starts at a builtin, at our own wrapper or in one of the `_FIXED` modules."""

@@ -5,10 +5,13 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Iterable
+from typing import Any
+
+import torch
 
 from accelshim.compiler.capture.guards import Change
 
-ARGUMENTS = r"L\['(kw)?args'\]"  # the pattern for all that is in a call's arguments
+_ARGUMENTS = r"L\['(kw)?args'\]"  # the pattern for all that is in a call's arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +22,17 @@ class Variables:
     floats: tuple[str, ...] = ()
     tensors: tuple[str, ...] = ()  # patterns, for tensors but not ints
 
+    @classmethod
+    def of_arguments(cls, args: Any, kwargs: Any) -> Variables:
+        """Every size in a call's arguments: those of its tensors, and the ints of a `torch.Size`.
+
+        The trace itself makes a constant of each size that must equal a weight's, such as a width or a channel count.
+        """
+        named = {f"L['args'][{index}]": value for index, value in enumerate(args)}
+        named |= {f"L['kwargs'][{name!r}]": value for name, value in kwargs.items() if name.isidentifier()}
+        shapes = sorted(re.escape(name) for name, value in named.items() if type(value) is torch.Size)
+        return cls(tuple(shapes), tensors=(_ARGUMENTS,))
+
     def __or__(self, other: Variables) -> Variables:
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
         return Variables(*(tuple(sorted({*ours, *theirs})) for ours, theirs in pairs))
@@ -27,8 +41,9 @@ class Variables:
         """Add what the failed guards show to vary. If one size or int of an argument changed, all become variables."""
         patterns, names = set(), set()
         for guard, _ in changes:
-            if sizes and guard.varies in ("size", "int"):
-                patterns.add(ARGUMENTS if re.match(ARGUMENTS, guard.source) else re.escape(guard.source) + "$")
+            is_symbolic = guard.varies == "size" and any(re.match(pattern, guard.source) for pattern in self.tensors)
+            if sizes and guard.varies in ("size", "int") and not is_symbolic:  # a size of 1 is a constant anyway
+                patterns.add(_ARGUMENTS if re.match(_ARGUMENTS, guard.source) else re.escape(guard.source) + "$")
             if floats and guard.varies in ("float", "int"):  # a scale of 1 is often followed by 0.5
                 names.add(guard.source)
         return self | Variables(tuple(p for p in patterns if not re.search("[ ,]", p)), tuple(names))
