@@ -11,7 +11,7 @@ import torch
 
 from accelshim.compiler.capture.guards import Change
 
-_ARGUMENTS = r"L\['(kw)?args'\]"  # the pattern for all that is in a call's arguments
+ARGUMENTS = r"L\['(kw)?args'\]"  # the pattern for all that is in a call's arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Variables:
         named = {f"L['args'][{index}]": value for index, value in enumerate(args)}
         named |= {f"L['kwargs'][{name!r}]": value for name, value in kwargs.items() if name.isidentifier()}
         shapes = sorted(re.escape(name) for name, value in named.items() if type(value) is torch.Size)
-        return cls(tuple(shapes), tensors=(_ARGUMENTS,))
+        return cls(tuple(shapes), tensors=(ARGUMENTS,))
 
     def __or__(self, other: Variables) -> Variables:
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
@@ -43,7 +43,7 @@ class Variables:
         for guard, _ in changes:
             is_symbolic = guard.varies == "size" and any(re.match(pattern, guard.source) for pattern in self.tensors)
             if sizes and guard.varies in ("size", "int") and not is_symbolic:  # a size of 1 is a constant anyway
-                patterns.add(_ARGUMENTS if re.match(_ARGUMENTS, guard.source) else re.escape(guard.source) + "$")
+                patterns.add(ARGUMENTS if re.match(ARGUMENTS, guard.source) else re.escape(guard.source) + "$")
             if floats and guard.varies in ("float", "int"):  # a scale of 1 is often followed by 0.5
                 names.add(guard.source)
         return self | Variables(tuple(p for p in patterns if not re.search("[ ,]", p)), tuple(names))
