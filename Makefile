@@ -110,3 +110,4 @@ patches-check: | $(VENV)/.dev
 bench: | $(VENV)/.bench
 	$(BIN)/python -m benchmarks.denoisers $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.pipelines && $(BIN)/python -m benchmarks.ops)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.new_sizes)

@@ -1,4 +1,4 @@
-"""Whole pipelines from a text prompt, by component; and what a new size costs. `python -m benchmarks.pipelines`
+"""Whole pipelines from a text prompt, by component. `python -m benchmarks.pipelines`
 
 It rewrites its tables in docs/benchmarks.md. Rows that are not run keep their earlier figures.
 """
@@ -6,7 +6,6 @@ It rewrites its tables in docs/benchmarks.md. Rows that are not run keep their e
 from __future__ import annotations
 
 import argparse
-import tempfile
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,15 +16,13 @@ import transformers
 
 from accelshim import accel_report, enable_accel
 from accelshim.cli import whole_call
-from accelshim.cli.contest import relative_error, timed, twin
+from accelshim.cli.contest import relative_error, twin
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
 from benchmarks import arguments, record, workloads
 from benchmarks.denoisers import in_fresh_process
 from benchmarks.publish import spread_of
 
-CALLS = ("pixart-sigma", "flux2-klein")
-SIZES = {"ddpm": (32, 40, 48, 56, 64, 24), "pixart": (32, 40, 48, 24, 36, 44), "vae": (8, 12, 16, 10, 14, 18)}
-ROWS = (*CALLS, *SIZES)
+ROWS = ("pixart-sigma", "flux2-klein")
 
 
 def _pipeline(name: str) -> tuple[Any, dict[str, Any]]:
@@ -59,31 +56,14 @@ def whole(name: str, args: argparse.Namespace) -> dict[str, Any]:
     return {"error": error, "parts": {part: {who: s.rounds for who, s in by.items()} for part, by in found.items()}}
 
 
-def new_sizes(name: str) -> dict[str, Any]:
-    """On an empty cache: each size's first call, less the quicker of its next two."""
-    extra, model = [], None
-    with tempfile.TemporaryDirectory(prefix="accelshim-bench-") as cache:
-        for side in SIZES[name]:
-            case = workloads.WORKLOADS[name](side, side)
-            case.model = model = model or enable_accel(case.model, strict=True, cache_dir=cache)
-            first, *later = (timed(case.step)[1] for _ in range(3))
-            extra.append(first - min(later))
-    return {"extra_seconds": extra}
-
-
 def write_page(folder: Path) -> Path:
-    calls, sizes = [], []
+    calls = []
     for label, name, found in record.rows_of(folder, "pipelines", ROWS):
-        if name in SIZES:
-            sizes.append([label, name, ", ".join(f"{seconds:.2f}" for seconds in found["extra_seconds"])])
-        for part, by in found.get("parts", {}).items():
+        for part, by in found["parts"].items():
             ratios = [eager / ours for eager, ours in zip(by["eager"], by["accelshim"], strict=True)]
             calls.append([label, name, part, *(f"{median(times):.2f}" for times in by.values()), spread_of(ratios)])
-    tables = {
-        "whole-calls": record.table(["Machine", "Pipeline", "Part", "Eager, s", "accelshim, s", "Speed-up"], calls),
-        "new-sizes": record.table(["Machine", "Row", "Extra seconds of each new size, in turn"], sizes),
-    }
-    return record.rewrite_page(folder, tables)
+    header = ["Machine", "Pipeline", "Part", "Eager, s", "accelshim, s", "Speed-up"]
+    return record.rewrite_page(folder, {"whole-calls": record.table(header, calls)})
 
 
 def main() -> None:
@@ -91,7 +71,7 @@ def main() -> None:
     args = arguments.parse(parser, ROWS, rounds=3)
     here = record.Record(args.out, "pipelines", ["torch", "transformers", "diffusers"])
     for name in args.rows or ROWS:
-        here.rows[name] = in_fresh_process(whole, name, args) if name in CALLS else in_fresh_process(new_sizes, name)
+        here.rows[name] = in_fresh_process(whole, name, args)
         here.save()
     print(f"Wrote {here.path} and {write_page(args.out)}")
 

@@ -1,8 +1,23 @@
+import contextlib
 import shutil
 
 import pytest
+import torch
 
-from benchmarks import against, denoisers, generate, low_bits, measurements, ops, pipelines, publish, record, workloads
+from benchmarks import (
+    against,
+    denoisers,
+    generate,
+    low_bits,
+    measurements,
+    new_sizes,
+    ops,
+    pipelines,
+    publish,
+    record,
+    workloads,
+)
+from tests.passes.models import Stack
 
 
 def published(folder, rows):
@@ -96,8 +111,21 @@ def test_the_manual_shows_the_stored_results(tmp_path, monkeypatch):
     monkeypatch.setattr(record, "RESULTS", tmp_path / "benchmarks/results")
     monkeypatch.setattr(record, "_MANUAL", page)
     assert publish.write(record.RESULTS) == generate.write_page(record.RESULTS) == page
-    assert {each.write_page(record.RESULTS) for each in (low_bits, pipelines, ops)} == {page}
+    assert {each.write_page(record.RESULTS) for each in (low_bits, new_sizes, pipelines, ops)} == {page}
     assert page.read_bytes() == committed
+
+
+def test_new_sizes_are_timed_and_tabled(monkeypatch, tmp_path):
+    def seconds(model, batch, length):
+        return new_sizes._call(model, torch.ones(batch, length, 8))
+
+    monkeypatch.setattr("tempfile.TemporaryDirectory", lambda **_: contextlib.nullcontext(None))  # the usual cache
+    monkeypatch.setitem(new_sizes.ROWS, "encoder", new_sizes.Row("A stack", Stack, seconds, [(2, 5), (3, 7), (1, 7)]))
+    here = record.Record(tmp_path, "new_sizes", ["torch"])
+    here.rows["encoder"] = found = new_sizes.measure("encoder", rounds=1)
+    here.save()
+    assert len(found["extra_seconds"]) == 2 and not found["eager_calls"]
+    assert "| A stack | 2 | " in new_sizes.write_page(tmp_path).read_text(encoding="utf-8")
 
 
 def test_a_negative_rest_of_a_token_is_shown():
