@@ -9,7 +9,7 @@ PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 
 .PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits architectures diffusers-models patches-check bench
-.PHONY: test-oldest test-newest test-old-libraries never-stale gpu cross-build test-arm test-windows
+.PHONY: test-oldest test-newest test-old-libraries never-stale gguf-check gpu cross-build test-arm test-windows
 
 help:
 	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
@@ -18,6 +18,7 @@ help:
 	@echo "make test-newest    the suite on the newest releases that install; 6 GB, and Python 3.13"
 	@echo "make test-old-libraries  a sample of it on the oldest diffusers and transformers, with this torch"
 	@echo "make never-stale    the tests of changes and edits on another target: TARGET=inductor"
+	@echo "make gguf-check     load_gguf against llama.cpp on the same files: LLAMA_CPP=the prefix it is installed in"
 	@echo "make gpu            tests and benchmarks on CUDA; with no GPU, a rehearsal on the CPU"
 	@echo "make cross-build    build and link the kernels for macOS, Windows and Arm Linux"
 	@echo "make test-arm       the kernels' tests under qemu; test-windows runs them under Wine"
@@ -73,6 +74,9 @@ test-old-libraries: $(VENV)/old-libraries/.done
 never-stale: | $(VENV)/.dev
 	TESTED_TARGET=$(TARGET) OMP_NUM_THREADS=1 $(RUN) $(BIN)/python $(PYTEST) $(ARGS) \
 		tests/core/test_changes.py tests/core/test_edits.py tests/core/test_warm_start.py tests/generate/test_never_stale.py
+
+gguf-check: | $(VENV)/.dev
+	$(RUN) $(BIN)/python -m tests.weights.llama_cpp $(or $(LLAMA_CPP),$(CONDA_PREFIX),/usr/local) $(ARGS)
 
 # It installs nothing, so that it runs with no network: in .venv if there is one, or else in PYTHON's own environment.
 gpu:

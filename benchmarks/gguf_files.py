@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,7 @@ import numpy as np
 import torch
 
 from accelshim.compiler.program.formats import FORMATS
-
-_SIZES = {
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "block_count": "num_hidden_layers",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.value_length": "head_dim",
-    "rope.dimension_count": "head_dim",
-    "vocab_size": "vocab_size",
-}
+from benchmarks import gguf_converter
 
 
 def quantized(weight: torch.Tensor, format: str) -> np.ndarray:
@@ -45,12 +34,12 @@ def quantized(weight: torch.Tensor, format: str) -> np.ndarray:
     return blocks.reshape(*values.shape[:-1], -1)
 
 
-def write(writer: gguf.GGUFWriter, tensors: dict[str, torch.Tensor], format: str) -> None:
-    """Each weight whose rows are whole blocks is stored in `format`, and the rest as float32."""
-    kind = gguf.GGMLQuantizationType[format.upper()]
+def write(writer: gguf.GGUFWriter, tensors: dict[str, torch.Tensor], format: str | Callable[[str], str]) -> None:
+    """Each weight whose rows are whole blocks is stored in `format`, which may depend on its name."""
     for name, tensor in tensors.items():
+        kind = gguf.GGMLQuantizationType[(format(name) if callable(format) else format).upper()]
         if tensor.ndim in (2, 3) and name.endswith("weight") and tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:
-            writer.add_tensor(name, quantized(tensor.contiguous(), format), raw_dtype=kind)
+            writer.add_tensor(name, quantized(tensor.contiguous(), kind.name.lower()), raw_dtype=kind)
         else:
             writer.add_tensor(name, tensor.detach().float().contiguous().numpy())
     writer.write_header_to_file()
@@ -66,23 +55,16 @@ def write_denoiser(model: Any, path: Path, format: str) -> None:
 
 def language_writer(model: Any, path: Path, architecture: str) -> tuple[gguf.GGUFWriter, dict[str, torch.Tensor]]:
     """A writer that has the model's sizes and no tokenizer, and the tensors under llama.cpp's names."""
-    config, writer = model.config, gguf.GGUFWriter(path, architecture)
-    for key, name in _SIZES.items():
-        if getattr(config, name, None) is not None:
-            writer.add_uint32(f"{architecture}.{key}", getattr(config, name))
-    if hasattr(config, "rms_norm_eps"):
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_freq_base(config.rope_parameters.get("rope_theta", 10000.0))
-    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, tensors = gguf.get_tensor_name_map(code, config.num_hidden_layers), {}
-    for name, weight in model.named_parameters():
-        short = name.removeprefix("transformer.")
-        theirs = names.get_name(name, (".weight", ".bias")) or names.get_name(short, (".weight", ".bias")) or name
-        if architecture == "llama" and theirs.endswith(("attn_q.weight", "attn_k.weight")):
-            # Its RoPE pairs neighbours, where transformers' pairs halves.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        tensors[theirs] = weight
-    return writer, tensors
+    keys, tensors = gguf_converter.convert(model, architecture)
+    return writer_with(keys, path, architecture), tensors
+
+
+def writer_with(keys: dict[str, Any], path: Path, architecture: str, **settings: Any) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(path, architecture, **settings)
+    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in keys.items():
+        adders.get(type(value), writer.add_array)(f"{architecture}.{key}", value)
+    return writer
 
 
 def add_letters(writer: gguf.GGUFWriter) -> None:

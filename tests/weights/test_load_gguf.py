@@ -1,4 +1,4 @@
-"""`load_gguf`, beside the dense model that transformers makes of the same file."""
+"""A model from `load_gguf` with packed weights, beside the dense model of the same values."""
 
 import copy
 import pickle
@@ -13,41 +13,18 @@ from accelshim import AccelError, enable_accel, load_gguf
 from benchmarks import gguf_files
 from tests.core.twins import error, report
 from tests.generate.models import generate, prompt, tiny
+from tests.weights import gguf_models
 
 SIZES = {"hidden_size": 64, "intermediate_size": 256, "head_dim": 16, "num_key_value_heads": 2}
 
 
-def write(folder, kind="llama", format="q4_0", **settings):
-    model, path = tiny(kind, **{**SIZES, **settings}), folder / "model.gguf"
-    architecture = {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe"}.get(kind, kind)
-    writer, tensors = gguf_files.language_writer(model, path, architecture)
-    if kind == "gpt2":  # whose layers hold their weights transposed
-        tensors = {name: x.T if name.startswith("blk") and x.ndim == 2 else x for name, x in tensors.items()}
-        writer.add_token_list([f"w{i}" for i in range(model.config.vocab_size)])
-    if kind == "gemma3_text":
-        tensors = {name: x + 1 if "norm" in name else x for name, x in tensors.items()}
-    if kind == "qwen3_moe":
-        writer.add_expert_count(4), writer.add_expert_used_count(2), writer.add_expert_feed_forward_length(768)
-        for number, layer in enumerate(model.model.layers):
-            experts = layer.mlp.experts
-            parts = dict(
-                zip(("gate", "up", "down"), (*experts.gate_up_proj.chunk(2, 1), experts.down_proj), strict=True)
-            )
-            tensors = {
-                name: x for name, x in tensors.items() if x is not experts.gate_up_proj and x is not parts["down"]
-            }
-            tensors |= {f"blk.{number}.ffn_{name}_exps.weight": x for name, x in parts.items()}
-    if kind == "lfm2":  # which transformers reads with its newer loader
-        del writer.kv_data[0]["lfm2.attention.head_count_kv"]
-        writer.add_head_count_kv([0, 2]), writer.add_layer_norm_rms_eps(1e-5), writer.add_rope_freq_base(1e6)
-        writer.add_shortconv_l_cache(3), writer.add_token_list([f"w{i}" for i in range(model.config.vocab_size)])
-        tensors = {name: x.squeeze(1) if x.ndim == 3 else x for name, x in tensors.items()}
-    gguf_files.write(writer, tensors, format)
-    return path
+def write(folder, name="llama", format="q4_0", **changes):
+    return gguf_models.write(gguf_models.make(name, **{"vocab_size": 97, **changes}), folder / "model.gguf", format)
 
 
 def dense(path):
-    return transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    """The same weights in float32, as the gguf package unpacks them."""
+    return load_gguf(path.parent, gguf_models.unpack(path, path.with_name("floats.gguf")).name)
 
 
 def logits(model):
@@ -60,17 +37,17 @@ def size(model):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("a folder"), tie_word_embeddings=True)
+    return write(tmp_path_factory.mktemp("a folder"), intermediate_size=256)
 
 
 @pytest.mark.parametrize(
     ("kind", "format", "settings"),
     [
         ("llama", "q6_k", {"hidden_size": 256, "head_dim": 64}),
-        ("gpt2", "q8_0", {"max_position_embeddings": 1024}),
-        ("gemma3_text", "q5_0", {}),
-        ("qwen3_moe", "q4_1", {"num_experts": 4, "num_experts_per_tok": 2}),
-        ("lfm2", "q8_0", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+        ("gpt 2", "q8_0", {}),
+        ("gemma 3", "q5_0", {}),
+        ("qwen 3 moe", "q4_1", {}),
+        ("lfm 2", "q8_0", {}),
     ],
 )
 def test_it_gives_the_dense_models_logits_eager_and_compiled(tmp_path, kind, format, settings):
@@ -126,6 +103,7 @@ def test_copies_and_other_dtypes(llama):
     assert model.lm_head.state_dict()["weight"].data_ptr() == model.state_dict()["model.embed_tokens.weight"].data_ptr()
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(other), logits(model))
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
     for half in (load_gguf(llama.parent, llama.name, dtype="bfloat16"), copy.deepcopy(model).to(torch.bfloat16)):
         assert half.dtype is half.lm_head.weight.dtype is torch.bfloat16
         assert error(logits(half)[0], logits(model)[0]) < 0.1
@@ -133,6 +111,86 @@ def test_copies_and_other_dtypes(llama):
 
 def test_a_file_of_floats_keeps_their_type(tmp_path):
     assert load_gguf(tmp_path, write(tmp_path, format="bf16").name).dtype is torch.bfloat16
+
+
+def assert_compiles_as(model, twin):
+    """For a pass without a cache."""
+    assert error(gguf_models.logits(model), gguf_models.logits(twin)) < 1e-4
+    found = report(model)
+    assert not found["fallbacks"] and found["compiled_share"] > 0.95
+
+
+@pytest.mark.parametrize("half", ["bf16", "f16"])
+def test_half_tensors_of_a_quantized_file_keep_their_size(tmp_path, half):
+    path = write(tmp_path, format=lambda name: "q8_0" if "ffn_" in name else half)
+    model, twin = load_gguf(tmp_path, path.name), dense(path)
+    assert size(model) <= path.stat().st_size and model.dtype is model.model.dtype is torch.float32
+    assert error(gguf_models.logits(model), gguf_models.logits(twin)) < 1e-4
+    assert_compiles_as(enable_accel(model, strict=True), twin)
+
+
+def test_a_split_file(tmp_path, llama):
+    original = gguf_models.make("llama", vocab_size=97, intermediate_size=256)
+    gguf_models.write(original, tmp_path / "model.gguf", "q4_0", split_max_tensors=8, small_first_shard=True)
+    first, *_, last = sorted(tmp_path.iterdir())
+    expected = gguf_models.logits(load_gguf(llama.parent, llama.name))
+    for part in (first, last):
+        assert torch.equal(gguf_models.logits(load_gguf(tmp_path, part.name)), expected)
+    last.unlink()
+    with pytest.raises(AccelError, match=f"{last.name} must lie beside it"):
+        load_gguf(tmp_path, first.name)
+    with pytest.raises(AccelError, match="must keep their names"):
+        load_gguf(tmp_path, first.rename(tmp_path / "renamed.gguf").name)
+
+
+def test_settings_reach_the_config_and_from_pretrained(llama, tmp_path):
+    model = load_gguf(llama.parent, llama.name, num_hidden_layers=1, attn_implementation="eager", device_map="cpu")
+    assert len(model.model.layers) == 1 and model.config._attn_implementation == "eager"
+    with pytest.raises(ValueError, match="not serializable"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(("format", "is_tied"), [("q4_0", True), ("q8_0", False), ("bf16", True)])
+def test_tying_and_resizing_the_embeddings(tmp_path, format, is_tied):
+    path = write(tmp_path, format=format, tie_word_embeddings=is_tied)
+    model, twin = enable_accel(load_gguf(tmp_path, path.name, dtype=torch.float32), strict=True), dense(path)
+    before = size(model)
+    model.tie_weights()
+    assert size(model) == before
+    assert_compiles_as(model, twin)
+    for each in (model, twin):
+        torch.manual_seed(0)
+        each.resize_token_embeddings(100)
+    assert model.config.vocab_size == 100 and (model.lm_head.weight is model.model.embed_tokens.weight) == is_tied
+    assert_compiles_as(model, twin)
+
+
+WRITES = {
+    "a slice": lambda weight: weight[:, :40].zero_(),
+    "a slice of a transpose": lambda weight: weight.T[3].mul_(2),
+    "an item of a view": lambda weight: weight.data.view(-1).__setitem__(0, 1.0),
+    "a chunk": lambda weight: weight.chunk(2)[1].copy_(torch.ones(1)),
+    "a row of a loop": lambda weight: [row.add_(1) for row in weight],
+    "a cast that changes nothing": lambda weight: weight.float().contiguous().detach().__iadd__(1),
+    "an output": lambda weight: torch.neg(weight[0], out=weight[1]),
+    "a list": lambda weight: torch._foreach_zero_([weight]),
+    "an initializer": lambda weight: torch.nn.init.normal_(weight[:2]),
+    "a function in place": lambda weight: torch.nn.functional.relu(weight, inplace=True),
+    "numpy": lambda weight: weight.detach().numpy().fill(0),
+    "its storage": lambda weight: weight[0].untyped_storage().fill_(0),
+    "dlpack": lambda weight: torch.from_dlpack(weight.detach()).zero_(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_through_any_view_raises(llama, mode):
+    layer = load_gguf(llama.parent, llama.name).model.layers[0].mlp.down_proj
+    before = layer.weight.clone()
+    for name, change in WRITES.items():
+        with mode(), pytest.raises((AccelError, ValueError), match=r"cannot be written to|read-only"):
+            change(layer.weight)
+        assert torch.equal(layer.weight, before), name
+    assert not layer.weight[:2].clone().zero_().any() and not (layer.weight * 2).zero_().any()
 
 
 def another(path, architecture, **tensors):

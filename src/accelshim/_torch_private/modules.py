@@ -122,3 +122,12 @@ def call_with_hooks(
 def write_count(tensor: torch.Tensor) -> int:
     """How often it was changed in place. A tensor from inference mode does not count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Makes a tensor of a subclass pass `isinstance(tensor, nn.Parameter)`."""
+    tensor._is_param = True
+
+
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]

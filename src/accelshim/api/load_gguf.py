@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from accelshim.adapters.weights.gguf_file import GgufFile
+from accelshim.adapters.weights.gguf.file import GgufFile, part_names
 from accelshim.base.errors import AccelError
 
 _HUB_SETTINGS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download")
@@ -20,13 +20,13 @@ def load_gguf(repo_or_folder: str | os.PathLike[str], filename: str, *, dtype: A
 
     Args:
         repo_or_folder: A repository on the Hugging Face Hub, or a local folder.
-        filename: The file in it.
+        filename: The file in it, or any part of a split one.
         dtype: The type to compute in. It is float32, or the file's own if nothing in it is quantized.
         settings: As for `from_pretrained`, such as `revision` or `attn_implementation`.
     """
     hub = {name: settings.pop(name) for name in _HUB_SETTINGS if name in settings}
     file = GgufFile.open(_locate(repo_or_folder, os.fspath(filename), hub))
-    from accelshim.adapters.weights.gguf_model import load  # it imports transformers and gguf
+    from accelshim.adapters.weights.gguf.model import load  # it imports transformers and gguf
 
     return load(file, dtype, settings)
 
@@ -45,8 +45,9 @@ def _locate(repo_or_folder: str | os.PathLike[str], filename: str, hub: dict[str
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(os.fspath(repo_or_folder), filename, **hub))
+        parts = [hf_hub_download(os.fspath(repo_or_folder), name, **hub) for name in part_names(filename)]
     except (OSError, ValueError) as error:
         raise AccelError(
             f"{repo_or_folder} is no folder, and {filename} could not be fetched from it: {error}"
         ) from error
+    return Path(parts[0])

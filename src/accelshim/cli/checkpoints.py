@@ -10,7 +10,7 @@ import safetensors
 import torch
 
 from accelshim.adapters.compat import diffusers as private
-from accelshim.adapters.weights import gguf_file
+from accelshim.adapters.weights.gguf.file import open_reader
 from accelshim.base.errors import OptionError
 
 _BESIDES_A_DENOISER = ("first_stage_model.", "vae.", "cond_stage_model.", "conditioner.", "text_encoders.")
@@ -19,7 +19,7 @@ _BESIDES_A_DENOISER = ("first_stage_model.", "vae.", "cond_stage_model.", "condi
 def checked(path: Path) -> Path:
     """diffusers' own message for a damaged file does not say what is wrong with it."""
     if path.suffix.lower() == ".gguf":
-        gguf_file.open_reader(path)
+        open_reader(path)
     elif path.suffix.lower() == ".safetensors":
         try:
             safetensors.safe_open(path, "pt")

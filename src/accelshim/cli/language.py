@@ -43,7 +43,7 @@ def is_language_model(args: argparse.Namespace) -> bool:
     if model.is_dir():
         found = (model / "config.json").is_file() and not (model / "model_index.json").is_file()
     elif model.suffix.lower() == ".gguf" and model.is_file():
-        from accelshim.adapters.weights.gguf_file import open_reader
+        from accelshim.adapters.weights.gguf.file import open_reader
 
         found = any(tensor.name == "token_embd.weight" for tensor in open_reader(model).tensors)
     else:

@@ -16,12 +16,6 @@ from accelshim._torch_private import lazy
 NAMES = {
     "active_collector": "transformers.utils.output_capturing:_active_collector",
     "GenerationMixin": "transformers.generation:GenerationMixin",
-    "GgufProcessor": "transformers.modeling_gguf_pytorch_utils:TensorProcessor",
-    "GgufQuantizer": "transformers.quantizers.quantizer_gguf:GgufHfQuantizer",
-    "gguf_conversions": "transformers.integrations.gguf.utils:get_gguf_conversion_mapping",
-    "gguf_names": "transformers.modeling_gguf_pytorch_utils:get_gguf_hf_weights_map",
-    "gguf_plan": "transformers.integrations.gguf.utils:get_gguf_plan",
-    "gguf_processors": "transformers.modeling_gguf_pytorch_utils:TENSOR_PROCESSORS",
     "layer_types_and_kwargs": "transformers.cache_utils:get_layer_types_and_kwargs",
 }
 _private = lazy(globals(), NAMES)
