@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from accelshim.compiler.lowering.registry import Context, rule
+from accelshim.compiler.lowering.registry import Context, LeaveToLibrary, rule
 from accelshim.compiler.program import Value
-from accelshim.compiler.program.sizes import hint, same
+from accelshim.compiler.program.sizes import dense_strides, hint, same
 
 aten = torch.ops.aten
 
@@ -24,18 +25,60 @@ def _resizing_order(x: Value, shape: Sequence[Any]) -> list[int]:
 
 
 def _nearest(offset: float, b: Context, x: Value, sizes: Sequence[Any], *scales: Any) -> Value:
+    """Which neighbour is nearest can turn on the last bit, so this rounds exactly as torch's kernels do."""
     pairs = list(zip(x.shape[2:], b.shape[2:], strict=True))
     factors = tuple(hint(new) // hint(old) for old, new in pairs)
-    if all(same(old * f, new) and s in (None, f) for (old, new), f, s in zip(pairs, factors, scales, strict=True)):
+    if all(_repeats(old, new, f, s) for (old, new), f, s in zip(pairs, factors, scales, strict=True)):
         return b.emit("upsample_nearest", (x,), x.dtype, b.shape, factors=factors) if max(factors) > 1 else x
+    on_cpu = b.example(0).device.type == "cpu"
+    if not on_cpu and any(scale and 1 < scale < 3 and scale != 2 for scale in scales):
+        raise LeaveToLibrary("a device's kernel may ignore a scale that keeps or doubles a size")
     for dim in _resizing_order(x, b.shape):
         (old, new), scale = pairs[dim - 2], scales[dim - 2]
-        if not same(old, new):
-            # In float32, as the kernels do: which neighbour is nearest can turn on the last bit.
-            step = b.operand(1 / scale, torch.float32) if scale else b.div(b.constant(old, torch.float32), new)
-            positions = b.cast(b.mul(b.add(b.cast(b.iota(new), torch.float32), offset), step), torch.int64)
-            x = b.index(x, [b.binary("minimum", positions, old - 1)], dim, wrap=False)
+        if same(old, new) and scale in (None, 1):
+            continue
+        step = _step(b, old, new, scale, torch.float32)
+        if on_cpu and (scale or x.dtype == torch.float64):
+            # The CPU has two kernels. The vectorized one always takes the step in float32, and in the plain mode it
+            # ignores a scale that keeps or doubles the size.
+            vectorized = step if offset else _step(b, old, new, scale, torch.float32, unscaled=(1, 2))
+            general = _step(b, old, new, scale, torch.float64) if x.dtype == torch.float64 else step
+            step = b.where(_is_vectorized(b), b.cast(vectorized, general.dtype), general)
+        positions = b.mul(b.add(b.cast(b.iota(new), step.dtype), offset), step)
+        positions = b.cast(b.cast(positions, torch.float32), torch.int64)
+        x = b.index(x, [b.binary("minimum", positions, old - 1)], dim, wrap=False)
     return x
+
+
+def _repeats(old: Any, new: Any, factor: int, scale: float | None) -> bool:
+    """Whether each element is taken `factor` times. With a step that float32 rounds down, as 1 / 41, some are not."""
+    if not same(old * factor, new) or scale not in (None, factor):
+        return False
+    return float(np.float32(1 / factor)) * factor >= 1
+
+
+def _is_vectorized(b: Context) -> Value:
+    """Whether eager takes the CPU's kernel for channels-last input. It also does for a small picture."""
+    given = b.example(0)
+    order = [0, *range(2, given.ndim), 1]
+    strides = zip(given.shape, given.stride(), dense_strides(given.shape, order), strict=True)
+    is_last = given.ndim > 3 and all(same(size, 1) or same(actual, wanted) for size, actual, wanted in strides)
+    is_wide = b.binary("gt", b.constant(given.shape[1] if is_last else 0, torch.int64), 3)
+    if given.ndim != 4:
+        return is_wide
+    return b.where(is_wide, is_wide, b.binary("le", b.constant(b.shape[2] + b.shape[3], torch.int64), 128))
+
+
+def _step(
+    b: Context, old: Any, new: Any, scale: float | None, dtype: torch.dtype, unscaled: Sequence[int] = ()
+) -> Value:
+    """How far apart in the input two outputs lie. The scale is ignored where new / old is among `unscaled`."""
+    if not scale:
+        return b.div(b.constant(old, dtype), new)
+    step = b.operand(1 / scale, dtype)
+    for ratio in unscaled:  # sizes may be symbols, so this is decided at run time
+        step = b.where(b.binary("eq", b.constant(new, torch.int64), ratio * old), b.constant(1 / ratio, dtype), step)
+    return step
 
 
 def _interpolate(taps: int, b: Context, x: Value, sizes: Sequence[Any], align_corners: bool, *scales: Any) -> Value:
@@ -49,7 +92,7 @@ def _interpolate(taps: int, b: Context, x: Value, sizes: Sequence[Any], align_co
         if align_corners:
             positions = b.mul(positions, b.div(b.constant(old - 1, x.dtype), torch.sym_max(new - 1, 1)))
         else:
-            step = b.operand(1 / scale, x.dtype) if scale else b.div(b.constant(old, x.dtype), new)
+            step = _step(b, old, new, scale, x.dtype, unscaled=(1,) if taps == 2 else ())
             positions = b.sub(b.mul(b.add(positions, 0.5), step), 0.5)
         if taps == 2:
             positions = b.binary("maximum", positions, 0.0)
