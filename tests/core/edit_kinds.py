@@ -142,6 +142,8 @@ KINDS = {
     "bound method": state(
         "class K:\n def f(self, x): return x * self.k\nS = K()\nS.k = V\nS = S.f", "S.__self__.k = W", "o(x)"
     ),
+    "empty dict": state("S = {}\nif V > 2: S['k'] = 5", "S.update(k=W)", "x * o.get('k', 1)"),
+    "empty object": state("class K: k = 1\nS = K()\nif V > 2: S.k = 5", "vars(S).update(k=W)"),
     "set": state("S = {V}", "S.clear(); S.add(W)", "x * max(o)"),
     "order": state(
         "S = collections.OrderedDict(a=2, b=3)\nif V > 2: S.move_to_end('a')",

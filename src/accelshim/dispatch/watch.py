@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import gc
 import operator
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -18,6 +19,9 @@ import torch
 
 from accelshim._torch_private import capture as private
 from accelshim.dispatch.dependencies import Dependencies, LookUp, Slot
+
+# From Python 3.12 on, torch keeps the versions, and misses that `update` or `|=` fills an empty dict.
+_MISSES_FIRST_UPDATE = sys.version_info >= (3, 12)
 
 
 class LibraryCode:
@@ -71,13 +75,14 @@ class Watch:
         self._namespaces, self._namespace_versions = list(read.namespaces.values()), -1
         referents = gc.get_referents(*modules, *others)  # each one's class and `__dict__`, which can be assigned to
         lookups, by_key = read.lookups and _columns(read.lookups.values(), 4), _columns(read.by_key.values(), 4)
-        self._state += refs, others, referents, dicts, lookups, by_key, _columns(slots, 2)
+        empty = [each for each in dicts if not each] if _MISSES_FIRST_UPDATE else []
+        self._state += refs, others, referents, dicts, empty, lookups, by_key, _columns(slots, 2)
 
     def tensors(self, module: torch.nn.Module) -> list[torch.Tensor] | None:
         """What the slots hold, or None if something may have changed."""
         try:
-            refs, others, referents, dicts, lookups, by_key, slots = self._state
-            if module is not self._root() or sum(map(self._version, dicts)) != self._versions:
+            refs, others, referents, dicts, empty, lookups, by_key, slots = self._state
+            if module is not self._root() or sum(map(self._version, dicts)) != self._versions or any(empty):
                 return None
             if (versions := sum(map(self._version, self._namespaces))) != self._namespace_versions:
                 if not _same(*by_key):

@@ -138,7 +138,8 @@ def _per_version(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def cached(owner: Any, *rest: Any) -> Any:
         table = vars(owner)
-        key = private.dict_version(gc.get_referents(table)[0] if isinstance(owner, type) else table), *rest
+        version = private.dict_version(gc.get_referents(table)[0] if isinstance(owner, type) else table)
+        key = version, len(table), *rest  # from Python 3.12 on, `update` of an empty dict leaves the version as it is
         if (result := results.get(key)) is None:
             if len(results) > _MOST_CACHED:
                 results.clear()
