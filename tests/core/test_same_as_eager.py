@@ -23,6 +23,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from accelshim import AccelWarning, enable_accel, export, warmup
 from accelshim.api.torch_compile import backend
 from accelshim.compiler.backend import Compiler
+from accelshim.compiler.capture import dynamo
+from accelshim.dispatch import torch_state
 from accelshim.dispatch.guard_checker import GuardChecker, GuardFunction
 from tests.core.edits import Host
 from tests.core.twins import Twins, report, step
@@ -367,6 +369,36 @@ def test_an_outer_choice_of_attention_kernel_is_noticed(enable, kernel):
         agree(model, X)
     agree(model, X)
     assert report(model)["traces"] == 2 and "attention was as by default and is off" in notes(model)
+
+
+@pytest.fixture
+def simulated_h100(monkeypatch):
+    """CUDA's settings on the CPU. Gives a function that does what a process's first choice of a kernel does there."""
+    order = torch._C._get_sdp_priority_order()
+    monkeypatch.setattr(torch_state, "settings", lambda _: torch_state._settings("cuda"))
+    torch_state._settle_attention_order.cache_clear()
+    yield lambda *_: torch._C._set_sdp_priority_order([3, 1, 2, 0, 4])
+    torch._C._set_sdp_priority_order(order)
+    torch_state._settle_attention_order.cache_clear()
+
+
+def test_on_a_simulated_h100_the_kernels_are_ordered_before_the_first_trace(enable, simulated_h100, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        patch.setattr(torch, "empty", lambda *sizes, device, **more: torch.zeros(*sizes, **more))
+        patch.setattr(torch_state.private_aten, "sdpa_choice", simulated_h100)
+        assert "CUDNN_ATTENTION, FLASH" in str(torch_state.settings("cuda"))
+    agree(model := enable(Block(attend)), X)
+    simulated_h100()
+    agree(model, X)
+    assert report(model)["traces"] == 1
+
+
+def test_on_a_simulated_h100_a_trace_may_reorder_the_kernels(enable, simulated_h100, monkeypatch):
+    capture = dynamo.capture
+    monkeypatch.setattr(dynamo, "capture", lambda *args: (capture(*args), simulated_h100())[0])
+    agree(model := enable(Block(attend)), X, calls=4)
+    assert report(model)["traces"] == 2 and not report(model)["fallbacks"]
 
 
 @pytest.fixture

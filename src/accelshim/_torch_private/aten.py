@@ -31,6 +31,7 @@ NAMES = {
     "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "safe_softmax": "torch:_safe_softmax",
     "sdpa_backends": "torch.nn.attention:_cur_sdpa_kernel_backends",
+    "sdpa_choice": "torch:_fused_sdp_choice",
 }
 
 __getattr__ = lazy(globals(), NAMES)

@@ -195,6 +195,8 @@ class Dispatcher:
                     variables = previous.variables.widened(changes, sizes=sizes, floats=floats)
             choices = dict.fromkeys([variables | usual, usual, Variables(floats=variables.floats), Variables()])
             variables, captured, compiled = self._capture_first(call, list(choices))
+            if torch_state.only_attention_kernels_differ(settings, now := self._settings()):  # torch has reordered them
+                settings, (captured, compiled) = now, self._capture(call, variables)
             trace = Trace(captured.guards(), environment, settings, variables, captured.result, lambda: compiled)
             trace.origin = self._origin
             if (match := self._first([trace], call)) is None:

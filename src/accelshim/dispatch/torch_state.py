@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +21,7 @@ from accelshim.dispatch.meter import Meter
 NEEDS_GRADIENTS = "the call needs gradients; use torch.no_grad() or torch.inference_mode() to run compiled"
 _OURS = (RepairMode, Meter)
 _DEFAULT_KERNELS = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH", "CUDNN_ATTENTION", "OVERRIDEABLE"]
+_KERNELS = "the choice of attention kernels"
 _usual_settings: dict[tuple[Any, ...], dict[str, str]] = {}  # on the CPU, with no autocast and no mode
 
 
@@ -51,12 +54,34 @@ def _settings(device_type: str) -> dict[str, str]:
     if device_type == "cpu":  # which has only these two kernels
         switches = {"flash attention": private.flash_enabled(), "math attention": private.math_enabled()}
         found |= {name: "off" for name, enabled in switches.items() if not enabled}
-    elif (kernels := [kernel.name for kernel in private_aten.sdpa_backends(with_priority=True)]) != _DEFAULT_KERNELS:
-        found["the choice of attention kernels"] = ", ".join(kernels)
+    elif (kernels := _attention_kernels(device_type)) != _DEFAULT_KERNELS:
+        found[_KERNELS] = ", ".join(kernels)
     if device_type == "cuda":  # Inductor writes this into its own matmul and convolution kernels
         found["the precision of float32 matmuls"] = torch.backends.cuda.matmul.fp32_precision
         found["the precision of float32 convolutions"] = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     return found
+
+
+def _attention_kernels(device_type: str) -> list[str]:
+    if device_type == "cuda":
+        _settle_attention_order()
+    return [kernel.name for kernel in private_aten.sdpa_backends(with_priority=True)]
+
+
+@functools.cache
+def _settle_attention_order() -> None:
+    """On an H100 or a B200, a process's first choice of an SDPA kernel moves cuDNN to the front. Have it made now.
+
+    Otherwise no trace from before the first attention would serve after it, nor a stored one until then.
+    """
+    if torch.cuda.is_available():
+        with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # if no enabled kernel fits
+            empty = torch.empty(0, 1, 1, 8, dtype=torch.float16, device="cuda")  # which allocates nothing
+            private_aten.sdpa_choice(empty, empty, empty)
+
+
+def only_attention_kernels_differ(before: dict[str, str], now: dict[str, str]) -> bool:
+    return {name for name, _ in before.items() ^ now.items()} == {_KERNELS}
 
 
 def why_eager(module: torch.nn.Module, args: Any, kwargs: Any) -> str | None:
