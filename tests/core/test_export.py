@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import pickletools
+import platform
 import sys
 import zipfile
 from pathlib import Path
@@ -103,6 +104,17 @@ def test_with_a_compiler_the_programs_are_rebuilt(package, cache_with_kernels, t
 def test_without_one_it_is_refused(package, no_compiler, tmp_path, changes, reason):
     with pytest.raises(AccelError, match=f"{reason}.*/no/compiler"):
         enable_accel(pixart(), package=altered(package, tmp_path, **changes))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.parametrize("library", [("glibc", "2.1"), ("", "")])
+def test_a_simulated_older_c_library_is_a_misfit_too(package, cache_with_kernels, monkeypatch, library):
+    monkeypatch.setattr(platform, "libc_ver", lambda: library)
+    found = report(Twins.of_model(package=package, cache_dir=cache_with_kernels).ours)
+    assert found["builds"] > 0 and "lacks glibc 2." in found["notes"][0]["reason"]
+    monkeypatch.setenv("CC", "/no/compiler")
+    with pytest.raises(AccelError, match=r"lacks glibc 2\..*/no/compiler"):
+        enable_accel(pixart(), package=package)
 
 
 def test_damage_is_refused(package, tmp_path):

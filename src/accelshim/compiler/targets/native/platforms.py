@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import platform
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -32,6 +33,19 @@ def zig_target() -> str:
     machine = platform.machine().lower()
     system = {"win32": "windows-gnu", "darwin": "macos"}.get(sys.platform, "linux-gnu")
     return f"{ {'amd64': 'x86_64', 'arm64': 'aarch64'}.get(machine, machine) }-{system}"
+
+
+def c_libraries() -> list[str]:
+    """The releases of glibc whose libraries load here. With another C library there are none."""
+    name, release = platform.libc_ver()
+    newest = int(release.split(".")[1]) if name == "glibc" else -1
+    return [f"glibc 2.{minor}" for minor in range(newest + 1)]
+
+
+def c_library_needed(*files: bytes) -> list[str]:
+    """The oldest of `c_libraries` that loads the libraries in these bytes, which name each symbol version they use."""
+    found = [version for file in files for version in re.findall(rb"\0GLIBC_(?:2\.(\d+)|ABI_DT_RELR)", file)]
+    return [f"glibc 2.{max(int(minor or 36) for minor in found)}"] if found else []  # 2.36 added DT_RELR
 
 
 def load_library(library: bytes, name: str) -> ctypes.CDLL:

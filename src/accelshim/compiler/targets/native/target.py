@@ -76,10 +76,11 @@ class NativeTarget(AnySizeTarget):
         self._choices(resolve(program)[0], context)
 
     def machine(self, context: Context) -> Collection[str]:
-        return {*cpu.requirements(), *filter(None, [cpu.integer_dot()])}
+        return {*cpu.requirements(), *filter(None, [cpu.integer_dot()]), *platforms.c_libraries()}
 
     def needs(self, binary: bytes, context: Context) -> Collection[str]:
-        return [*cpu.requirements(), *Binary.from_bytes(binary).header["instructions"]]
+        c_library = platforms.c_library_needed(binary, *self.shared_entries(binary, context).values())
+        return [*cpu.requirements(), *Binary.from_bytes(binary).header["instructions"], *c_library]
 
     def shared_entries(self, binary: bytes, context: Context) -> Mapping[tuple[str, str], bytes]:
         key = Binary.from_bytes(binary).header["kernels"]
