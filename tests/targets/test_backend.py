@@ -1,6 +1,7 @@
 """`torch.compile(..., backend="accelshim")` on small functions."""
 
 import inspect
+import sys
 
 import pytest
 import torch
@@ -9,6 +10,12 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.utils.checkpoint import checkpoint
 
 from accelshim.base.errors import AccelWarning, StrictError
+from accelshim.base.options import Options
+from accelshim.compiler import targets
+from accelshim.compiler.targets import inductor
+from accelshim.compiler.targets.base import Context
+from accelshim.devices import get_device
+from accelshim.store.cache import Cache
 from tests.targets.support import agree, compiled
 
 TARGETS = ["native", "stablehlo", "torch"]
@@ -153,3 +160,12 @@ def test_a_triangular_solve_is_a_library_kernel_and_no_fallback(target):
 
     a, b = torch.randn(2, 3, 5, 5), torch.randn(2, 3, 5, 4)
     agree(compiled(solve, target)(a, b), solve(a, b))
+
+
+def test_inductor_needs_triton_on_cuda_and_not_on_mps(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(inductor.private, "has_triton", lambda: False)
+    target = targets.find("inductor")
+    cuda, mps = (Context(get_device(name), torch.device(name), Options(), Cache()) for name in ("cuda", "mps"))
+    assert "needs Triton" in target.unavailable(cuda)
+    assert target.unavailable(mps) is None and target.fingerprint(mps)

@@ -23,6 +23,7 @@ from accelshim.compiler.targets.native.cpu import cpu_signature
 
 # In force for this one compilation, whatever the user has set for their own. Frozen weights would go stale, a CUDA
 # graph's outputs are overwritten by its next replay, and Inductor's random numbers are not eager's.
+_WITHOUT_TRITON = ("cpu", "mps")  # Inductor writes C++ and Metal for these
 _SETTINGS = {"freezing": False, "triton.cudagraphs": False, "fallback_random": True}
 
 
@@ -37,7 +38,7 @@ class InductorTarget(StoringDelegate):
                 private.inductor_cpp_compiler()
             except RuntimeError:
                 return "Inductor finds no C++ compiler. Install g++ or clang++, or name one in CXX"
-        elif not private.has_triton():
+        elif context.place.type not in _WITHOUT_TRITON and not private.has_triton():
             return f"Inductor needs Triton on {context.place.type}. Install the triton that matches your torch"
         return None
 
@@ -69,8 +70,9 @@ class InductorTarget(StoringDelegate):
         if context.place.type != "cpu":
             module = torch.get_device_module(context.place)
             has_name = hasattr(module, "get_device_name")
-            triton = getattr(importlib.import_module("triton"), "__version__", "")
-            machine = machine, has_name and module.get_device_name(context.place), triton
+            machine = machine, has_name and module.get_device_name(context.place)
+        if context.place.type not in _WITHOUT_TRITON:
+            machine = machine, getattr(importlib.import_module("triton"), "__version__", "")
         return hashlib.sha256(repr((machine, sorted(private.settings().items()))).encode()).hexdigest()[:16]
 
     def store(self, function: Callable[..., Any], context: Context) -> bytes | None:
