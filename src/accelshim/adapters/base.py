@@ -46,6 +46,7 @@ class Adapter:
     name: str
     check: Callable[[Subject], str | None]
     apply: Callable[[Subject], Undo]
+    is_reported: bool = True
 
 
 _lock = threading.RLock()
@@ -74,7 +75,8 @@ def apply_all(adapters: Iterable[Adapter], subject: Subject) -> None:
         _set_listed(subject, True)
         stack.callback(_set_listed, subject, False)
         for adapter, reason in verdicts:
-            subject.ledger.adapter(adapter.name, reason)  # first, since `apply` may say more
+            if adapter.is_reported:
+                subject.ledger.adapter(adapter.name, reason)  # first, since `apply` may say more
             if reason is not None:
                 continue
             if isinstance(outcome := _or_why_not(adapter, adapter.apply, subject), str):

@@ -5,13 +5,15 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from accelshim.adapters import compiled, package_fit
-from accelshim.adapters.base import Subject, apply_all, subject_of
-from accelshim.adapters.components import execution_device, kind_of, move
+from accelshim.adapters import compiled, interception, package_fit
+from accelshim.adapters.base import Adapter, Subject, Undo, apply_all, subject_of
+from accelshim.adapters.compat.diffusers import source_of_from_pipe
+from accelshim.adapters.components import Kind, execution_device, is_modular, kind_of, move
 from accelshim.adapters.repairs import DEVICE_ADAPTERS
 from accelshim.adapters.repairs.attention import select_kernel
 from accelshim.base.errors import AccelError, AccelWarning, OptionError, StrictError
@@ -125,4 +127,23 @@ def _replace(obj: Any, subject: Subject | None) -> None:
     if (before := subject_of(obj)) is not None:
         before.undo()
     if subject is not None:
-        apply_all([*DEVICE_ADAPTERS, compiled.COMPILE], subject)
+        has_from_pipe = kind_of(obj) is Kind.DIFFUSERS_PIPELINE and not is_modular(obj)
+        apply_all([*DEVICE_ADAPTERS, compiled.COMPILE, *[_FROM_PIPE] * has_from_pipe], subject)
+
+
+def _follow_from_pipe(subject: Subject) -> Undo:
+    """Every `from_pipe` ends with `register_to_config`. To wrap the `AutoPipeline`s we would import every pipeline."""
+    from diffusers import DiffusionPipeline
+
+    return interception.intercept(DiffusionPipeline, "register_to_config", _enable_like_its_source)
+
+
+def _enable_like_its_source(original: Callable[..., Any], pipeline: Any, /, **config: Any) -> None:
+    original(pipeline, **config)
+    if (given := source_of_from_pipe()) is not None:
+        with _lock:
+            if (source := subject_of(given)) is not None and subject_of(pipeline) is None:
+                _replace(pipeline, Subject(weakref.ref(pipeline), source.options, Ledger(), source.target))
+
+
+_FROM_PIPE = Adapter("from_pipe", lambda subject: None, _follow_from_pipe, is_reported=False)

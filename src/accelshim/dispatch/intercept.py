@@ -39,6 +39,10 @@ class _Interceptor:
             proceed = functools.partial(_handle, handler, proceed, module)
         return handlers[-1](proceed, module, args, kwargs)
 
+    def __bool__(self) -> bool:
+        """torch asks whether the attribute is None. PEFT takes a true one for a model that torch.compile has frozen."""
+        return self.previous is not None
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for the classes that copy their `__dict__` themselves, as parametrized modules do
 

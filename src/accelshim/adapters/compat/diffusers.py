@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 from pathlib import Path
 from typing import Any
@@ -67,3 +68,12 @@ def onload_device(module: torch.nn.Module) -> torch.device | str | int | None:
     registry = vars(module).get("_diffusers_hook")
     group = registry and registry.get_hook("group_offloading")
     return group and group.config.onload_device
+
+
+def source_of_from_pipe() -> Any:
+    """Within `register_to_config`: if a `from_pipe` of diffusers has called that, the pipeline that it was given."""
+    frame: Any = inspect.currentframe()
+    while frame.f_globals.get("__name__", "").startswith("accelshim."):
+        frame = frame.f_back
+    is_from_pipe = frame.f_code.co_name == "from_pipe" and frame.f_globals["__name__"].startswith("diffusers.")
+    return frame.f_locals.get("pipeline") if is_from_pipe else None
