@@ -113,7 +113,7 @@ def grow_symbolic(random, b, x, values, pool, grown):
         lambda: part,
         lambda: b.flip(x, [dim]),
         lambda: b.unary(random.choice(["tanh", "relu", "neg"]), x),
-        lambda: b.binary(random.choice(["add", "mul", "maximum"]), b.unary("tanh", x), random.choice(twins)),
+        lambda: b.binary(random.choice(["add", "mul", "maximum"]), b.unary("sigmoid", x), random.choice(twins)),
         lambda: b.binary(random.choice(["add", "mul"]), x, alike(random, b, x, [None, pool])),
         lambda: b.emit("softmax", [x], x.dtype, x.shape, dim=dim),
         lambda: b.emit("rms_norm", [x], x.dtype, x.shape, eps=0.5),
@@ -136,10 +136,7 @@ def grow_symbolic(random, b, x, values, pool, grown):
 
 
 @settings(max_examples=60)
-@given(
-    st.lists(st.sampled_from([1, 2, 6, A, A, B, 2 * A, A + B]), min_size=1, max_size=3),
-    st.randoms(use_true_random=True),
-)
+@given(st.lists(SYMBOLIC_SIZES, min_size=1, max_size=3), st.randoms(use_true_random=True))
 def test_random_programs_built_once_match_aten_at_any_size(shape, random):
     def write(b, x, pool):
         values, grown = [x], []

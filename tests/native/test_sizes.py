@@ -82,6 +82,10 @@ def test_convolutions(weight, settings, plans):
     assert len(symbolic_plans(program)) == plans
 
 
+def test_a_grouped_convolution_with_symbolic_filters():
+    check_sizes(trace_symbolic(lambda b, x, w: conv(b, x, w, groups=2), (1, 4, B, 5), (2 * A, 2, 3, 3)), *SIZES[:3])
+
+
 def decoder(layers):
     """Each layer appends B tokens to the C in its cache, which has room for 64. The heads of a cache are repeated."""
 

@@ -269,11 +269,11 @@ def _unpack(result: Value, data: Value, *scales: Value, format: str, in_half: bo
     _need(format in FORMATS and data.dtype in (torch.uint8, torch.int8), "it takes bytes of a known format")
     record, size = FORMATS[format], data.shape[-1]
     _need(len(scales) == (record.scale is None), "it takes scales exactly if the format has none")
-    _need(not _known(size) or size % record.bytes == 0, "a row is not whole blocks")
+    _need(not _known(size) or _equal(size % record.bytes, 0), "a row is not whole blocks")
     for each in scales:
         _need(each.dtype is torch.float32 and len(each.shape) == 1, "the scales must be a list of float32")
         sizes = (*each.shape, *result.shape)
-        _need(not _known(*sizes) or math.prod(result.shape) % each.shape[0] == 0, "the scales do not fit")
+        _need(not _known(*sizes) or _equal(math.prod(result.shape) % each.shape[0], 0), "the scales do not fit")
     return (*data.shape[:-1], size // record.bytes * record.values if _known(size) else size)
 
 
@@ -286,7 +286,7 @@ def _conv(result: Value, x: Value, weight: Value, *bias: Value, **attrs: Any) ->
     shape = [x.shape[0], result.shape[1]]
     if _known(groups, *weight.shape[:2]):
         taken, shape[1] = (weight.shape[1] * groups, weight.shape[0])[:: -1 if transposed else 1]
-        _need(_fits(x.shape[1:2], (taken,)) and weight.shape[0] % groups == 0, "the channels do not fit")
+        _need(_fits(x.shape[1:2], (taken,)) and _equal(weight.shape[0] % groups, 0), "the channels do not fit")
     for size, kernel, stride, padding, dilation, extra in zip(x.shape[2:], weight.shape[2:], *settings, strict=True):
         if _known(size, kernel, stride, padding, dilation, extra):
             reach = dilation * (kernel - 1) + 1 - 2 * padding
