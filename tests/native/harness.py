@@ -13,6 +13,7 @@ from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.base import Context
 from accelshim.compiler.targets.native import NativeTarget, platforms
+from accelshim.compiler.targets.native.building import libraries
 from accelshim.compiler.targets.native.planning.planner import make_plan, make_plans
 from accelshim.compiler.targets.native.planning.symbols import resolve
 from accelshim.compiler.targets.torch import TorchTarget
@@ -169,6 +170,7 @@ def check_sizes(program, *all_sizes, **options):
     loaded = [
         target.load_any_size(target.build(program, told), program, told) for target in (NativeTarget(), TorchTarget())
     ]
+    kernels = libraries.open_kernels(told.cache, NativeTarget().fingerprint(told))
     for sizes in all_sizes:
         fixed = program.specialize(sizes)
         verify(fixed)
@@ -179,6 +181,7 @@ def check_sizes(program, *all_sizes, **options):
         for executable in (native or load(fixed, **options), on_torch):
             assert not executable.fallbacks and sum(executable.arithmetic) == arithmetic.of_program(fixed)
             given = arguments(fixed)
+            kernels.as_release()  # so that a sanitizer sees the end of the arena
             with threads(2):
                 outputs = executable.run(given)
             for got, expected in zip([*outputs, *given], wanted + after, strict=True):

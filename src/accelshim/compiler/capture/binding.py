@@ -80,8 +80,11 @@ class Binding:
             return base.as_strided(sizes, strides, base.storage_offset() + number(parts[3]))
 
         def number(expr: str) -> Any:
-            return evaluate(expr, {name: args[position] for name, position in self.sizes.items()})
+            if expr not in numbers:  # results often have the same layout
+                numbers[expr] = evaluate(expr, {name: args[position] for name, position in self.sizes.items()})
+            return numbers[expr]
 
+        numbers: dict[str, Any] = {}
         return [result(*spec) for spec in self.results]
 
 

@@ -92,7 +92,7 @@ class TargetBase(abc.ABC):
 
 
 class Target(TargetBase):
-    """Builds programs, whose sizes are all numbers. What it builds is cached and can be exported."""
+    """Builds programs, once for each set of sizes, which it gets as numbers. Binaries are cached and exported."""
 
     @abc.abstractmethod
     def fingerprint(self, context: Context) -> str:

@@ -40,7 +40,7 @@ def resolve(program: Program) -> tuple[Program, list[str]]:
     zero, not_negative = undecided(parsed)
     rules = _solve([*_needless_maxima(strides), *zero], dims)
     solved = functools.cache(lambda size: substitute(size, rules))
-    conditions = [f"{solved(size)} > 0" for size in (*dims, *strides)]
+    conditions = [f"{size} > 0" for size in map(solved, (*dims, *strides)) if is_symbolic(size) or size <= 0]
     conditions += (f"{name} == {size}" for name, size in rules.items())
     conditions += (f"{solved(size)} == 0" for size in zero if solved(size) != 0)
     conditions += (f"{solved(size)} >= 0" for size in not_negative if solved(size) != 0)
