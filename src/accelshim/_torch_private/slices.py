@@ -47,7 +47,7 @@ class Slice:
     It is computed where the inputs are. Raises NoSliceError, also if a tensor on the way `was_written`.
     """
 
-    def __init__(self, node: Node, was_written: Callable[[torch.Tensor], bool]) -> None:
+    def __init__(self, node: Node | torch.SymInt | int, was_written: Callable[[torch.Tensor], bool]) -> None:
         self.sources: list[Any] = []
         self.values: list[Any] = []
         self._was_written = was_written

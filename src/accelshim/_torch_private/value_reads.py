@@ -11,6 +11,7 @@ import dataclasses
 import dis
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -27,11 +28,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from accelshim._torch_private.loops import MOST_ROWS, TooLongError
 from accelshim._torch_private.misses import wrapping
 from accelshim._torch_private.slices import NoSliceError, Slice
 
-_MOST_INTS = 64  # in one list
-_JUMPS = [code for name, code in dis.opmap.items() if "JUMP" in name and ("IF_TRUE" in name or "IF_FALSE" in name)]
+_JUMPS = [code for code, name in enumerate(dis.opname[:256]) if re.search("JUMP.*IF_(TRUE|FALSE)", name)]
 _TRANSLATORS = (
     symbolic_convert.InstructionTranslator,
     symbolic_convert.InliningInstructionTranslator,
@@ -127,14 +128,15 @@ class _Reader:
     def jump(self, original: Callable[..., None], tx: Any, instruction: Any) -> None:
         depth, value = len(tx.stack), tx.stack[-1]
         with contextlib.suppress(NoSliceError):
-            if value.is_tensor():
+            if isinstance(value, TensorVariable):
                 tx.stack[-1] = self._truth(tx, value)
         original(tx, instruction)
         if len(tx.stack) == depth:  # `tensor or other` gives the tensor itself
             tx.stack[-1] = value
 
     def call_builtin(self, variable: Any, original: Callable[..., Any], tx: Any, args: Any, kwargs: Any) -> Any:
-        if variable.fn in (bool, operator.not_, int) and len(args) == 1 and not kwargs and args[0].is_tensor():
+        converts = variable.fn in (bool, operator.not_, int) and len(args) == 1 and not kwargs
+        if converts and isinstance(args[0], TensorVariable):
             with contextlib.suppress(NoSliceError):
                 if variable.fn is int and args[0].dtype is not torch.bool:
                     return self._ints(tx, args[0], "item")
@@ -160,14 +162,18 @@ class _Reader:
 
     def _ints(self, tx: Any, variable: Any, method: str) -> Any:
         dtype = variable.dtype
-        if not self._reads_ints or dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+        if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
             raise NoSliceError
         found, tensor = self._slice(tx, variable)
-        if tensor.numel() > _MOST_INTS or (method == "item" and tensor.numel() != 1):
+        if method == "item" and tensor.numel() != 1:
             raise NoSliceError
-        if method == "tolist":
-            for size in variable.as_proxy().node.meta["example_value"].shape:
-                int(size)  # a guard: the length of a list is a constant
+        fake = variable.as_proxy().node.meta["example_value"]
+        if tensor.numel() > MOST_ROWS:
+            raise TooLongError(tx, fake.numel(), MOST_ROWS)
+        if not self._reads_ints:
+            raise NoSliceError
+        for size in fake.shape if method == "tolist" else ():
+            int(size)  # a guard: the length of a list is a constant
 
         def build(value: Any, source: Any) -> Any:
             if isinstance(value, list):

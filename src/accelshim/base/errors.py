@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 # Reasons for a CompileError that are no fault of the compiler's: no program could do better.
 DATA_DEPENDENT_SHAPE = "the shape of a tensor depends on the data"
+LOOPS_OVER_A_SIZE = "it loops in Python over a size, so that each size would be a trace"
 COMPUTES_NOTHING = "it computes nothing"
 
 
@@ -28,6 +29,14 @@ class UnavailableError(AccelError):
 
 class CompileError(AccelError):
     """A region could not be traced, lowered or built."""
+
+
+class LoopError(CompileError):
+    """A trace has stopped at a long loop, as it would in each call for which the expression `condition` is true."""
+
+    def __init__(self, reason: str, condition: str) -> None:
+        super().__init__(reason)
+        self.condition = condition
 
 
 class PackageError(AccelError):

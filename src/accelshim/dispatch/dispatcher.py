@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accelshim.base.errors import AccelError, CompileError
+from accelshim.base.errors import AccelError, CompileError, LoopError
 from accelshim.base.tensors import tensors_in
 from accelshim.base.thread_state import PerThread
 from accelshim.compiler.backend import ForbiddenError, place_of
@@ -163,7 +163,12 @@ class Dispatcher:
             if match is None and not or_trace:
                 return None
             if match is None:
-                match = self._trace(call, environment, family)
+                try:
+                    match = self._trace(call, environment, family)
+                except LoopError as error:
+                    state.failures.remember_loop(*call, error)
+                    state.failures.check(*call)
+                    raise
             elif match.trace.stored and compiler.options.verify:
                 self._verify(call, match)
             self._use(match.trace, first=known is not None)
@@ -215,7 +220,7 @@ class Dispatcher:
         try:
             return variables, *self._capture(call, variables)
         except CompileError as error:
-            if not others:
+            if not others or isinstance(error, LoopError):
                 raise
             found = self._capture_first(call, others)
             self.state.compiler.ledger.note(

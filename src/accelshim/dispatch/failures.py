@@ -2,6 +2,7 @@
 
 A failed trace leaves no guards, so it is remembered under a coarse key. The key changes with what could make the next
 attempt succeed (classes, hooks, flags, code), and not with what changes at every step (counters, tensors' contents).
+A trace that stopped at a long loop is remembered with its condition too, since a shorter input does compile.
 """
 
 from __future__ import annotations
@@ -9,18 +10,22 @@ from __future__ import annotations
 import functools
 import time
 import weakref
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
 
 from accelshim._torch_private import modules as private
-from accelshim.base.errors import CompileError
+from accelshim.base.errors import CompileError, LoopError
+from accelshim.compiler.capture.guards import helpers
 from accelshim.dispatch import torch_state
 
 _GAPS = (0, 0, 64, 512)  # the calls skipped after each search
 _LONGEST_SECONDS = 5.0
 _MOST_KINDS = 16
+
+
+_Condition = Callable[[torch.nn.Module, Any, Any], bool]  # of a module and its arguments
 
 
 class KnownFailureError(CompileError):
@@ -32,16 +37,40 @@ class Failures:
 
     def __init__(self) -> None:
         self._reasons: dict[object, str] = {}
+        self._loops: dict[object, tuple[tuple[str, _Condition], ...]] = {}
         self.changes = 0  # how often a region has failed anew, or has stopped failing
 
     def remember(self, module: torch.nn.Module, args: Any, kwargs: Any, reason: str) -> None:
         self._reasons[_key(module, args, kwargs)] = reason
         self.changes += 1
 
+    def remember_loop(self, module: torch.nn.Module, args: Any, kwargs: Any, error: LoopError) -> None:
+        """`check` then raises for this call, unless the condition reads a global."""
+        key = _key(module, args, kwargs)
+        self._loops[key] = (*self._loops.get(key, ()), (str(error), _condition(error.condition)))
+        self.changes += 1
+
     def check(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         """Raises KnownFailureError if a call like this one has failed."""
-        if self._reasons and (reason := self._reasons.get(_key(module, args, kwargs))) is not None:
+        if not self._reasons and not self._loops:
+            return
+        if (reason := self._reasons.get(key := _key(module, args, kwargs))) is not None:
             raise KnownFailureError(reason)
+        for reason, condition in self._loops.get(key, ()):
+            if condition(module, args, kwargs):
+                raise KnownFailureError(reason)
+
+
+def _condition(expr: str) -> _Condition:
+    function = eval(f"lambda L: {expr}", dict(helpers()))
+
+    def holds(module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
+        try:
+            return bool(function({"module": module, "args": args, "kwargs": kwargs}))
+        except Exception:  # what it reads is not there
+            return False
+
+    return holds
 
 
 def _key(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:

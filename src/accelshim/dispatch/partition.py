@@ -67,7 +67,7 @@ class Partition:
 
     def split(self, root: nn.Module) -> bool:
         """For a region that has failed: make regions of its parts, and return whether it has any."""
-        if not self.update(root):
+        if not self.update(root) and not getattr(handler_of(root, Region), "loops", False):
             self.prune(of_failed_region=True)
         return self._has_parts
 
@@ -97,7 +97,9 @@ class Partition:
                     self.state.dropped += 1
 
     def has_failed_region(self) -> bool:
-        return any(getattr(handler_of(module, Region), "failure", None) for module in list(self._regions))
+        """A long loop does not count: dropping regions for it would change the bits of the next call."""
+        regions = (handler_of(module, Region) for module in list(self._regions))
+        return any(region is not None and region.failure is not None and not region.loops for region in regions)
 
     def remove(self) -> None:
         with _lock:

@@ -72,7 +72,9 @@ def explain(guards: GuardSet, changes: Sequence[Change], module: torch.nn.Module
     spelled = [(spelled_out(guards, change.guard.expr), change) for change in changes]
     if text := _lora_change(guards, [expr for expr, _ in spelled], module):
         return text
-    expr, (guard, now) = min(spelled, key=lambda pair: (pair[1].now == "gone", _is_size(pair[0])))
+    expr, (guard, now) = min(
+        spelled, key=lambda pair: (pair[1].now == "gone", bool(READ.search(pair[0])), _is_size(pair[0]))
+    )
     if found := re.match(r"(?:members|flags)\((.+?)(?:, '[^']*')?\)$", expr):
         before, after = (set(re.findall(r"\('(\w+)', (.*?)\)(?=, \('|\)$)", text)) for text in (guard.expected, now))
         names = ", ".join(sorted({name for name, _ in before ^ after})[:3])

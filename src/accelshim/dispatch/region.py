@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from accelshim._torch_private import modules as private
-from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, AccelWarning, CompileError
+from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, LOOPS_OVER_A_SIZE, AccelWarning, CompileError
 from accelshim.compiler.backend import ForbiddenError, located, strict_error
 from accelshim.compiler.capture import dynamo
 from accelshim.compiler.executor import Loaded
@@ -62,6 +62,7 @@ class Region:
         self.split = split
         self.failure: _Failure | None = None  # of the latest call
         self.may_split = False  # earlier releases compiled its parts, so a failure that leads to that is no fallback
+        self.loops = False  # its latest failure was a long loop, so a shorter input may compile
         self.small_calls = 0  # in a row, that ran compiled
         self._dispatcher = dispatcher(where, state, varying)
         self._trained: Callable[[], torch.Tensor | None] = lambda: None  # a weight that has needed gradients
@@ -140,12 +141,13 @@ class Region:
 
     def _fall_back(self, call: Call, reason: str, lasting: bool, known: bool) -> Any:
         """`lasting` is false where the next call may well compile, as when only this one's inputs overlap."""
+        self.loops = reason.startswith(LOOPS_OVER_A_SIZE)
         has_parts = (lasting or self.may_split) and self.split is not None and self.split(call.module)
         # If the input is at fault, this raises the user's own error, and nothing is held against the module.
         result = _with_parts(has_parts, *call)
         wrapped = has_parts and any("forward" in vars(part) for part in call.module.modules())
         said = _WRAPPED if wrapped else reason + "; its parts compile instead, where they can" * has_parts
-        on_purpose = (
+        on_purpose = self.loops or (
             wrapped or reason == COMPUTES_NOTHING or (has_parts and (self.may_split or DATA_DEPENDENT_SHAPE in reason))
         )
         failure = _Failure(said, has_parts, not on_purpose, self.failure.streak if self.failure and known else Streak())
@@ -153,7 +155,7 @@ class Region:
         self.failure = failure if lasting and (on_purpose or not strict) else None
         if lasting and not known:
             self.state.failures.remember(*call, reason)
-        if lasting:
+        if lasting and not self.loops:  # a streak cannot tell a long input from a short one
             failure.streak.failed(*call)
         elif (outer := MODEL_CALL.value) is not None:
             outer.unusual = True

@@ -22,7 +22,7 @@ from torch.fx import GraphModule
 
 from accelshim._torch_private import capture as private
 from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards
-from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, CompileError
+from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, LOOPS_OVER_A_SIZE, CompileError, LoopError
 from accelshim.compiler.capture import eager_answers, stand_ins
 from accelshim.compiler.capture.coverage import Coverage
 from accelshim.compiler.capture.guard_collector import GuardCollector
@@ -41,6 +41,8 @@ _SETTINGS = {
     "suppress_errors": False,
     "use_numpy_random_stream": True,  # stop at numpy's generator, which Dynamo would replace by torch's
 }
+# Their loops are unrolled whatever the count: a pipeline has few sizes, and runs each for many steps.
+_UNROLLED = ("diffusers", "torch", "accelshim")
 _CONSTANT = "\0"  # a number in a result stands for an output, so a constant is a dict with this and its text as the key
 
 
@@ -66,6 +68,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     """Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line."""
     from accelshim._torch_private.as_eager import answering_as_eager
     from accelshim._torch_private.calls import as_in_python
+    from accelshim._torch_private.loops import TooLongError, stopping_at_loops
     from accelshim._torch_private.misses import guarding_misses
     from accelshim._torch_private.stand_ins import standing_in
     from accelshim._torch_private.touched import recording
@@ -91,12 +94,15 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
             tracing_more(),
             answering_as_eager(eager_answers.is_told, eager_answers.ALWAYS_FALSE),
             reading_values(ints=symbolic),
+            stopping_at_loops(_UNROLLED),
             standing_in(stand_ins.FINDERS, stand_ins.find),
             private.metrics_context(),
             private.function_modes_lifted,
         ):
             output = private.fullgraph_capture(function, (module, args, kwargs))
     except Exception as error:
+        if loop := next((cause for cause in _causes(error) if isinstance(cause, TooLongError)), None):
+            raise LoopError(LOOPS_OVER_A_SIZE + loop.where, loop.condition) from error
         raise CompileError(_reason(error)) from error
     if output.backend_input is None:
         raise CompileError(COMPUTES_NOTHING)
