@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import tempfile
 
@@ -21,3 +22,5 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # the imported libraries live to the end, so no collection needs to walk them
+    # pytest adds a handler to each logger that does not propagate. torch would then record a stack for each symbol.
+    logging.getLogger("torch.__trace").propagate = True

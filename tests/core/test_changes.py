@@ -307,7 +307,7 @@ def test_a_replaced_scheduler_and_a_replaced_denoiser():
     assert report(twins.ours)["compiled_calls"] > 0
 
 
-def test_resolutions_stop_causing_traces_and_a_repeat_builds_nothing():
+def test_a_new_resolution_needs_no_trace_and_no_build():
     def make():
         torch.manual_seed(0)
         blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "mid_block_type": None}
@@ -316,9 +316,7 @@ def test_resolutions_stop_causing_traces_and_a_repeat_builds_nothing():
     def at(*size):
         return torch.no_grad()(lambda model: model(torch.arange(3 * size[0] * size[1]).sin().view(1, 3, *size), 5)[0])
 
-    twins, work, traces = Twins(make, at(8, 8)), [], []  # a side that equals the channel count
+    twins = Twins(make, at(8, 8))  # a side that equals the channel count
     for size in ((8, 12), (12, 8), (16, 16), (8, 8), (8, 12)):
         twins.run = at(*size)
-        work.append(twins.check())
-        traces.append(report(twins.ours)["traces"])
-    assert work[-2:] == [0, 0] and len(set(traces)) == 1
+        assert twins.check() == 0

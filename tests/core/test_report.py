@@ -253,16 +253,16 @@ def test_reasons_are_in_the_users_terms(tmp_path):
     assert said() == "a LoRA was added to to_q"
     model.to(torch.float64)
     assert said() == "the dtype of input 1 changed from float32 to float64"
-    assert said(width=12) == "the image size, at the model's input, changed from 8x8 to 8x12"
-    assert said(width=12, tokens=1) == "the prompt length changed from 5 to 1"
+    assert said(height=2, width=2) == "the image size, at the model's input, changed from 8x8 to 2x2"  # one patch
+    assert said(height=2, width=2, tokens=1) == "the prompt length changed from 5 to 1"
 
 
 def test_a_condition_on_a_symbolic_size_and_a_sequence_length(tmp_path):
     model = enable_accel(models.tiny("llama", num_hidden_layers=1).model, target="torch", cache_dir=tmp_path)
     with torch.no_grad():
-        for shape in ((2, 5), (2, 9), (1, 9)):
+        for shape in ((2, 5), (2, 9), (1, 9), (1, 1)):
             model(torch.ones(shape, dtype=torch.long), use_cache=False)
-    assert notes(model) == {"the sequence length changed from 5 to 9", "the batch size changed from 2 to 1"}
+    assert notes(model) == {"the batch size changed from 2 to 1", "the sequence length changed from 9 to 1"}
 
 
 def test_no_reason_cites_another_models_entry(tmp_path):

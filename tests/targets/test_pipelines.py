@@ -16,7 +16,7 @@ def test_a_pipeline_matches_eager_in_strict_mode(name, target):
     assert facts["compiled_calls"] and not facts["eager_calls"]
 
 
-def test_lengths_and_resolutions_cause_no_trace_after_the_second():
+def test_lengths_and_resolutions_cause_no_trace_after_the_first():
     name = "qwen-image"  # its rotary tables are cut to size by Python arithmetic, in complex numbers
     pipe, twin, traces = enable_accel(tiny_pipeline(name), target="torch", strict=True), tiny_pipeline(name), []
     for height, width, prompt in [
@@ -28,4 +28,4 @@ def test_lengths_and_resolutions_cause_no_trace_after_the_second():
         changes = {"height": height, "width": width, "prompt": prompt}
         assert error(picture(pipe, name, **changes), picture(twin, name, **changes)) < 1e-4
         traces.append(report(pipe)["traces"])
-    assert traces[1] == traces[-1]
+    assert traces[0] == traces[-1]

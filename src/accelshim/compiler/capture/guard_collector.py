@@ -53,7 +53,7 @@ class GuardCollector:
     def __init__(self, capture: Any, namespace: dict[str, Any], module: Any, args: Any, kwargs: Any) -> None:
         self.output = capture.output_graph
         self.traced = set(capture.traced_code)
-        self.read_names = {name for code in self.traced for name in code.co_names}
+        self.reads_strides = any("stride" in code.co_names for code in self.traced)
         self.namespace = namespace
         imported = capture.import_sources.items()
         self.imports = {alias: name for alias, name in imported if sys.modules.get(name) is namespace[alias]}
@@ -269,8 +269,6 @@ class GuardCollector:
     def _tensor(self, path: str, source: Any) -> None:
         if source.name.startswith(("L['args']", "L['kwargs']")):
             self.argument_tensors.setdefault(id(self.evaluate(path)), path)
-            if "storage_offset" in self.read_names:
-                self.add(f"{path}.storage_offset()")
         traced = self.output.input_source_to_sizes_strides.get(source, {"size": (), "stride": ()})
         if any(isinstance(size, torch.SymInt) for size in (*traced["size"], *traced["stride"])):
             self.add(f"layout({path})")
@@ -306,7 +304,7 @@ class GuardCollector:
 
         The stride of a size of 1 reaches no element, but from 4 dimensions on it tells whether channels are last.
         """
-        if (found := re.fullmatch(r"(\w+)\.stride\(\)\[(\d+)\]", expr)) and "stride" not in self.read_names:
+        if (found := re.fullmatch(r"(\w+)\.stride\(\)\[(\d+)\]", expr)) and not self.reads_strides:
             shape = self.evaluate(found[1]).shape
             return len(shape) < 4 and shape[int(found[2])] == 1
         return expr.endswith(".storage_offset()")

@@ -10,7 +10,6 @@ import torch
 from accelshim.compiler.lowering.indexing import coordinates
 from accelshim.compiler.lowering.registry import Context, Decline, LeaveToLibrary, rule
 from accelshim.compiler.program import Value
-from accelshim.compiler.program.sizes import hint
 
 aten = torch.ops.aten
 _LONGEST_SEARCH = 1024  # each element is compared with every entry of the table
@@ -38,7 +37,7 @@ def _topk(b: Context, x: Value, count: Any, dim: int, largest: bool, ordered: bo
 
 def _pairs(b: Context, x: Value, table: Value) -> tuple[Value, Value]:
     """Both in one dtype, and shaped to meet each element of `x` with the table's entries along a last dimension."""
-    if hint(table.shape[-1]) > _LONGEST_SEARCH:
+    if table.shape[-1] > _LONGEST_SEARCH:
         raise Decline(f"it searches more than {_LONGEST_SEARCH} entries")
     dtype = torch.promote_types(x.dtype, table.dtype)
     rows = table.shape if len(table.shape) == 1 else (*table.shape[:-1], 1, table.shape[-1])
@@ -53,7 +52,7 @@ def _bucketize(b: Context, x: Value, table: Value, narrow: bool, right: bool) ->
 
 @rule(aten.searchsorted.Tensor)
 def _searchsorted(b: Context, table: Value, x: Value, narrow: bool, right: bool, side: Any, sorter: Any) -> Value:
-    if hint(table.shape[-1]) > _LONGEST_SEARCH:
+    if table.shape[-1] > _LONGEST_SEARCH:
         raise LeaveToLibrary("torch searches a long table by halves")
     return _bucketize(b, x, table, narrow, right or side == "right")  # a count needs no sorter
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from accelshim.compiler.lowering.registry import Context, LeaveToLibrary, rule
 from accelshim.compiler.program import Value
@@ -18,9 +19,12 @@ aten = torch.ops.aten
 
 
 def _resizing_order(x: Value, shape: Sequence[Any]) -> list[int]:
-    """The last dimension is done when the rows are fewest, since only the others move whole rows."""
+    """The last dimension is done when the rows are fewest, since only the others move whole rows.
+
+    The order decides the last bits, so it must not depend on the sizes of the call that was traced.
+    """
     outer = range(2, len(shape) - 1)
-    shrinking = [dim for dim in outer if hint(shape[dim]) < hint(x.shape[dim])]
+    shrinking = [dim for dim in outer if not statically_known_true(shape[dim] >= x.shape[dim])]
     return [*shrinking, len(shape) - 1, *(dim for dim in reversed(outer) if dim not in shrinking)]
 
 
