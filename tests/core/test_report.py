@@ -183,8 +183,13 @@ def test_a_kernel_that_we_lack_is_apart_from_one_that_won_a_race(monkeypatch):
     assert shares(model)["torch_lacking"] == pytest.approx(expected) == 1 - report(model)["compiled_share"]
 
     native = type(targets.find("native"))
-    load = native.load
-    monkeypatch.setattr(native, "load", lambda *args: Executable(load(*args).run, arithmetic=Arithmetic(3, 1, 0)))
+    load = native.load_any_size
+
+    def with_a_race_lost(*args):
+        at = load(*args)
+        return lambda sizes: Executable(at(sizes).run, arithmetic=Arithmetic(3, 1, 0))
+
+    monkeypatch.setattr(native, "load_any_size", with_a_race_lost)
     step(model := enable_accel(small(), strict=True))
     assert (shares(model), report(model)["compiled_share"]) == ({"ours": 0.75, "torch_faster": 0.25}, 1)
 

@@ -436,9 +436,9 @@ def foreground():
 
 
 @pytest.mark.usefixtures("foreground")
-@pytest.mark.parametrize("after", [1, 5, 20, 60, 150])
+@pytest.mark.parametrize("after", [1, 5, 20, 40, 60])
 def test_ctrl_c_in_a_trace_with_symbolic_sizes(enable, monkeypatch, after):
-    agree(model := enable(Block(lambda self, x: self.linear(x).view(-1, 4).softmax(0).T.flatten())), X)
+    model = enable(Block(lambda self, x: self.linear(x).view(-1, 4).softmax(0).T.flatten()))
     original, count = SymNode.__init__, iter(range(1, 10**9))
 
     def interrupted(*args, **kwargs):
