@@ -48,6 +48,17 @@ def test_drawn_scales_and_sizes(target, count):
     assert not mismatches(target, cases)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("target", ["torch", "native"])
+def test_a_picture_of_bytes(mode, target):
+    def resize(x):
+        return [F.interpolate(x, scale_factor=scale, mode=mode) for scale in (0.6, 1.05, 2.05)]
+
+    x, model = (picture((1, 3, 19, 17), False) * 60).byte(), enable_accel(Alone(resize), strict=True, target=target)
+    with torch.no_grad():
+        assert all(map(torch.equal, model(x), resize(x))) and report(model)["compiled_calls"] == 1
+
+
 def test_whole_factors_whose_step_is_rounded_down():
     resizings = [functools.partial(F.interpolate, scale_factor=factor) for factor in (3, 7, 41, 47, 55)]
     assert not mismatches("torch", [lowered(resize, picture((1, 1, 9), False)) for resize in resizings])

@@ -84,7 +84,7 @@ def _defaults() -> dict[Any, Callable[..., Any] | None]:
             for packet in (getattr(aten, name.format(rank)) for rank in (1, 2, 3))
         },
         **{packet.vec: functools.partial(_upsample, packet.default) for packet in INTERPOLATIONS},
-        **{packet.default: functools.partial(_unless_float, theirs[packet.default]) for packet in INTERPOLATIONS},
+        **dict.fromkeys(packet.default for packet in INTERPOLATIONS),
         aten.fill_diagonal_.default: _fill_diagonal,
         prims.convert_element_type.default: lambda x, dtype: aten._to_copy(x, dtype=dtype),
         prims.iota.default: _iota,
@@ -152,10 +152,6 @@ def _refuse_hidden_update(x: Tensor, weight: Any, bias: Any, mean: Any, var: Any
 
 def _copied(view: Any, *args: Any, **kwargs: Any) -> Tensor:
     return view(*args, **kwargs).clone(memory_format=torch.contiguous_format)
-
-
-def _unless_float(decomposition: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return NotImplemented if x.is_floating_point() else decomposition(x, *args, **kwargs)
 
 
 def _fill_diagonal(x: Tensor, value: Any, wrap: bool = False) -> Any:

@@ -87,6 +87,8 @@ def _step(
 
 def _interpolate(taps: int, b: Context, x: Value, sizes: Sequence[Any], align_corners: bool, *scales: Any) -> Value:
     """Linear with 2 taps, and cubic with 4."""
+    if not x.dtype.is_floating_point:
+        raise LeaveToLibrary("torch resizes bytes in fixed point, which rounds in its own way")
     x = b.widen(x)
     for dim in _resizing_order(x, b.shape):
         old, new, scale = x.shape[dim], b.shape[dim], scales[dim - 2]
