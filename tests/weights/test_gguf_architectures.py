@@ -113,6 +113,15 @@ def test_other_ways_to_write_the_same_model(tmp_path, name, change):
     assert error(logits(load(write(original, tmp_path / "model.gguf", change=change))), logits(original)) < 1e-4
 
 
+def test_the_first_files_of_qwen3_next(tmp_path):
+    def change(keys, tensors):
+        del tensors["blk.0.attn_qkv.weight"], tensors["blk.0.attn_gate.weight"]
+        tensors["blk.0.ssm_in.weight"] = original.model.layers[0].linear_attn.in_proj_qkvz.weight
+
+    original = make("qwen 3 next")
+    assert error(logits(load(write(original, tmp_path / "model.gguf", change=change))), logits(original)) < 1e-4
+
+
 def test_a_bias_that_llama_lacks_is_zero(tmp_path):
     original = make("llama with biases")
     original.model.layers[0].self_attn.o_proj.bias.data.zero_()

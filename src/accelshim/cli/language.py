@@ -45,7 +45,8 @@ def is_language_model(args: argparse.Namespace) -> bool:
     elif model.suffix.lower() == ".gguf" and model.is_file():
         from accelshim.adapters.weights.gguf.file import open_reader
 
-        found = any(tensor.name == "token_embd.weight" for tensor in open_reader(model).tensors)
+        reader = open_reader(model)  # the first part of a split file may have no tensors
+        found = "tokenizer.ggml.model" in reader.fields or any(t.name == "token_embd.weight" for t in reader.tensors)
     else:
         is_id = bool(loading.HUB_ID.fullmatch(args.model)) and model.suffix.lower() not in loading.SUFFIXES
         found = is_id and not model.exists() and _on_hub(args.model, args.revision)

@@ -34,6 +34,7 @@ class Source(NamedTuple):
 
     tensors: tuple[str, ...]
     part: int | slice = slice(None)
+    is_converted: bool = True  # or it lies as the model has it
 
 
 def read(file: GgufFile, architecture: Architecture, model: Any, used: set[str]) -> Iterator[tuple[str, Weight]]:
@@ -48,7 +49,8 @@ def read(file: GgufFile, architecture: Architecture, model: Any, used: set[str])
         )
     for name, source in sources.items():
         weight = _read(file, source, shapes[name])
-        if weight is not None and sorted(_squeezed(weight.shape)) == sorted(_squeezed(shapes[name])):
+        has_sizes = weight is not None and sorted(_squeezed(weight.shape)) == sorted(_squeezed(shapes[name]))
+        if weight is not None and has_sizes and source.is_converted:
             weight = architecture.layout(name, weight, model.config)
         if weight is None or _squeezed(weight.shape) != _squeezed(shapes[name]):
             tensors = " and ".join(source.tensors)
@@ -89,6 +91,8 @@ def _sources(
             continue
         if stacked := _STACKED.fullmatch(name):
             source = Source((f"{table.get_name(stacked[1])}.weight",), int(stacked[2]))
+        elif theirs not in file.tensors and (earlier := theirs.replace("ssm_qkvz", "ssm_in")) in file.tensors:
+            source = Source((earlier,), is_converted=False)  # the first files of Qwen3-Next
         else:
             source = Source((theirs,)) if theirs in file.tensors else _joined_or_split(theirs, shapes_in_file)
         if all(tensor in file.tensors for tensor in source.tensors):
