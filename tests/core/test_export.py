@@ -78,9 +78,19 @@ def test_it_holds_no_weights_no_path_and_no_pickle(package):
             list(pickletools.genops(data))
 
 
-def test_another_size_with_no_compiler_runs_on_torch(package, no_compiler, tmp_path):
+def test_other_sizes_need_no_compiler(package, no_compiler, tmp_path):
+    twins = Twins.of_model(package=package, cache_dir=tmp_path)
+    twins.run = lambda model: step(model, **pixart_inputs(batch=3, tokens=11))
+    twins.check()
+    found = report(twins.ours)
+    assert (found["target"], found["traces"], found["builds"], found["fallbacks"]) == ("native", 0, 0, [])
+    kinds = [kind for kind, _ in Package.read(package).entries]
+    assert kinds.count("binary") == kinds.count("program")
+
+
+def test_a_program_that_was_not_exported_runs_on_torch_with_no_compiler(package, no_compiler, tmp_path):
     twins = Twins.of_model(package=package, cache_dir=tmp_path, strict=False)
-    twins.run = lambda model: step(model, **pixart_inputs(tokens=11))
+    twins.run = lambda model: step(model, **pixart_inputs(tokens=1))
     with pytest.warns(AccelWarning):
         twins.check()
     assert "/no/compiler" in report(twins.ours)["fallbacks"][0]["reason"]

@@ -91,7 +91,7 @@ def test_a_warmup_builds_regions_side_by_side(cache_with_kernels, monkeypatch):
         (backend, "run_passes"),
         (lowering, "lower"),
         (NativeTarget, "build"),
-        (NativeTarget, "load"),
+        (NativeTarget, "load_any_size"),
     ],
 )
 def test_an_interrupted_compile_leaves_a_usable_object(cache_with_kernels, monkeypatch, owner, name):

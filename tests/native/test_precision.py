@@ -41,6 +41,21 @@ def test_attention_is_as_exact_as_the_kernel_that_eager_picks(name, attend):
     assert relative_error(ours, exact) < 1.03 * relative_error(attend(*inputs), exact)
 
 
+@pytest.mark.parametrize("rows", [2, 12, 40])
+@torch.no_grad()
+def test_layers_whose_rows_vary_are_as_exact_as_eager(rows):
+    def layers(x, up, down):
+        return F.linear(F.silu(F.linear(F.rms_norm(x, (256,)), up)), down) + x
+
+    generator = torch.Generator().manual_seed(0)
+    inputs = [(torch.randn(size, 256, generator=generator) / 16).bfloat16() for size in (rows, 256, 256)]
+    torch.compiler.reset()
+    torch._dynamo.mark_dynamic(inputs[0], 0)
+    ours = torch.compile(layers, backend="accelshim", options={"target": "native", "strict": True})(*inputs)
+    exact = layers(*(x.double() for x in inputs))
+    assert relative_error(ours, exact) <= relative_error(layers(*inputs), exact)
+
+
 def test_turning_flash_attention_off_around_a_call_traces_again():
     twins = Twins.of_model()
     with torch.autocast("cpu", torch.bfloat16):
