@@ -13,10 +13,11 @@ import torch
 from accelshim import AccelError, AccelWarning, StrictError, enable_accel, export
 from accelshim.cli import main
 from accelshim.compiler.program import serialize, verify
-from accelshim.store.package import Package
+from accelshim.store.package import FORMAT, Package
 from tests.core.twins import Twins, finish, pixart, pixart_inputs, report, start, step
 
-FORMAT_1 = Path(__file__).with_name("format-1.accelshim")  # as the fixture `package` makes it; never make it again
+# Each is as the fixture `package` made it in that format's first release. Never make one again.
+FORMATS = [Path(__file__).with_name(f"format-{number}.accelshim") for number in range(1, FORMAT + 1)]
 
 
 @pytest.fixture(scope="module")
@@ -138,8 +139,8 @@ def test_damage_is_refused(package, tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "newer", "w") as archive:
-        archive.writestr("manifest.json", json.dumps({"format": 2}))
-    with pytest.raises(AccelError, match=r"format 2.*Upgrade"):
+        archive.writestr("manifest.json", json.dumps({"format": FORMAT + 1}))
+    with pytest.raises(AccelError, match=rf"format {FORMAT + 1}.*Upgrade"):
         enable_accel(pixart(), package=path)
 
 
@@ -159,13 +160,15 @@ def test_a_failed_export_leaves_the_old_file(tmp_path, options, name, message):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
-def test_format_1_still_opens_whole(cache_with_kernels):
-    entries = Package.read(FORMAT_1).entries
+@pytest.mark.parametrize("path", FORMATS, ids=lambda path: path.stem)
+def test_each_format_still_opens_whole(path, cache_with_kernels):
+    assert path.stem == f"format-{json.loads(zipfile.Path(path, 'manifest.json').read_bytes())['format']}"
+    entries = Package.read(path).entries
     programs = [serialize.loads(data) for (kind, _), data in entries.items() if kind == "program"]
     assert len(programs) >= 5
     for program in programs:
         verify.verify(program)
-    twins = Twins.of_model(package=FORMAT_1, cache_dir=cache_with_kernels)
+    twins = Twins.of_model(package=path, cache_dir=cache_with_kernels)
     twins.run = lambda model: step(model, **pixart_inputs(tokens=9))
     twins.check()
     # Its traces serve the libraries that they were made with. Any others are traced, which is right too.

@@ -19,7 +19,7 @@ from pathlib import Path
 from accelshim.base.errors import PackageError
 from accelshim.store.fingerprint import own_source
 
-FORMAT = 1
+FORMAT = 2  # format 1 is read alike. Its binaries have another form, but only their own release runs them
 _MANIFEST = "manifest.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError, LookupError, TypeError)
 
