@@ -137,6 +137,17 @@ def test_a_width_that_meets_a_weight_is_a_constant():
     assert [item.value.shape for item in program.inputs if len(item.value.shape) == 1] == [(8,)] * 3
 
 
+def test_a_width_that_is_split_is_a_constant_and_batch_sizes_that_divide_are_one():
+    def then(x, modulation, mask):
+        shift, scale = modulation[:, None].chunk(2, -1)
+        return (x * scale + shift) * mask.repeat_interleave(8, 0).view(x.shape[0], -1, x.shape[1]).mT
+
+    args = torch.randn(3, 5, 8), torch.randn(3, 16), torch.randn(3, 5)
+    program = dispatcher().find(Call(Block(then), args, {})).compiled.program
+    assert len({size for item in program.inputs for size in item.value.shape if type(size) is not int}) == 2
+    assert traces(then, [args, (torch.randn(4, 9, 8), torch.randn(4, 16), torch.randn(4, 9))]) == [1, 1]
+
+
 def test_varying_adds_ints_to_the_sizes():
     found, block = dispatcher(r"L\['args'\]\[1\]"), Block(torch.mul)
     matches = [found.find(Call(block, (torch.randn(rows, 8), count), {})) for rows, count in [(2, 7), (5, 9)]]

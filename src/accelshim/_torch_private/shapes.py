@@ -66,6 +66,33 @@ def _choose_dynamic(
     return context
 
 
+def settle_sizes(inputs: Sequence[Any]) -> None:
+    """Solve the guards on a quotient, which torch leaves unsolved, for the symbols among a graph's fake `inputs`.
+
+    A width that is split in six has only `s // 6 == 1152`, and two batch sizes may have only `a // b == 1`.
+    The width becomes a constant and the batch sizes one symbol. This adds guards, so it is right in any case.
+    """
+    sizes = {size.node.expr: size for size in inputs if isinstance(size, torch.SymInt) and size.node.expr.is_symbol}
+    if not sizes:
+        return
+    shapes = next(iter(sizes.values())).node.shape_env
+    guards = [shapes.replace(guard.expr) for guard in shapes.guards]
+    for guard in guards:
+        is_quotient = guard.is_Equality and type(guard.lhs).__name__ == "FloorDiv" and guard.rhs.is_number
+        if not is_quotient or not guard.free_symbols <= sizes.keys():
+            continue
+        dividend, divisor = guard.lhs.args
+        if divisor in sizes and (other := dividend / guard.rhs) in sizes:
+            if sizes[other].node.hint == sizes[divisor].node.hint:
+                torch._check(sizes[other] == sizes[divisor])
+        elif divisor.is_number and len(guard.free_symbols) == 1:
+            (symbol,) = guard.free_symbols
+            own, value = [each for each in guards if each.free_symbols == {symbol}], sizes[symbol].node.hint
+            # Every other entry of a rotary table leaves two values open, and one of them is odd.
+            if divisor == 2 or not any(all(each.subs(symbol, value + step) for each in own) for step in (-1, 1)):
+                torch._check(sizes[symbol] == value)
+
+
 @contextlib.contextmanager
 def fewer_guards() -> Iterator[None]:
     """Replaces two of torch's shape rules by ones that give the same answers. Hold Dynamo's lock."""

@@ -21,9 +21,10 @@ import torch
 from torch.fx import GraphModule
 
 from accelshim._torch_private import capture as private
-from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards
+from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards, settle_sizes
 from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, LOOPS_OVER_A_SIZE, CompileError, LoopError
 from accelshim.compiler.capture import eager_answers, stand_ins
+from accelshim.compiler.capture.binding import example_values
 from accelshim.compiler.capture.coverage import Coverage
 from accelshim.compiler.capture.guard_collector import GuardCollector
 from accelshim.compiler.capture.guards import GuardSet
@@ -96,6 +97,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
             reading_values(ints=symbolic),
             stopping_at_loops(_UNROLLED),
             standing_in(stand_ins.FINDERS, stand_ins.find),
+            private.without_function_names(),
             private.metrics_context(),
             private.function_modes_lifted,
         ):
@@ -110,6 +112,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
     for tensor in output.backend_input.example_inputs:
         if isinstance(tensor, torch.nn.Parameter) and type(tensor) is not torch.nn.Parameter:
             raise CompileError(f"it computes on a weight of the tensor subclass {type(tensor).__name__}")
+    settle_sizes(example_values(graph))
     indices = range(len(graph.graph.output_node().args[0]))
     try:
         result = output.forward_callable(compiled_fn=lambda *_: indices, extra_globals=namespace)(module, args, kwargs)
