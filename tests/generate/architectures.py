@@ -1,4 +1,4 @@
-"""Every architecture in transformers that can generate, shrunk from its default config, against an eager twin.
+"""Every architecture in transformers that can generate, and the common encoders, shrunk and held to an eager twin.
 
 `python -m tests.generate.architectures [KIND ...]` runs the sweep, with random weights, and prints a line for each.
 """
@@ -6,6 +6,8 @@
 import argparse
 import collections
 import copy
+import functools
+import math
 import multiprocessing
 import resource
 import signal
@@ -19,7 +21,7 @@ from transformers.models.auto import modeling_auto as auto
 from accelshim import accel_report, enable_accel
 from accelshim.adapters.compat.transformers import CACHE
 
-VOCABULARY = 200
+VOCABULARY, LIMIT = 200, 40
 _OTHERS = {
     auto.AutoModelForSeq2SeqLM: ("t5", "mt5", "umt5", "bart", "mbart", "marian", "pegasus", "m2m_100", "blenderbot"),
     auto.AutoModelForSpeechSeq2Seq: ("whisper", "moonshine", "speech_to_text"),
@@ -28,9 +30,19 @@ _OTHERS = {
 FAMILIES = dict.fromkeys(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.AutoModelForCausalLM) | {
     kind: family for family, kinds in _OTHERS.items() for kind in kinds
 }
+_ENCODERS = "bert roberta xlm-roberta distilbert albert electra deberta deberta-v2 mpnet modernbert"
+_HEADS = {
+    "": (auto.AutoModel, "t5 clip_text_model qwen3"),
+    "sequence": (auto.AutoModelForSequenceClassification, _ENCODERS + " llama gpt2 qwen3"),
+    "token": (auto.AutoModelForTokenClassification, "bert distilbert deberta-v2"),
+    "masked": (auto.AutoModelForMaskedLM, "bert roberta modernbert"),
+    "answer": (auto.AutoModelForQuestionAnswering, "bert distilbert"),
+}
+FAMILIES |= {f"{kind}:{head}": family for head, (family, kinds) in _HEADS.items() for kind in kinds.split()}
+FAMILIES["t5:"] = auto.AutoModelForTextEncoding
 _SMALL = {
     64: "hidden_size d_model n_embd n_embed embed_dim emb_dim dim word_embed_proj_dim embedding_size lru_width "
-    "hidden_dim attention_hidden_size adapter_in_dim out_hidden_size projection_dim mamba_d_ssm",
+    "hidden_dim attention_hidden_size adapter_in_dim out_hidden_size projection_dim mamba_d_ssm pooler_hidden_size",
     48: "intermediate_size d_ff ffn_dim n_inner dff encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
     "expert_ffn_hidden_size dense_intermediate_size moe_shared_expert_intermediate_size",
@@ -44,6 +56,7 @@ _SMALL = {
     "encoder_num_key_value_heads decoder_num_key_value_heads linear_num_heads index_topk",
     2: "num_experts_per_tok num_experts_per_token moe_k moe_topk",
     1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups num_dense_layers num_expert_group",
+    LIMIT: "max_position_embeddings n_positions max_target_positions max_seq_len n_ctx",
     VOCABULARY: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
 }
 _SIZES = {name: size for size, names in _SMALL.items() for name in names.split()}
@@ -102,65 +115,110 @@ def shrunk(settings):
 
 
 def build(kind):
-    default = transformers.AutoConfig.for_model(kind)
-    config = type(default).from_dict(shrunk(default.to_dict()) | _SPECIAL.get(kind, {}))
+    name, is_encoder, _ = kind.partition(":")
+    default = transformers.AutoConfig.for_model(name)
+    settings = shrunk(default.to_dict()) | _SPECIAL.get(name, {})
+    if is_encoder and "is_decoder" in settings:
+        settings["is_decoder"] = False
     torch.manual_seed(0)
-    model = FAMILIES[kind].from_config(config, dtype=torch.float32).eval()
-    model.generation_config.update(eos_token_id=None, pad_token_id=0, suppress_tokens=None, begin_suppress_tokens=None)
-    model.generation_config.cache_implementation, model.generation_config.use_cache = None, True
-    if config.is_encoder_decoder:
-        model.generation_config.decoder_start_token_id = 1
+    model = FAMILIES[kind].from_config(type(default).from_dict(settings), dtype=torch.float32).eval()
+    if not is_encoder:
+        config = model.generation_config
+        config.update(eos_token_id=None, pad_token_id=0, suppress_tokens=None, begin_suppress_tokens=None)
+        config.cache_implementation, config.use_cache = None, True
+        if model.config.is_encoder_decoder:
+            config.decoder_start_token_id = 1
     return model
 
 
-def calls(model, beams):
-    """Two beams; two rows of unequal length; and then a longer turn on the cache that those left."""
-    ids = torch.randint(5, VOCABULARY, (2, 11), generator=torch.Generator().manual_seed(0))
-    mask = (torch.arange(11) >= torch.tensor([[0], [3]])).long()
-    inputs = {"input_ids": ids * mask, "attention_mask": mask}
+def inputs_of(model, batch, length):
+    """Rows of text, all but the first padded on the left; or of sound. And the text again, as labels."""
+    draw = torch.Generator().manual_seed(length)
+    ids = torch.randint(5, VOCABULARY, (batch, length), generator=draw)
+    mask = (torch.arange(length) >= 3 * torch.arange(batch)[:, None]).long()
     if model.main_input_name in ("input_features", "input_values"):
-        shape = {"whisper": (2, 8, 20), "moonshine": (2, 2000)}.get(model.config.model_type, (2, 20, 8))
-        inputs = {model.main_input_name: torch.randn(shape, generator=torch.Generator().manual_seed(0))}
+        shape = {"whisper": (8, 20), "moonshine": (2000,)}.get(model.config.model_type, (20, 8))
+        return {model.main_input_name: torch.randn(batch, *shape, generator=draw)}, ids
+    return {"input_ids": ids * mask, "attention_mask": mask}, ids.masked_fill(mask == 0, -100)
+
+
+def forward(model, batch, length):
+    """Its first result at each position, and its loss if it has one."""
+    inputs, labels = inputs_of(model, batch, length)
+    if "Classification" in (name := type(model).__name__):
+        inputs["labels"] = labels[:, -1] % 2 if "Sequence" in name else labels.clamp(max=1)
+    elif model.can_generate() or "MaskedLM" in name:
+        inputs["labels"] = labels
+    with torch.no_grad():
+        return [value for value in model(**inputs).values() if isinstance(value, torch.Tensor)][:2]
+
+
+def generated(model, batch, length, turns=1, **more):
+    """The tokens and the logits of a plain `generate`, and of further turns on the cache that it left."""
+    inputs, _ = inputs_of(model, batch, length)
     settings = {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-    if beams:
-        yield model.generate(**{name: value[:1] for name, value in inputs.items()}, **settings, num_beams=2)
-    yield (first := model.generate(**inputs, **settings))
-    if not model.config.is_encoder_decoder and isinstance(first.get(CACHE), transformers.DynamicCache):
-        more = torch.cat([first.sequences, ids], 1)
-        mask = torch.cat([mask, mask.new_ones(2, more.shape[1] - 11)], 1)
-        yield model.generate(more, attention_mask=mask, **{CACHE: first[CACHE]}, **settings)
+    output = model.generate(**inputs, **settings, **more)
+    found = [output.sequences, *output.logits]
+    if turns > 1 and not model.config.is_encoder_decoder and isinstance(output.get(CACHE), transformers.DynamicCache):
+        ids = torch.cat([output.sequences, inputs["input_ids"][:1].expand(batch, -1)], 1)
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - length), value=1)
+        output = model.generate(ids, attention_mask=mask, **{CACHE: output[CACHE]}, **settings)
+        found += [output.sequences, *output.logits]
+    return found
 
 
-def takes_beams(model):
+# Each call, and whether it differs from an earlier one only in its sizes.
+CALLS = [
+    (functools.partial(forward, batch=2, length=27), False),
+    (functools.partial(forward, batch=2, length=11), True),
+    (functools.partial(forward, batch=3, length=LIMIT), True),
+    (functools.partial(generated, batch=2, length=11, turns=2), False),
+    (functools.partial(generated, batch=2, length=11, num_beams=2), False),
+    (functools.partial(generated, batch=3, length=14, turns=2), True),
+]
+
+
+def verdict(kind, calls=CALLS, **options):
+    """One of "compiles", "retraces", "partly", "eager", "WRONG", "CRASH" and "no stock", and a reason."""
     try:
-        return bool(next(calls(model, beams=True)))
-    except Exception:
-        return False
-
-
-def verdict(kind, **options):
-    """One of "compiles", "partly", "eager", "WRONG", "CRASH" and "no stock", and a reason."""
-    try:
-        twin, expected = build(kind), []
-        model = copy.deepcopy(twin)
-        beams = takes_beams(copy.deepcopy(twin))
-        expected.extend(calls(twin, beams))
+        twin = build(kind)
+        model = enable_accel(copy.deepcopy(twin), **options)
     except Exception as error:
-        if not locals().get("expected"):
-            return "no stock", f"{type(error).__name__}: {error}"
-    try:
-        ours = [result for _, result in zip(expected, calls(enable_accel(model, **options), beams), strict=False)]
-    except Exception as error:
-        return "CRASH", f"{type(error).__name__}: {error}"
-    for mine, theirs in zip(ours, expected, strict=True):
-        a, b = (torch.stack(result.logits).nan_to_num(neginf=0).clamp(min=-1e9) for result in (mine, theirs))
-        if not torch.equal(mine.sequences, theirs.sequences) or not (a - b).norm() <= 1e-4 * b.norm():
-            return "WRONG", f"relative error {(a - b).norm() / b.norm():.1e}"
-    report = accel_report(model).to_dict()
+        return "no stock", f"{type(error).__name__}: {error}"
+    ran, refusal, again = 0, "", ""
+    for call, is_new_size in calls:
+        if call.func is generated and ":" in kind:
+            continue
+        try:
+            expected = call(twin)
+        except Exception as error:
+            refusal = f"{type(error).__name__}: {error}"
+            continue
+        before = accel_report(model).to_dict()
+        try:
+            ours, ran = call(model), ran + 1
+        except Exception as error:
+            return "CRASH", f"{type(error).__name__}: {error}"
+        if (error := max(map(_error, ours, expected))) > 1e-4 or len(ours) != len(expected):
+            return "WRONG", f"relative error {error:.1e} in {call.func.__name__}{call.keywords}"
+        report = accel_report(model).to_dict()
+        if is_new_size and before["traces"] and any(report[name] > before[name] for name in ("traces", "builds")):
+            new = [note["reason"] for note in report["notes"] if note not in before["notes"]]
+            again = again or f"{call.func.__name__}{call.keywords}: {new[0] if new else 'a build'}"
+    if not ran:
+        return "no stock", refusal
     if not report["eager_calls"] and not report["fallbacks"]:
-        return "compiles", ""
-    reasons = report["fallbacks"] + [note for note in report["notes"] if not note["reason"].startswith("traced")]
-    return "partly" if report["compiled_calls"] else "eager", reasons[0]["reason"]
+        apart = [note["reason"] for note in report["notes"] if "block by block" in note["reason"]]
+        return ("retraces", again) if again else ("compiles", "".join(apart[:1]))
+    notes = [note for note in report["notes"] if not note["reason"].startswith(("traced", "each"))]
+    return "partly" if report["compiled_calls"] else "eager", (report["fallbacks"] + notes)[0]["reason"]
+
+
+def _error(ours, theirs):
+    if ours.shape != theirs.shape or not theirs.is_floating_point():
+        return 0.0 if torch.equal(ours, theirs) else math.inf
+    a, b = (tensor.double().nan_to_num(1e9, 0, 0).clamp(min=-1e9) for tensor in (ours, theirs))
+    return float((a - b).norm() / b.norm().clamp(min=1e-12))
 
 
 def _alone(job):
@@ -179,11 +237,11 @@ def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
-    verdict("llama", target="torch")  # each child then starts with everything imported
+    verdict("bert:sequence")  # each child then starts with everything imported
     with multiprocessing.get_context("fork").Pool(args.jobs, maxtasksperchild=1) as pool:
         for kind, outcome, reason in pool.imap(_alone, [(kind, args.target) for kind in args.kinds]):
             counts[outcome] += 1
-            print(f"{kind:28}{outcome:10}{' '.join(reason.split())[:200]}", flush=True)
+            print(f"{kind:28}{outcome:10}{' '.join(reason.split())[:220]}", flush=True)
     print(dict(counts))
     sys.exit(bool(counts["WRONG"] + counts["CRASH"]))
 

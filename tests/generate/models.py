@@ -120,3 +120,12 @@ def agree(model, twin, inputs, **settings):
 
 def report(model):
     return accel_report(model).to_dict()
+
+
+def calls_per_token(model, inputs=None):
+    """How many compiled calls one more token takes."""
+    counts = [report(model)["compiled_calls"]]
+    for tokens in (3, 4):
+        generate(model, inputs or prompt(5), max_new_tokens=tokens)
+        counts.append(report(model)["compiled_calls"])
+    return (counts[2] - counts[1]) - (counts[1] - counts[0])

@@ -11,8 +11,6 @@ from transformers import DynamicCache, StaticCache
 
 from accelshim import enable_accel
 from accelshim.adapters.compat.transformers import CACHE
-from accelshim.adapters.generate.cache import stored_layers
-from accelshim.adapters.generate.decoding import Decoding
 from tests.generate.models import (
     assert_same,
     assert_same_cache,
@@ -44,8 +42,7 @@ def test_searches(kind, settings, lengths):
     with compiled(model):
         ours = generate(model, prompt(*lengths), **settings)
     assert_same(ours, theirs := generate(twin, prompt(*lengths), **settings))
-    if kind != "gemma2" or len(lengths) == 1:  # its attention gives a padding token the mean of all slots
-        assert_same_cache(ours[CACHE], theirs[CACHE])
+    assert_same_cache(ours[CACHE], theirs[CACHE])
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -169,36 +166,6 @@ def test_training_is_stocks():
     for each in (model, twin):
         each(**prompt(9), labels=prompt(9)["input_ids"]).loss.backward()
     assert torch.equal(model.lm_head.weight.grad, twin.lm_head.weight.grad)
-
-
-def test_memory_follows_the_tokens_and_not_the_limit(monkeypatch):
-    model, twin = pair("llama", max_position_embeddings=10**6)
-    slots, store = [], stored_layers.Dynamic.store
-    monkeypatch.setattr(stored_layers.Dynamic, "store", lambda *a: slots.append(a[0].pair[0].shape[2]) or store(*a))
-    stop = {"max_new_tokens": 900_000, "stopping_criteria": [lambda ids, scores: torch.tensor([ids.shape[1] == 400])]}
-    with compiled(model):
-        ours = generate(model, prompt(9), **stop)
-    assert_same(ours, generate(twin, prompt(9), **stop))
-    assert slots == [768, 768] and ours[CACHE].layers[0].keys.untyped_storage().nbytes() == 399 * 2 * 8 * 4
-
-
-def test_a_beam_step_copies_only_where_the_beams_differ():
-    shared, moves = stored_layers._plan_reorder(None, (0, 0, 0), 100)
-    assert (moves[0].tolist(), moves[2]) == ([1, 2], 0)
-    shared, moves = stored_layers._plan_reorder(shared, (0, 2, 2), 101)
-    assert (moves[0].tolist(), moves[1].tolist(), moves[2]) == ([1], [2], 100)
-    assert stored_layers._plan_reorder(shared, (0, 1, 2), 102)[1] is None
-
-
-@pytest.mark.parametrize("kind", ["llama", "t5"])
-def test_the_beams_of_a_prompt_share_its_pass(kind, monkeypatch):
-    batches, passes = [], Decoding._passes
-    monkeypatch.setattr(Decoding, "_passes", lambda *args: batches.append(args[2].batch) or passes(*args))
-    model, twin = pair(kind)
-    with compiled(model):
-        ours = generate(model, prompt(9, 4), num_beams=3)
-    assert_same(ours, generate(twin, prompt(9, 4), num_beams=3))
-    assert batches[:2] == [2, 6]
 
 
 @pytest.mark.parametrize("least", [{"min_new_tokens": 3}, {"min_length": 12}])

@@ -12,7 +12,19 @@ import transformers
 from transformers import CompileConfig, GenerationMixin
 
 from accelshim import accel_report, disable_accel, enable_accel
-from tests.generate.models import VOCABULARY, agree, assert_same, generate, pair, prompt, report, tiny, tokenizer
+from tests.generate.models import (
+    VOCABULARY,
+    agree,
+    assert_same,
+    calls_per_token,
+    compiled,
+    generate,
+    pair,
+    prompt,
+    report,
+    tiny,
+    tokenizer,
+)
 from tests.releases import needs
 
 STATIC = {"cache_implementation": "static"}
@@ -26,9 +38,8 @@ STATIC = {"cache_implementation": "static"}
             "the cache is quantized",
             marks=needs("transformers", "5.27", "there is no fp8 cache"),
         ),
-        ({"use_cache": False}, "use_cache is off"),
         ({**STATIC, "disable_compile": True}, "disable_compile"),
-        ({**STATIC, "output_hidden_states": True}, "output_hidden_states"),
+        ({**STATIC, "output_attentions": True}, "output_attentions"),
     ],
 )
 def test_what_stays_eager(settings, reason):
@@ -41,24 +52,25 @@ def test_what_stays_eager(settings, reason):
     assert reason in seen["notes"][0]["reason"]
 
 
-def test_the_hooks_that_transformers_leaves_behind_change_nothing():
+def test_hidden_states_compile_and_the_hooks_that_they_leave_behind_change_nothing():
     model, twin = pair("llama")
-    generate(model, prompt(5), output_hidden_states=True)
+    with compiled(model):
+        ours, theirs = (generate(each, prompt(5), output_hidden_states=True) for each in (model, twin))
+    torch.testing.assert_close(ours.hidden_states, theirs.hidden_states, atol=1e-4, rtol=0)
+    assert calls_per_token(model) == 1
     agree(model, twin, prompt(5))
-    assert not any("block by block" in note["reason"] for note in report(model)["notes"])
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings", "reason"),
-    [
-        ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 8}, "another result"),
-        ("rwkv", {}, "its own kind of cache"),
-    ],
-)
-def test_models_that_stay_eager(kind, settings, reason):
-    model, twin = pair(kind, **settings)
-    assert_same(*(generate(m, prompt(5), **STATIC) for m in (model, twin)))
-    assert any(reason in note["reason"] for note in report(model)["notes"])
+def test_generate_without_a_cache_is_compiled():
+    model, twin = pair("llama")
+    with compiled(model):
+        assert_same(*(generate(each, prompt(5), use_cache=False) for each in (model, twin)))
+
+
+def test_a_model_with_its_own_kind_of_cache_stays_eager():
+    model, twin = pair("rwkv")
+    assert_same(*(generate(each, prompt(5)) for each in (model, twin)))
+    assert any("its own kind of cache" in note["reason"] for note in report(model)["notes"])
 
 
 def test_the_environment_turns_it_off(monkeypatch):

@@ -1,14 +1,11 @@
 """A decode step is joined from one trace of each kind of block, and notices what a whole trace would."""
 
-import copy
-import logging
-
 import pytest
 import torch
+from transformers import DynamicCache
 
-from accelshim import enable_accel
 from accelshim.adapters.compat.transformers import CACHE
-from tests.generate.models import assert_same, compiled, generate, pair, prompt, report, tiny
+from tests.generate.models import assert_same, calls_per_token, compiled, generate, pair, prompt, report
 
 COLD = {"disable": ["warm_start"], "target": "torch"}
 
@@ -19,15 +16,14 @@ def same(model, twin, inputs=None):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_deeper_model_takes_no_more_traces_and_a_token_is_one_call(kind, caplog):
-    caplog.set_level(logging.DEBUG, "accelshim")
+def test_a_deeper_model_takes_no_more_traces_and_a_token_is_one_call(kind):
     traces = []
     for depth in (2, 6):
         model, twin = pair(kind, COLD, num_hidden_layers=depth)
         same(model, twin)
         traces.append(report(model)["traces"])
-        assert report(model)["compiled_calls"] == depth + 5  # the prompt by blocks, and five steps
-    assert traces[0] == traces[1] and "traced whole" not in caplog.text
+        assert calls_per_token(model) == 1
+    assert traces[0] == traces[1]
 
 
 def test_changes_to_one_block_are_noticed():
@@ -68,8 +64,36 @@ def test_inference_mode_uses_the_same_join():
     assert report(model)["traces"] == before["traces"]
 
 
-def test_blocks_that_return_more_are_traced_whole(caplog):
-    caplog.set_level(logging.DEBUG, "accelshim")
-    twin = tiny("falcon")
-    same(enable_accel(copy.deepcopy(twin), strict=True, **COLD), twin)
-    assert "traced whole" in caplog.text
+@pytest.mark.parametrize("kind", ["falcon", "t5"])
+def test_blocks_that_return_more_than_a_hidden_state_are_joined(kind):
+    model, twin = pair(kind)
+    same(model, twin)
+    assert calls_per_token(model) == 1
+
+
+def test_a_block_that_reads_another_blocks_layer_sees_its_latest_token():
+    def peek(module, args, kwargs, output):
+        return output[0] + kwargs[CACHE].layers[0].values[:, 0, -1:, :1], None
+
+    model, twin = pair("llama", {"target": "torch"})
+    for each in (model, twin):
+        each.model.layers[1].self_attn.register_forward_hook(peek, with_kwargs=True)
+    same(model, twin)
+    assert any("block by block" in note["reason"] for note in report(model)["notes"])
+
+
+@pytest.mark.filterwarnings("ignore::accelshim.AccelWarning")
+def test_a_hook_that_holds_the_cache_itself_sees_its_latest_token():
+    def run(model):
+        cache = DynamicCache(config=model.config)
+
+        def peek(module, args, output):
+            return output + cache.layers[1].values[:, 0, -1:, :1]
+
+        with torch.no_grad():
+            model(**prompt(5), **{CACHE: cache})
+            model.model.layers[1].mlp.register_forward_hook(peek)
+            return model(torch.tensor([[3]]), **{CACHE: cache}).logits
+
+    model, twin = pair("llama", {"target": "torch", "strict": False})
+    torch.testing.assert_close(run(model), run(twin), atol=1e-4, rtol=0)

@@ -1,4 +1,6 @@
-"""Lengths, batches and windows: few traces, and no padding in anything that is returned."""
+"""Lengths, batches and windows: one trace and one binary serve them all."""
+
+import functools
 
 import hypothesis
 import pytest
@@ -7,16 +9,34 @@ from hypothesis import strategies as st
 
 from accelshim import AccelWarning, warmup
 from accelshim.adapters.compat.transformers import CACHE
-from accelshim.adapters.generate import sizes
-from tests.generate.models import agree, assert_same, generate, pair, prompt, report
+from tests.generate.models import agree, assert_same, assert_same_cache, compiled, generate, pair, prompt, report
 
 
-@pytest.mark.parametrize(("kind", "kinds_of_block"), [("llama", 1), ("gemma2", 2)])
-def test_forty_prompt_lengths_take_few_traces(kind, kinds_of_block):
-    model, twin = pair(kind, {"disable": ["warm_start"]})
-    for length in range(1, 41):
-        assert agree(model, twin, prompt(length), max_new_tokens=3).sequences.shape == (1, length + 3)
-    assert report(model)["traces"] <= 2 * kinds_of_block + 1  # for a prompt and for a token, and the glue
+def work(model):
+    return [report(model)[name] for name in ("traces", "builds", "cache_hits")]
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+@pytest.mark.parametrize("settings", [{}, {"cache_implementation": "static"}])
+def test_a_new_size_needs_no_trace_and_no_build(kind, settings):
+    model, twin = pair(kind)
+    generate(model, prompt(9, 4), **settings)
+    before = work(model)
+    for lengths in ((3, 2), (32, 31, 8), (4, 3, 2, 4), (97, 5), (300, 1)):
+        with compiled(model):
+            ours = generate(model, prompt(*lengths), max_new_tokens=len(lengths) + 2, **settings)
+        assert_same(ours, generate(twin, prompt(*lengths), max_new_tokens=len(lengths) + 2))
+    assert work(model) == before, report(model)["notes"]
+
+
+def test_a_long_answer_outgrows_its_buffers_with_no_trace():
+    model, twin = pair("llama")
+    generate(model, prompt(9))
+    before = work(model)
+    with compiled(model):
+        ours, theirs = (generate(each, prompt(9), max_new_tokens=200, do_sample=True) for each in (model, twin))
+    assert_same(ours, theirs), assert_same_cache(ours[CACHE], theirs[CACHE])
+    assert work(model) == before
 
 
 def test_nothing_carries_over_from_one_call_to_the_next():
@@ -39,67 +59,72 @@ def test_nothing_carries_over_from_one_call_to_the_next():
     assert all(map(torch.equal, kept, (layer.keys for layer in first[CACHE].layers)))
 
 
-@pytest.mark.parametrize("kind", ["mistral", "gemma2"])
-def test_a_window_fills_without_a_new_trace(kind):
-    model, twin = pair(kind)
-    agree(model, twin, prompt(3), max_new_tokens=2)
-    before = report(model)["traces"]
-    for length in (7, 8, 9, 20):
-        agree(model, twin, prompt(length), max_new_tokens=12, do_sample=True)
-    assert report(model)["traces"] == before
+@pytest.mark.parametrize("settings", [{}, {"cache_implementation": "static"}])
+def test_a_window_fills_and_slides(settings):
+    model, twin = pair("mistral")
+    for length, count in ((3, 90), (40, 5)):
+        with compiled(model):
+            ours = generate(model, prompt(length), max_new_tokens=count, do_sample=True, **settings)
+        theirs = generate(twin, prompt(length), max_new_tokens=count, do_sample=True, **settings)
+        assert_same(ours, theirs), assert_same_cache(ours[CACHE], theirs[CACHE])
+    assert report(model)["traces"] < 20
 
 
-@pytest.mark.parametrize("kind", ["mistral", "gemma2"])
-def test_a_ring_wraps_around(kind):
-    model, twin = pair(kind, max_position_embeddings=1024)
-    for lengths in ((530, 300), (265, 3)):  # within the prompt, and while decoding
-        ours = agree(model, twin, prompt(*lengths), max_new_tokens=12, do_sample=True)
-    assert ours[CACHE].layers[0].keys.shape[2] == 8
-
-
-def test_the_callers_chunk_length_is_the_only_one():
+def test_a_prompt_in_chunks():
     model, twin = pair("llama")
-    agree(model, twin, prompt(24), prefill_chunk_size=12)
-    before = report(model)
-    for length in (5, 13, 31):
+    for length in (24, 5, 31):
         agree(model, twin, prompt(length), prefill_chunk_size=12)
-    assert [report(model)[name] for name in ("builds", "cache_hits")] == [before["builds"], before["cache_hits"]]
 
 
-def test_the_encoder_takes_any_length():
-    model, twin = pair("t5")
-    for length in range(1, 41, 3):
-        ours = agree(model, twin, prompt(length))
-        assert ours[CACHE].cross_attention_cache.layers[0].keys.shape[2] == length
-    assert report(model)["traces"] <= 6
-    before = report(model)["traces"]
-    for length in (206, 389):
-        agree(model, twin, prompt(length))
-    assert report(model)["traces"] == before
-    agree(model, twin, {**prompt(9), "decoder_input_ids": torch.tensor([[1, 5, 6]])})
-
-
-def test_padding_stops_at_the_last_position():
+def test_the_last_position():
     model, twin = pair("gpt2", max_position_embeddings=21)
     agree(model, twin, prompt(18), max_new_tokens=4)
 
 
-def test_after_a_warmup_a_new_shape_runs_eager():
-    model, twin = pair("llama", {"strict": False})
+def test_after_a_warmup_with_sizes_another_kind_of_call_runs_eager():
+    model, twin = pair("llama", {"strict": False, "disable": ["warm_start"]})
     warmup(model, prompt_length=30, max_new_tokens=6, forbid_compile=True)
+    before = work(model)
     agree(model, twin, prompt(25))
-    before = report(model)
+    with compiled(model):
+        generate(model, prompt(90))
     with pytest.warns(AccelWarning, match="not warmed up"):
-        ours = generate(model, prompt(90, 80, 70, 60, 50), cache_implementation="static")
-    assert_same(ours, generate(twin, prompt(90, 80, 70, 60, 50)))
-    assert [report(model)[name] for name in ("traces", "builds")] == [before["traces"], before["builds"]]
+        assert_same(generate(model, prompt(9, 8, 7)), generate(twin, prompt(9, 8, 7)))
+    assert work(model) == before
 
 
-@hypothesis.given(st.integers(1, 5000), st.sampled_from(["cpu", "meta"]))
-def test_chunks_cover_the_prompt_and_fit_the_cache(tokens, device):
-    chunks = sizes.chunk_lengths(tokens, torch.device(device), None)
-    assert sum(chunks[:-1]) < tokens <= sum(chunks) <= sizes.cache_length(sum(chunks))
-    assert tokens <= sizes.bucket(tokens) < max(1.5 * tokens, tokens + 16)
+@functools.cache
+def warmed_up(kind):
+    model, twin = pair(kind)
+    return warmup(model, forbid_compile=True), twin
+
+
+ROWS = st.lists(st.integers(1, 70), min_size=1, max_size=4)
+REQUESTS = st.lists(st.tuples(st.sampled_from(["forward", "labels", "generate", "chat"]), ROWS), min_size=1, max_size=4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@hypothesis.given(REQUESTS)
+def test_after_a_warmup_any_calls_in_a_row_are_right_and_compile_nothing(kind, requests):
+    model, twin = warmed_up(kind)
+    before = work(model)
+    for way, lengths in requests:
+        text = prompt(*lengths)
+        with compiled(model), torch.no_grad():
+            if way in ("forward", "labels"):
+                labels = {"labels": text["input_ids"]} if way == "labels" else {}
+                ours, theirs = (dict(each(**text, **labels)) for each in (model, twin))
+                assert_same_cache(ours.pop(CACHE), theirs.pop(CACHE))
+                torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4, equal_nan=True)
+                continue
+            ours, theirs = (generate(each, text, max_new_tokens=3) for each in (model, twin))
+            if way == "chat":
+                ids = torch.cat([ours.sequences, prompt(*lengths, seed=1)["input_ids"][:, -len(lengths) :]], 1)
+                mask = torch.nn.functional.pad(text["attention_mask"], (0, ids.shape[1] - max(lengths)), value=1)
+                text = {"input_ids": ids, "attention_mask": mask}
+                ours, theirs = generate(model, text, cache=ours[CACHE]), generate(twin, text, cache=theirs[CACHE])
+        assert_same(ours, theirs), assert_same_cache(ours[CACHE], theirs[CACHE])
+    assert work(model) == before
 
 
 @pytest.mark.parametrize(
@@ -107,6 +132,7 @@ def test_chunks_cover_the_prompt_and_fit_the_cache(tokens, device):
     [("llama", {}, 1), ("lfm2", {"layer_types": ["conv"] * 3 + ["full_attention"], "num_key_value_heads": 2}, 2)],
 )
 def test_equal_blocks_share_the_prompts_trace(kind, settings, traces):
-    model, _ = pair(kind, {"disable": ["warm_start"]}, num_hidden_layers=4, **settings)
+    model, _ = pair(kind, {"disable": ["warm_start"], "target": "torch"}, num_hidden_layers=4, **settings)
     generate(model, prompt(5), max_new_tokens=1)
-    assert (report(model)["traces"], report(model)["compiled_calls"]) == (traces, 4)
+    others = 3  # the embedding, the last norm and the head
+    assert (report(model)["traces"], report(model)["compiled_calls"]) == (traces + others, 4 + others)

@@ -10,7 +10,6 @@ from transformers import CompileConfig, GenerationMixin, PreTrainedModel
 from accelshim import enable_accel
 from accelshim.adapters.compat import transformers as compat
 from accelshim.adapters.compat.transformers import CACHE
-from accelshim.adapters.generate import loop
 from tests.generate.models import prompt, report, tiny
 from tests.releases import needs
 
@@ -68,20 +67,14 @@ def test_a_named_target_takes_the_call():
 def test_the_private_names_of_transformers_are_there():
     model = tiny("llama")
     assert all(getattr(compat, name) is not None for name in compat.NAMES)
-    assert all(
-        inspect.isfunction(getattr(GenerationMixin, name)) for name in (*loop.WRAPPERS, compat.AUTO_COMPILE_GATE)
-    )
-    ours, theirs = (
-        inspect.signature(f).parameters for f in (loop._prepare_cache, getattr(model, compat.PREPARE_CACHE))
-    )
-    assert list(ours)[2:] == list(theirs)
+    assert inspect.isfunction(getattr(GenerationMixin, compat.AUTO_COMPILE_GATE))
     assert compat.call_config(model, None, {"num_beams": 3}).num_beams == 3
-    assert compat.uses_stock_cache(model) and compat.declares_static_shapes(model)
-    assert (compat.attention_implementation(model.config), compat.key_heads(model)) == ("sdpa", (2, 8))
+    assert compat.uses_stock_cache(model)
+    assert compat.attention_implementation(model.config) == "sdpa"
     assert compat.CACHE in inspect.signature(model.forward).parameters
 
 
 def test_a_method_that_is_gone_is_reported(monkeypatch):
-    monkeypatch.delattr(GenerationMixin, compat.RUN_ENCODER)
+    monkeypatch.delattr(GenerationMixin, compat.AUTO_COMPILE_GATE)
     notes = report(enable_accel(tiny("llama")))["notes"]
-    assert [note["where"] for note in notes] == [f"GenerationMixin.{compat.RUN_ENCODER}"]
+    assert [note["where"] for note in notes] == [f"GenerationMixin.{compat.AUTO_COMPILE_GATE}"]

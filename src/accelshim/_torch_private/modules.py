@@ -119,11 +119,6 @@ def call_with_hooks(
     return result
 
 
-def write_count(tensor: torch.Tensor) -> int:
-    """How often it was changed in place. A tensor from inference mode does not count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Makes a tensor of a subclass pass `isinstance(tensor, nn.Parameter)`."""
     tensor._is_param = True
@@ -131,3 +126,8 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
+def is_attribute(value: Any, names: tuple[str, ...]) -> bool:
+    """In a trace: whether `value` is an attribute, by one of these names, of the module or of a part of it."""
+    return False

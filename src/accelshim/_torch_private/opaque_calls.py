@@ -4,72 +4,145 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch._dynamo.variables import (
     ConstantVariable,
     ListVariable,
+    SymNodeVariable,
     TorchInGraphFunctionVariable,
+    TupleVariable,
     UnspecializedNNModuleVariable,
 )
+from torch._dynamo.variables.builder import SourcelessBuilder
 
 from accelshim._torch_private.misses import wrapping
 
+_results: list[list[torch.Tensor]] = []  # for each call in the running trace, fake tensors like those that it gives
+
 _LIBRARY = torch.library.Library("accelshim", "FRAGMENT")
-_LIBRARY.define("opaque_call(str source, str arguments, Tensor[] tensors) -> Tensor")
-torch.library.register_fake("accelshim::opaque_call", lambda _, __, xs: xs[0].new_empty(xs[0].shape), lib=_LIBRARY)
+_LIBRARY.define(
+    "opaque_call(int call, str source, str arguments, str result, Tensor[] tensors, SymInt[] numbers) -> Tensor[]"
+)
+torch.library.register_fake(
+    "accelshim::opaque_call", lambda call, *_: [like.new_empty(like.shape) for like in _results[call]], lib=_LIBRARY
+)
 
 
-def opaque_calls(
-    kind: type, holder: type, may_change: object, check: Callable[[], None]
-) -> contextlib.AbstractContextManager[None]:
-    """Record each call of a module of this `kind` as one `accelshim.opaque_call`, which gives a tensor like its first.
+class Callee(Protocol):
+    """What the tracer is told of the modules that are traced apart."""
 
-    The operator has Dynamo's expression for the module; the arguments as JSON, each as [kind, contents]; and the
-    tensors. One argument is a `holder`, whose method `hand_over` is traced, and adds its tensors at the end.
+    def is_opaque(self, module: torch.nn.Module) -> bool: ...
 
-    The module will be traced apart, so the trace fails if the code around it has changed any object but `may_change`,
-    or if `check` raises. Hold Dynamo's lock.
+    def key(self, module: torch.nn.Module) -> int:
+        """The argument for the holder's `hand_over`."""
+
+    def result(self, source: str, module: torch.nn.Module, args: Any, kwargs: Any, handed: Any) -> tuple[Any, str]:
+        """What the call returns, on fake tensors that may be among its arguments; and a description to record."""
+
+
+@contextlib.contextmanager
+def opaque_calls(callee: Callee, holder: type, may_change: object) -> Iterator[None]:
+    """Record each call of an opaque module that is given an object of the class `holder` as one `opaque_call`.
+
+    The operator has Dynamo's expression for the module; the arguments as JSON, each as [kind, contents]; the
+    description of the result; and the tensors and the symbolic numbers among the arguments. The holder's method
+    `hand_over` is traced, and `callee` gets what it returns.
+
+    The trace fails if the code before a call has changed any object but `may_change`. Compile the graph inside this
+    block too. Hold Dynamo's lock.
     """
 
     def call(variable: Any, original: Callable[..., Any], tx: Any, args: Any, kwargs: Any) -> Any:
-        if not isinstance(variable.value, kind):
+        module = variable.value
+        holders = callee.is_opaque(module) and [part for part in (*args, *kwargs.values()) if _is_a(part, holder)]
+        if not holders:
             return original(variable, tx, args, kwargs)
-        tensors: list[Any] = []
-        holders: list[Any] = []
-
-        def encode(part: Any) -> list[Any]:
-            cls = (part := part.realize()).python_type()
-            if issubclass(cls, torch.Tensor):
-                tensors.append(part)
-                return ["tensor", len(tensors) - 1]
-            if cls is holder:
-                holders.append(part)
-                return ["holder", None]
-            if cls in (tuple, list):
-                return [cls.__name__, [*map(encode, part.unpack_var_sequence(tx))]]
-            if cls is dict:
-                return named(part.keys_as_python_constant())
-            if cls in (type(None), bool, int, float, str) and part.is_python_constant():
-                return ["constant", part.as_python_constant()]
-            raise NotImplementedError(f"a block is given a {cls.__name__}")
-
-        def named(parts: dict[Any, Any]) -> list[Any]:
-            if any(type(name) is not str for name in parts):
-                raise NotImplementedError("a block is given a dict whose keys are not text")
-            return ["dict", {name: encode(part) for name, part in parts.items()}]
-
-        arguments = json.dumps(["tuple", [["tuple", [*map(encode, args)]], named(kwargs)]])
-        if variable.source is None or len(holders) != 1 or not tensors:
-            raise NotImplementedError("a block is not called with a hidden state and a cache")
-        check()
+        if variable.source is None or len(holders) != 1:
+            raise NotImplementedError("a block is not one of the model's, or is given two caches")
         for changed in tx.output.side_effects._get_modified_vars():
             if changed.source is not None and getattr(changed, "value", None) is not may_change:
                 raise NotImplementedError(f"it changes {changed.source.name} before it calls a block")
-        tensors += holders[0].call_method(tx, "hand_over", [], {}).unpack_var_sequence(tx)
-        operands = [*map(ConstantVariable.create, (variable.source.name, arguments)), ListVariable(tensors)]
-        return TorchInGraphFunctionVariable(torch.ops.accelshim.opaque_call.default).call_function(tx, operands, {})
+        given = _Arguments(tx, holder)
+        (of_args, fake_args), (of_kwargs, fake_kwargs) = given.read(TupleVariable(list(args))), given.named(kwargs)
+        handed = holders[0].call_method(tx, "hand_over", [ConstantVariable.create(callee.key(module))], {})
+        fake_handed = _Arguments(tx, holder, any_constant=True).read(handed)[1]
+        result, described = callee.result(variable.source.name, module, fake_args, fake_kwargs, fake_handed)
+        return given.call(variable.source.name, json.dumps(["tuple", [of_args, of_kwargs]]), described, result)
 
-    return wrapping((UnspecializedNNModuleVariable, "call_function", call))
+    try:
+        with wrapping((UnspecializedNNModuleVariable, "call_function", call)):
+            yield
+    finally:
+        _results.clear()
+
+
+def _is_a(variable: Any, kind: type) -> bool:
+    return issubclass(variable.realize().python_type(), kind)
+
+
+def _fake(variable: Any) -> Any:
+    return variable.as_proxy().node.meta["example_value"]
+
+
+class _Arguments:
+    """Takes Dynamo's variables apart. Each gives its JSON form, and its value on fake tensors."""
+
+    def __init__(self, tx: Any, holder: type, any_constant: bool = False) -> None:
+        self._tx, self._holder, self._any_constant = tx, holder, any_constant
+        self._tensors: list[Any] = []
+        self._numbers: list[Any] = []
+
+    def read(self, part: Any) -> tuple[list[Any], Any]:
+        cls = (part := part.realize()).python_type()
+        if issubclass(cls, torch.Tensor):
+            self._tensors.append(part)
+            return ["tensor", len(self._tensors) - 1], _fake(part)
+        if isinstance(part, SymNodeVariable) and cls is int:
+            self._numbers.append(part)
+            return ["number", len(self._numbers) - 1], part.sym_num
+        if issubclass(cls, self._holder):
+            return ["holder", None], self._holder
+        if cls in (tuple, list):
+            items = [*map(self.read, part.unpack_var_sequence(self._tx))]
+            return [cls.__name__, [encoded for encoded, _ in items]], cls(value for _, value in items)
+        if cls is dict:
+            return self.named(part.keys_as_python_constant())
+        if cls in (type(None), bool, int, float, str) and part.is_python_constant():
+            return ["constant", part.as_python_constant()], part.as_python_constant()
+        if self._any_constant:
+            return [], None
+        raise NotImplementedError(f"a block is given a {cls.__name__}")
+
+    def named(self, parts: dict[Any, Any]) -> tuple[list[Any], dict[Any, Any]]:
+        if not self._any_constant and any(type(name) is not str for name in parts):
+            raise NotImplementedError("a block is given a dict whose keys are not text")
+        items = {name: self.read(part) for name, part in parts.items()}
+        return ["dict", {name: item[0] for name, item in items.items()}], {
+            name: item[1] for name, item in items.items()
+        }
+
+    def call(self, source: str, encoded: str, described: str, result: Any) -> Any:
+        """Add the operator to the graph, and give the variable for `result`."""
+        tx, known = self._tx, {id(_fake(tensor)): tensor for tensor in self._tensors}
+        leaves = torch.utils._pytree.tree_leaves(result)
+        new = list({id(x): x for x in leaves if isinstance(x, torch.Tensor) and id(x) not in known}.values())
+        # The graph keeps only the symbols that it uses, and the results' sizes are written in these.
+        sizes: Any = (size for tensor in new for size in tensor.shape if isinstance(size, torch.SymInt))
+        symbols = sorted({symbol for size in sizes for symbol in size.node.expr.free_symbols}, key=str)
+        proxies = (tx.output.root_tracer.bound_symbols[symbol] for symbol in symbols)
+        numbers = [*self._numbers, *(SymNodeVariable(proxy, proxy.node.meta["example_value"]) for proxy in proxies)]
+        _results.append(new)
+        operands = [*map(ConstantVariable.create, (len(_results) - 1, source, encoded, described))]
+        operands += [ListVariable(self._tensors), ListVariable(numbers)]
+        made = TorchInGraphFunctionVariable(torch.ops.accelshim.opaque_call.default).call_function(tx, operands, {})
+        known.update(zip(map(id, new), made.unpack_var_sequence(tx), strict=True))
+
+        def variable(part: Any) -> Any:
+            if type(part) in (tuple, list):
+                return (TupleVariable if type(part) is tuple else ListVariable)([*map(variable, part)])
+            return known[id(part)] if isinstance(part, torch.Tensor) else SourcelessBuilder.create(tx, part)
+
+        return variable(result)

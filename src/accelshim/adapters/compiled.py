@@ -201,7 +201,9 @@ def _compile_with_frame_cache(model: torch.nn.Module, where: str, state: ModelSt
 
 
 def _compile_transformers_model(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
-    return (_compile_generate if hasattr(model, "generate") else compile_regions)(model, where, state)
+    from accelshim.adapters.generate import compile_with_cache  # it imports transformers
+
+    return compile_with_cache(model, where, state)
 
 
 def _compile_for_pipeline(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
@@ -222,12 +224,6 @@ def _compile_in_buckets(model: torch.nn.Module, where: str, state: ModelState, r
         if options.batch_buckets or options.sequence_buckets:
             undo.callback(intercept(model, Bucketing(where, options, state.compiler.ledger)))
         return undo.pop_all().close
-
-
-def _compile_generate(model: torch.nn.Module, where: str, state: ModelState) -> Undo:
-    from accelshim.adapters.generate import compile_generate  # it imports transformers
-
-    return compile_generate(model, where, state)
 
 
 def _identity(model: torch.nn.Module) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -28,7 +28,7 @@ def warmup(obj: T, /, *calls: Mapping[str, Any], forbid_compile: bool = False, *
     Each of `calls` holds the keywords of one call, beside the `common` ones; without any there is one call:
 
         warmup(pipe, {"height": 512, "width": 512}, {"height": 768, "width": 512}, guidance_scale=5.0)
-        warmup(language_model, {"prompt_length": 30}, {"prompt_length": 200}, max_new_tokens=64)
+        warmup(language_model)  # for text of any length, in batches of any size
 
     With `forbid_compile`, a later call that would need a trace or a build runs eager, and is in the report's fallbacks.
     A later `warmup` may still compile, and sets this anew.
@@ -54,23 +54,26 @@ def planned_calls(obj: Any, calls: Sequence[Mapping[str, Any]], common: Mapping[
 def rehearse(obj: Any, call: Mapping[str, Any]) -> None:
     """Make one call for what it compiles, even if compiling is forbidden, and leave the random state alone."""
     with torch.no_grad(), spare_noise(execution_device(obj)), WARMING_UP.set_to(True):
-        function, keywords = _call(obj, dict(call))
-        function(**keywords)
+        _call(obj, dict(call))
 
 
-def _call(obj: Any, given: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+def _call(obj: Any, given: dict[str, Any]) -> None:
     if "generator" in given:
         generator = given["generator"]
         given["generator"] = [g.clone_state() for g in generator] if isinstance(generator, list) else None
     if kind_of(obj) is Kind.DIFFUSERS_PIPELINE:
-        return obj, {**_pipeline_defaults(obj, given), **given}
+        obj(**{**_pipeline_defaults(obj, given), **given})
+        return
     model = obj.model if kind_of(obj) is Kind.TRANSFORMERS_PIPELINE else obj
-    if not hasattr(model, "can_generate") or not model.can_generate():
-        return model, given
-    if "prompt_length" in given:
-        ids = torch.ones(given.pop("batch_size", 1), given.pop("prompt_length"), dtype=torch.long, device=model.device)
-        given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **given}
-    return model.generate, {"cache_implementation": "static", "min_new_tokens": _STEPS, **given}
+    has_inputs = any(isinstance(value, torch.Tensor) for value in given.values())
+    if getattr(model, "main_input_name", None) == "input_ids" and ("prompt_length" in given or not has_inputs):
+        from accelshim.adapters.generate.rehearsal import rehearse_text  # it imports transformers
+
+        rehearse_text(model, given)
+    elif hasattr(model, "can_generate") and model.can_generate():
+        model.generate(**{"min_new_tokens": _STEPS + 1, **given})
+    else:
+        model(**given)
 
 
 def _pipeline_defaults(pipeline: Any, given: Mapping[str, Any]) -> dict[str, Any]:

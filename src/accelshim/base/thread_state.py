@@ -1,19 +1,27 @@
-"""A value that each thread has its own copy of. Each is declared in the module that uses it."""
+"""A value of which each thread, greenlet and asyncio task has its own. Each is declared in the module that uses it."""
 
 from __future__ import annotations
 
-import threading
+import contextvars
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
-class PerThread(threading.local, Generic[T]):
+class PerThread(Generic[T]):
     def __init__(self, default: T) -> None:
-        self.value = default
+        self._variable = contextvars.ContextVar("accelshim", default=default)
+
+    @property
+    def value(self) -> T:
+        return self._variable.get()
+
+    @value.setter
+    def value(self, value: T) -> None:
+        self._variable.set(value)
 
     def set_to(self, value: T) -> _Setting[T]:
-        """A context manager that sets this thread's value, and restores the old one."""
+        """A context manager that sets the value, and restores the old one."""
         return _Setting(self, value)
 
 

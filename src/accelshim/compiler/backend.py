@@ -138,6 +138,11 @@ class Compiler:
         self.ledger.target = self._targets[place][0].name
         return self._targets[place]
 
+    def takes_any_size(self, place: torch.device) -> bool:
+        """Whether a program runs there at new sizes with no build."""
+        target, context = self.target(place)
+        return isinstance(target, Target) and target.takes_any_size and not context.device.static_shapes
+
     @contextlib.contextmanager
     def working(self, text: str) -> Iterator[None]:
         """Around a trace or a build: show it, and add its time to `compile_seconds`."""

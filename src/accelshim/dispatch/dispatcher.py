@@ -53,6 +53,13 @@ def modules_unchanged() -> contextlib.AbstractContextManager[None]:
     return _checked.set_to({})
 
 
+def modules_may_change() -> contextlib.AbstractContextManager[None]:
+    """Around code that `modules_unchanged` does not vouch for. What was checked before it is checked again after it."""
+    if checked := _checked.value:
+        checked.clear()
+    return _checked.set_to(None)
+
+
 def once_while_unchanged(key: Hashable, check: Callable[[Any], Any], module: torch.nn.Module) -> Any:
     """`check(module)`. Within `modules_unchanged` its first answer is kept, be it a miss."""
     if (checked := _checked.value) is None:
@@ -76,18 +83,27 @@ class Dispatcher:
 
     The sizes of argument tensors are symbolic from the first trace on, and so is what the patterns in `varying` match
     (see `Variables.sizes`). A delegate starts with those patterns alone. On a device that builds for each shape all
-    sizes are fixed. With `symbolic`, neither exception applies.
+    sizes are fixed. With `symbolic`, neither exception applies. `entry` is traced in place of the module's `forward`.
     """
 
-    def __init__(self, where: str, state: ModelState, varying: tuple[str, ...] = (), *, symbolic: bool = False) -> None:
+    def __init__(
+        self,
+        where: str,
+        state: ModelState,
+        varying: tuple[str, ...] = (),
+        *,
+        symbolic: bool = False,
+        entry: dynamo.Entry | None = None,
+    ) -> None:
         self.where = where
         self.state = state
-        self._varying, self._symbolic = varying, symbolic
+        self._varying, self._symbolic, self._entry = varying, symbolic, entry
+        self._purpose = {} if entry is None else {"what is traced": entry.__name__ + " for padding" * symbolic}
         self._used: tuple[Trace, ...] = ()
         self._checks: dict[Trace, ModelCheck] = {}  # for each of those
         self._last: Trace | None = None
         self._sizes: reasons.Sizes = {}  # that it was last compiled for
-        self._origin = f"{state.identity} {where}"
+        self._origin = " ".join([state.identity, where, *self._purpose.values()])
         self._place, self._device_type = torch.device("cpu"), "cpu"  # reading a device's type is slow
         self._fixes_threads = False  # a delegate's CPU code may hold one buffer for each thread
         self._library = state.traces.library_code
@@ -108,6 +124,11 @@ class Dispatcher:
             self._last = match.trace
         return match
 
+    def find_used(self, call: Call) -> Match | None:
+        """Among the traces that were found here before."""
+        self._follow_kernels()
+        return self._first(self._used, call)
+
     def check_model(self, trace: Trace, module: torch.nn.Module) -> list[Any] | None:
         """For a trace that was found here before: its inputs from the module, if its guards on that still hold."""
         self._follow_kernels()
@@ -120,6 +141,7 @@ class Dispatcher:
 
     def _settings(self) -> dict[str, str]:
         found = torch_state.settings(self._device_type)
+        found = found | self._purpose if self._purpose else found
         return {**found, "the number of threads": str(torch.get_num_threads())} if self._fixes_threads else found
 
     def _first(self, traces: Iterable[Trace], call: Call) -> Match | None:
@@ -199,6 +221,8 @@ class Dispatcher:
                 if previous is self._last:
                     variables = previous.variables.widened(changes, sizes=sizes, floats=floats)
             choices = dict.fromkeys([variables | usual, usual, Variables(floats=variables.floats), Variables()])
+            if usual.tensors and not self._may_fix_sizes(call):
+                choices = {choice: None for choice in choices if choice.tensors}
             variables, captured, compiled = self._capture_first(call, list(choices))
             if torch_state.only_attention_kernels_differ(settings, now := self._settings()):  # torch has reordered them
                 settings, (captured, compiled) = now, self._capture(call, variables)
@@ -228,11 +252,18 @@ class Dispatcher:
             )
             return found
 
+    def _may_fix_sizes(self, call: Call) -> bool:
+        """Whether a trace for each set of sizes is worth having, where one for all sizes fails."""
+        return True
+
+    def _compile(self, captured: dynamo.Capture) -> Compiled:
+        return self.state.compiler.compile(captured.graph, captured.example_inputs, self.where)
+
     def _capture(self, call: Call, variables: Variables) -> tuple[dynamo.Capture, Compiled]:
         with dynamo.interruptible(), dynamo.quickly(variables):
-            captured = dynamo.capture(*call, variables)
+            captured = dynamo.capture(*call, variables, self._entry)
             self.state.compiler.ledger.add("traces")
-            return captured, self.state.compiler.compile(captured.graph, captured.example_inputs, self.where)
+            return captured, self._compile(captured)
 
     def _verify(self, call: Call, match: Match) -> None:
         with self.state.compiler.working(f"verifying {self.where}"):

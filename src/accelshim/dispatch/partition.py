@@ -118,7 +118,7 @@ class Partition:
             path = f"{where}.{name}"
             if compiled_by_user(child):
                 self.state.compiler.ledger.note(path, "left alone: it has been through torch.compile")
-            elif isinstance(child, _LISTS) or self._is_glue(child):
+            elif isinstance(child, _LISTS) or (self._is_glue(child) and not self._region.is_one_block(child)):
                 yield from self._walk(child, path, found)
             elif _has_weights(child):
                 yield child, path
@@ -127,15 +127,6 @@ class Partition:
         """A block around a mere chain of layers is a region, except under a package that has its layers instead."""
         stacks = list(filter(_is_stack, module.modules()))
         return bool(stacks) and (not all(map(_is_chain, stacks)) or self.state.traces.lacks_in_package(module))
-
-
-def split_block(block: nn.Module) -> bool:
-    """Make the parts of one of a model's regions into regions. Returns whether it has any.
-
-    This is the `split` for a `Region` that runs the same block another way, such as with a cache.
-    """
-    region = handler_of(block, Region)
-    return region is not None and region.split is not None and region.split(block)
 
 
 def _children(module: nn.Module) -> list[Any]:

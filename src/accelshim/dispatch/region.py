@@ -6,7 +6,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,14 +25,7 @@ _WRAPPED = "a forward in it is wrapped, as by offloading or a step cache, so its
 TRIAL_CALLS = 8  # that a small region of several layers runs compiled, before it may be dropped
 _SMALL_CALL = 2**24  # operations; below this, checking the guards can cost more than our kernels gain
 
-
-class FindsTraces(Protocol):
-    """A `Dispatcher`, or what stands in for one."""
-
-    def find(self, call: Call) -> Match: ...
-
-
-MakeDispatcher = Callable[[str, ModelState, tuple[str, ...]], FindsTraces]
+Finish = Callable[[Any], Any]
 
 
 class _Failure(NamedTuple):
@@ -43,19 +36,9 @@ class _Failure(NamedTuple):
 
 
 class Region:
-    """`split`, if given, is called before a module that cannot be compiled runs eager, to compile its parts.
+    """`split`, if given, is called before a module that cannot be compiled runs eager, to compile its parts."""
 
-    `varying`, if given, are all the sizes that are variables, from the first trace on; see `dynamo.Variables`.
-    """
-
-    def __init__(
-        self,
-        where: str,
-        state: ModelState,
-        split: Callable[[torch.nn.Module], bool] | None = None,
-        varying: tuple[str, ...] = (),
-        dispatcher: MakeDispatcher = Dispatcher,
-    ) -> None:
+    def __init__(self, where: str, state: ModelState, split: Callable[[torch.nn.Module], bool] | None = None) -> None:
         self.where = where
         self.state = state
         self.ledger = state.compiler.ledger
@@ -64,8 +47,13 @@ class Region:
         self.may_split = False  # earlier releases compiled its parts, so a failure that leads to that is no fallback
         self.loops = False  # its latest failure was a long loop, so a shorter input may compile
         self.small_calls = 0  # in a row, that ran compiled
-        self._dispatcher = dispatcher(where, state, varying)
+        self._dispatcher = Dispatcher(where, state)
         self._trained: Callable[[], torch.Tensor | None] = lambda: None  # a weight that has needed gradients
+
+    @staticmethod
+    def is_one_block(module: torch.nn.Module) -> bool:
+        """Whether a module is to be a region although it holds a list of layers."""
+        return False
 
     def __call__(self, proceed: Callable[..., Any], module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         """The handler for the module's calls; see `intercept`."""
@@ -79,12 +67,6 @@ class Region:
             return run_eager(self.state, self.where, reason, lambda: proceed(*args, **kwargs))
         return private.call_with_hooks(module, self.run, args, kwargs)
 
-    def forward(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`module.forward(*args, **kwargs)`, compiled. The caller has asked `torch_state.why_eager`."""
-        if (failure := self.failure) is not None and self._fails_again(failure, module, args, kwargs):
-            return _with_parts(failure.has_parts, module, args, kwargs)
-        return self.run(module, args, kwargs)
-
     def _needs_gradients(self, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether it plainly does. This spares `why_eager` going through the weights, which is slow."""
         if torch_state.need_gradients((self._trained(), *args, *kwargs.values())):
@@ -95,10 +77,15 @@ class Region:
 
     def run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Find or make the trace, and run it in place of `module.forward`."""
-        call, match, outer = Call(module, args, kwargs), None, MODEL_CALL.value
+        call = Call(module, args, kwargs)
+        return self.run_as(call, call, self._dispatcher, None)
+
+    def run_as(self, call: Call, traced: Call, dispatcher: Dispatcher, finish: Finish | None) -> Any:
+        """Make `call` through a trace of `traced`, from whose result `finish` gives the call's own."""
+        match, outer = None, MODEL_CALL.value
         try:
             with torch_state.outside_our_modes():
-                match = self._dispatcher.find(call)
+                match = dispatcher.find(traced)
                 refuse_overlap(match)
                 loaded = match.compiled.loaded(match.inputs, self.where, outer.queue if outer else None)
         except CompileError as error:
@@ -106,23 +93,25 @@ class Region:
             known = isinstance(error, KnownFailureError)
         else:
             if self.may_split and loaded.fallbacks:
-                return self._fall_back(call, loaded.fallbacks[0][1], lasting=True, known=False)
+                return self._fall_back(call, traced, loaded.fallbacks[0][1], lasting=True, known=False)
             if self.failure is not None:
                 self.failure = None
                 self.state.failures.changes += 1
             if torch.is_grad_enabled() and torch_state.need_gradients(match.inputs):
                 reason = torch_state.NEEDS_GRADIENTS
-                return run_eager(self.state, self.where, reason, lambda: module.forward(*args, **kwargs))
-            return self._compiled(call, match, loaded)
-        return self._fall_back(call, reason, lasting, known)
+                return run_eager(self.state, self.where, reason, lambda: _eager(call.module, *call.args, **call.kwargs))
+            return self.run_match(call, match, loaded, finish)
+        return self._fall_back(call, traced, reason, lasting, known)
 
-    def _compiled(self, call: Call, match: Match, loaded: Loaded) -> Any:
+    def run_match(self, call: Call, match: Match, loaded: Loaded, finish: Finish | None) -> Any:
+        """Run the program that was found for `call`, and count it."""
         if loaded.fallbacks:
             self._record(located(self.where, loaded.fallbacks))
 
         def compiled() -> Any:
             with torch_state.outside_our_modes():
-                return dynamo.fill(match.trace.result, match.compiled.run(loaded, match.inputs))
+                result = dynamo.fill(match.trace.result, match.compiled.run(loaded, match.inputs))
+                return result if finish is None else finish(result)
 
         if observe.OBSERVERS:
             eager = functools.partial(_eager, call.module)
@@ -139,12 +128,12 @@ class Region:
             outer.compiled_flops += flops
         return result
 
-    def _fall_back(self, call: Call, reason: str, lasting: bool, known: bool) -> Any:
+    def _fall_back(self, call: Call, traced: Call, reason: str, lasting: bool, known: bool) -> Any:
         """`lasting` is false where the next call may well compile, as when only this one's inputs overlap."""
         self.loops = reason.startswith(LOOPS_OVER_A_SIZE)
         has_parts = (lasting or self.may_split) and self.split is not None and self.split(call.module)
         # If the input is at fault, this raises the user's own error, and nothing is held against the module.
-        result = _with_parts(has_parts, *call)
+        result = call.module.forward(*call.args, **call.kwargs)
         wrapped = has_parts and any("forward" in vars(part) for part in call.module.modules())
         said = _WRAPPED if wrapped else reason + "; its parts compile instead, where they can" * has_parts
         on_purpose = self.loops or (
@@ -154,7 +143,7 @@ class Region:
         strict, first = self.state.compiler.options.strict, not self.ledger.fallbacks
         self.failure = failure if lasting and (on_purpose or not strict) else None
         if lasting and not known:
-            self.state.failures.remember(*call, reason)
+            self.state.failures.remember(*traced, reason)
         if lasting and not self.loops:  # a streak cannot tell a long input from a short one
             failure.streak.failed(*call)
         elif (outer := MODEL_CALL.value) is not None:
@@ -187,12 +176,6 @@ class Region:
             if (outer := MODEL_CALL.value) is None:
                 raise strict_error(fallbacks)
             outer.refused += tuple(fallbacks)  # the model's call raises, with those of all its regions
-
-
-def _with_parts(has_parts: bool, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    """The module's own code. The regions among its parts compile, even if the caller has switched the others off."""
-    with ALL_EAGER.set_to(ALL_EAGER.value and not has_parts):
-        return module.forward(*args, **kwargs)
 
 
 def _eager(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

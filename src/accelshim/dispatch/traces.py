@@ -29,6 +29,7 @@ from accelshim.dispatch.watch import LibraryCode
 from accelshim.store.fingerprint import describe, own_source
 
 _MOST_STORED = 48  # traces of one kind of module
+_CACHED = "traces2"  # the cache's kind of entry. Releases share a cache, so a new form of record gets a new kind
 _PACKAGED = "regions"  # the kind of entry that holds a package's traces, which come before the cache's
 
 
@@ -128,9 +129,9 @@ class Traces:
         line = json.dumps(record)
         trace.record = family, line
         self._known.add(line)
-        with cache.lock("traces", family):
-            lines = dict.fromkeys([*self._lines("traces", family), line])
-            cache.put("traces", family, "\n".join(list(lines)[-_MOST_STORED:]).encode())
+        with cache.lock(_CACHED, family):
+            lines = dict.fromkeys([*self._lines(_CACHED, family), line])
+            cache.put(_CACHED, family, "\n".join(list(lines)[-_MOST_STORED:]).encode())
 
     def _why_not_stored(self, place: torch.device) -> str | None:
         options = self.compiler.options
@@ -146,7 +147,7 @@ class Traces:
 
     def _read(self, family: str, place: torch.device) -> Iterator[Trace]:
         packaged, package = self._lines(_PACKAGED, family), self.compiler.package
-        for line in packaged + self._lines("traces", family):
+        for line in packaged + self._lines(_CACHED, family):
             if line in self._known:
                 continue
             self._known.add(line)

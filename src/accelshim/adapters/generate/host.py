@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from accelshim._torch_private.modules import tree_map
+from accelshim.adapters.generate.gate import SERVED
 from accelshim.devices import get_device
 
 _MASKS = ("attention_mask", "decoder_attention_mask")
@@ -44,11 +46,22 @@ def generate_on_host(generate: Callable[..., Any], model: Any, arguments: Mappin
     return result
 
 
-def without_masks(prepare: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`prepare_inputs_for_generation` sends all that it sees to the device. It has no other use for these masks."""
-    masks = {name: mask for name in _MASKS if (mask := kwargs.pop(name, None)) is not None}
-    return {**prepare(model, *args, **kwargs), **masks}
+def on_host(model: Any, args: Any, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A call's arguments, with its tokens and masks on the host, where reading and padding them builds nothing."""
+    host = host_for(model.device)
+
+    def moved(value: Any) -> Any:
+        return value.to(host) if _is_away(value, host) and not value.is_floating_point() else value
+
+    return tuple(map(moved, args)), {name: moved(value) for name, value in kwargs.items()}
 
 
-def _is_away(value: Any, host: torch.device) -> bool:
-    return isinstance(value, torch.Tensor) and value.device != host
+def to_encoder(proceed: Callable[..., Any], encoder: Any, args: Any, kwargs: Any) -> Any:
+    """The handler for an encoder's calls. `generate` moves each step's inputs to the model, but not the encoder's."""
+    if (model := SERVED.value) is not None and host_for(place := model.device) != place:
+        args, kwargs = tree_map(lambda value: value.to(place) if _is_away(value, place) else value, (args, kwargs))
+    return proceed(*args, **kwargs)
+
+
+def _is_away(value: Any, place: torch.device) -> bool:
+    return isinstance(value, torch.Tensor) and value.device != place

@@ -1,123 +1,98 @@
 """What accelshim does around transformers' `generate`, whose own loop still runs.
 
-For the length of the call, the cache is on loan to our buffers, the model is surveyed once, and on a device that builds
-for each shape the growing tensors stay on the host.
+It decides once whether the call is ours, spares each token the checks that nothing can have made stale, and hands back
+a cache that holds its tokens alone.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from transformers import GenerationMixin
+from transformers.cache_utils import DynamicCache
 
 from accelshim._torch_private.modules import hooks
 from accelshim.adapters.compat import transformers as compat
-from accelshim.adapters.generate import encoder, gate, host
-from accelshim.adapters.generate.blocks import by_blocks
-from accelshim.adapters.generate.server import LOOP, Loop, Server
-from accelshim.base.thread_state import PerThread
-from accelshim.dispatch.dispatcher import modules_unchanged
+from accelshim.adapters.generate import gate, host
+from accelshim.adapters.generate.cache import room
+from accelshim.adapters.generate.cache.beams import BEAMS, Beams
+from accelshim.adapters.generate.cache.layers import parts_of
+from accelshim.adapters.generate.decoder import Decoder
+from accelshim.adapters.stock import is_stock
+from accelshim.dispatch.dispatcher import modules_may_change, modules_unchanged
 from accelshim.dispatch.intercept import handler_of
 from accelshim.dispatch.model_call import ALL_EAGER, run_eager
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
-_declined: PerThread[Any] = PerThread(None)  # the model whose `generate` is running as stock's
+_LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.", "bitsandbytes.", "accelshim.")
 
 
-def _generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if ALL_EAGER.value or (server := handler_of(model, Server)) is None:
+def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if ALL_EAGER.value or (decoder := handler_of(model, Decoder)) is None:
         return original(model, *args, **kwargs)
-    if reason := server.declines_again(model):
-        with _declined.set_to(model):
-            return run_eager(server.state, f"{server.where}.generate", reason, lambda: original(model, *args, **kwargs))
     _, *named = _SIGNATURE.bind(model, *args, **kwargs).arguments.items()
     arguments = dict(named)
     loose = arguments.pop("kwargs", {})
     config = compat.call_config(model, arguments.get("generation_config"), loose)
     arguments.update(loose)
-    route = gate.why_not_generate(model, config, arguments) or server.route(model, is_new_text=True)
-    if isinstance(route, str):
-        with _declined.set_to(model):
-            return run_eager(server.state, f"{server.where}.generate", route, lambda: original(model, **arguments))
-    gate.check_token_ids(model, arguments)
-    outer, current = LOOP.value, Loop(model, server, route, config, arguments)
-    with contextlib.ExitStack() as stack:
-        if config.is_assistant and outer is not None:  # it is called again for each draft
-            current.loans = outer.loans
-        else:
-            stack.callback(current.end_loans)
-        stack.enter_context(LOOP.set_to(current))
-        if route.is_stock and not _runs_user_code(model, arguments):
-            stack.enter_context(modules_unchanged())
-        result = host.generate_on_host(original, model, arguments)
-        if not config.return_dict_in_generate and not config.is_assistant and gate.cache_among(arguments) is None:
-            current.loans.pop(current.own_cache, None)  # nobody will read it
-        return result
+    state = decoder.state
+    if reason := gate.why_not_generate(model, config, arguments) or gate.why_not_model(model, state.compiler.options):
+        return run_eager(state, f"{decoder.where}.generate", reason, lambda: original(model, **arguments))
+    is_closed, result = not _runs_user_code(model, arguments), None
+    beams = Beams() if is_closed and (config.num_beams or 1) > 1 and _has_no_user_code(model) else None
+    try:
+        with gate.SERVED.set_to(model), BEAMS.set_to(beams), modules_unchanged() if is_closed else modules_may_change():
+            return (result := host.generate_on_host(original, model, arguments))
+    except IndexError as error:
+        _name_wrong_token(error, model, arguments)
+        raise
+    finally:
+        # An assistant is called again for each draft. On a device that builds for each shape, a copy is a build.
+        if not config.is_assistant and host.host_for(model.device) == model.device:
+            for holder in (arguments, result if isinstance(result, Mapping) else {}):
+                _compact(gate.cache_among(holder))
 
 
-def _prepare_cache(
-    original: Callable[..., Any],
-    model: Any,
-    generation_config: Any,
-    model_kwargs: dict[str, Any],
-    generation_mode: Any,
-    batch_size: int,
-    max_cache_length: int,
-) -> None:
-    """The arguments have transformers' names. `generation_config` is this call's own copy."""
-    original(model, generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
-    if (current := _loop_of(model)) is not None:
-        current.begin(generation_config, model_kwargs.get(compat.CACHE), max_cache_length)
-    elif _declined.value is model and _needs_opening(model, generation_config.compile_config):
+def auto_compiles(original: Callable[..., bool], model: Any, model_kwargs: Any, generation_config: Any) -> bool:
+    """Wraps transformers' own decision to compile a step. `generation_config` is the call's own copy."""
+    if gate.SERVED.value is model and not ALL_EAGER.value:
+        return False
+    is_ours = handler_of(model, Decoder) is not None and model.device.type not in compat.SELF_COMPILING_DEVICES
+    if is_ours and gate.is_own_config(generation_config.compile_config):  # which transformers would ignore here
         generation_config.compile_config = copy.copy(generation_config.compile_config)
         compat.compile_on_any_device(generation_config.compile_config)
+    return original(model, model_kwargs, generation_config)
 
 
-def _run_encoder(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (current := _loop_of(model)) is None:
-        return original(model, *args, **kwargs)
-    if args:  # as earlier releases call it
-        kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
-    given = kwargs.pop("inputs_tensor"), kwargs.pop("model_kwargs"), current.route.pads
-    run = functools.partial(encoder.encode, original, model, *given, **kwargs)
-    return current.server.model_call(run, current.is_strict)
+def _compact(cache: Any) -> None:
+    for part in parts_of(cache):
+        if type(part) is DynamicCache:
+            for layer in part.layers:
+                room.compact(vars(layer))
 
 
-def _run_image_encoder(original: Callable[..., Any], model: Any, keywords: dict[str, Any], /) -> Any:
-    if (current := _loop_of(model)) is None or not any(name.startswith(("pixel", "image")) for name in keywords):
-        return original(model, keywords)
-
-    def run() -> Any:
-        with by_blocks():  # the hooks that collect its hidden states are on its blocks, and so run as Python
-            return original(model, keywords)
-
-    return current.server.model_call(run, is_strict=False)
-
-
-def _prepare_inputs(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (current := _loop_of(model)) is not None and current.is_on_host:
-        return host.without_masks(original, model, *args, **kwargs)
-    return original(model, *args, **kwargs)
-
-
-def _needs_opening(model: Any, compile_config: Any) -> bool:
-    """A CompileConfig of the user's own is honoured also on devices where transformers would ignore it."""
-    return gate.is_own_config(compile_config) and model.device.type not in compat.SELF_COMPILING_DEVICES
-
-
-def _loop_of(model: Any) -> Loop | None:
-    current = LOOP.value
-    return current if current is not None and current.model is model and not ALL_EAGER.value else None
+def _name_wrong_token(error: IndexError, model: Any, arguments: Mapping[str, Any]) -> None:
+    """Neither torch's message nor a compiled region's says which index it was."""
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        size = len(model.get_input_embeddings().weight)
+        for ids in map(arguments.get, ("inputs", "input_ids", "decoder_input_ids")):
+            if isinstance(ids, torch.Tensor) and not ids.is_floating_point():
+                for wrong in ids[(ids < 0) | (ids >= size)][:1].tolist():
+                    error.args = (
+                        f"{error}. The input has the token id {wrong}, and the model the ids 0 to {size - 1}.",
+                    )
 
 
 def _runs_user_code(model: Any, arguments: Mapping[str, Any]) -> bool:
-    """Whether anything between two tokens could change the model."""
-    if any(arguments.get(name) is not None for name in ("prefix_allowed_tokens_fn", "assistant_model")):
+    """Whether anything between two tokens could change the model or its cache."""
+    if any(
+        arguments.get(name) is not None for name in ("prefix_allowed_tokens_fn", "assistant_model", "custom_generate")
+    ):
         return True
     parts = [*(arguments.get("logits_processor") or ()), *(arguments.get("stopping_criteria") or ())]
     parts += [model, *filter(None, [arguments.get("streamer")])]
@@ -125,11 +100,10 @@ def _runs_user_code(model: Any, arguments: Mapping[str, Any]) -> bool:
     return foreign or bool(hooks(model)) or any(hasattr(part, "_prefix_allowed_tokens_fn") for part in parts)
 
 
-WRAPPERS: dict[str, Any] = {
-    "generate": _generate,
-    "prepare_inputs_for_generation": _prepare_inputs,
-    compat.PREPARE_CACHE: _prepare_cache,
-    compat.RUN_ENCODER: _run_encoder,
-}
-if hasattr(GenerationMixin, compat.RUN_IMAGE_ENCODER):
-    WRAPPERS[compat.RUN_IMAGE_ENCODER] = _run_image_encoder
+def _has_no_user_code(model: Any) -> bool:
+    return all(
+        "forward" not in vars(part)
+        and is_stock(part, "forward", _LIBRARIES)
+        and all(map(compat.is_recording_hook, hooks(part)))
+        for part in model.modules()
+    )

@@ -6,6 +6,7 @@ import ast
 import builtins
 import contextlib
 import dataclasses
+import functools
 import gc
 import logging
 import re
@@ -13,12 +14,13 @@ import signal
 import threading
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from accelshim._torch_private import capture as private
 from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards, settle_sizes
@@ -45,6 +47,9 @@ _SETTINGS = {
 # Their loops are unrolled whatever the count: a pipeline has few sizes, and runs each for many steps.
 _UNROLLED = ("diffusers", "torch", "accelshim")
 _CONSTANT = "\0"  # a number in a result stands for an output, so a constant is a dict with this and its text as the key
+_literal = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+
+Entry = Callable[[torch.nn.Module, Any, Any], Any]  # a function at the top level of its module
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +70,15 @@ class Capture:
         return self.collector.finish(self.sources, coverage.unvouched)
 
 
-def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variables) -> Capture:
-    """Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line."""
+def capture(
+    module: torch.nn.Module, args: Any, kwargs: Any, variables: Variables, entry: Entry | None = None
+) -> Capture:
+    """Traces `entry(module, args, kwargs)`, or else the module's `forward`.
+
+    Call it inside `tracing()`. Raises CompileError, with Dynamo's reason in one line.
+    """
     from accelshim._torch_private.as_eager import answering_as_eager
+    from accelshim._torch_private.attributes import telling_attributes
     from accelshim._torch_private.calls import as_in_python
     from accelshim._torch_private.loops import TooLongError, stopping_at_loops
     from accelshim._torch_private.misses import guarding_misses
@@ -80,6 +91,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
         args, kwargs = _without_bases((args, kwargs), {})
     # Dynamo installs names in the globals of the function that it traces, so each trace gets its own.
     namespace = {"__name__": "accelshim_region", "__builtins__": vars(builtins), "_outputs": _outputs}
+    namespace["_entry"] = entry or _forward
     namespace["_forget_undone_changes"] = private.forget_undone_changes
     function = types.FunctionType(_region.__code__, namespace)
     private.forget_imports()  # Dynamo's cache may hold a module that has been imported again since
@@ -96,6 +108,7 @@ def capture(module: torch.nn.Module, args: Any, kwargs: Any, variables: Variable
             answering_as_eager(eager_answers.is_told, eager_answers.ALWAYS_FALSE),
             reading_values(ints=symbolic),
             stopping_at_loops(_UNROLLED),
+            telling_attributes(),
             standing_in(stand_ins.FINDERS, stand_ins.find),
             private.without_function_names(),
             private.metrics_context(),
@@ -212,7 +225,7 @@ def fill(result: Any, values: Any) -> Any:
         return type(result)([fill(part, values) for part in result])
     if isinstance(result, dict):
         if len(result) == 1 and (key := next(iter(result))).startswith(_CONSTANT):
-            return ast.literal_eval(key.removeprefix(_CONSTANT))
+            return _literal(key.removeprefix(_CONSTANT))
         return {key: fill(part, values) for key, part in result.items()}
     return None if result is None else values[result]
 
@@ -226,8 +239,12 @@ def _without_bases(value: Any, seen: dict[int, torch.Tensor]) -> Any:
     return type(value)(_without_bases(part, seen) for part in value) if type(value) in (tuple, list) else value
 
 
+def _forward(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    return module.forward(*args, **kwargs)
+
+
 def _region(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    outputs = _outputs(module.forward(*args, **kwargs))
+    outputs = _outputs(_entry(module, args, kwargs))  # type: ignore[name-defined]  # noqa: F821
     _forget_undone_changes()  # type: ignore[name-defined]  # noqa: F821
     return outputs
 
@@ -240,6 +257,8 @@ def _outputs(result: Any) -> Any:
         return type(result)([_outputs(part) for part in result])
     if type(result) is dict:
         return {str(key) if type(key) is str else _refuse(key): _outputs(part) for key, part in result.items()}
+    if type(result) is int and not has_static_value(result):
+        return result + 0  # as a node of the graph, even if it is an argument
     if type(result) in (bool, int, str):
         return {_CONSTANT + repr(result): None}
     return None if result is None else _refuse(result)
@@ -250,6 +269,8 @@ def _refuse(result: Any) -> Any:
 
 
 def _reason(error: Exception) -> str:
+    if ours := next((cause for cause in _causes(error) if isinstance(cause, CompileError)), None):
+        return str(ours)
     text = str(error).strip()
     if effects := re.search(r"certain side effects.*double check: (.*)", text):
         changed = re.sub(r"""L\['(\w+)'\]""", r"\1", effects[1]).strip("[]").replace('"', "")

@@ -11,7 +11,8 @@ import torch
 
 from accelshim.compiler.capture.guards import Change
 
-ARGUMENTS = r"L\['(kw)?args'\]"  # the pattern for all that is in a call's arguments
+# The pattern for all that is in a call's arguments. Dynamo reads the items of a dict's subclass through a call.
+ARGUMENTS = r"(dict\.__getitem__\()*L\['(kw)?args'\]"
 
 
 @dataclasses.dataclass(frozen=True)

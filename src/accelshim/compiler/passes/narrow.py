@@ -82,6 +82,8 @@ class _Narrowing:
         return sum(self._rewrite(node) for node in list(self.graph.graph.nodes) if m.is_aten(node))
 
     def _rewrite(self, node: Any) -> bool:
+        if self.integers and node.target is aten.copy_.default:  # the update of an input, which keeps its dtype
+            return False
         formals = private.schema(node.target).arguments
         given = m.arguments(node)
         operands: list[Node] = []

@@ -230,9 +230,11 @@ class Builder:
         """
         results = [item if isinstance(item, Output) else Output(item, dense_strides(item.shape)) for item in outputs]
         changes = [(target, value) for target, value in updates if target.id != value.id]
+        appends = {value.id: op for target, value in changes if (op := self._as_append(target, value))}
         live = {output.value.id for output in results} | {value.id for _, value in changes}
         kept = []
         for op in reversed(self._ops):
+            op = appends.get(op.results[0].id, op) if op.results else op
             if op.kind == "call" or any(result.id in live for result in op.results):  # a call may draw random numbers
                 live.update(operand.id for operand in op.operands)
                 kept.append(op)
@@ -253,6 +255,20 @@ class Builder:
             for op in reversed(kept)
         )
         return Program(inputs, ops, tuple(Output(*final(item)) for item in results), final(changes), tuple(symbols))
+
+    def _as_append(self, target: Value, value: Value) -> Op | None:
+        """If `value` is the start of `target` and then something new, as a cache is: the op that writes only that."""
+        if (cat := self.producer(value, "cat")) is None or len(cat.operands) != 2:
+            return None
+        (old, new), dim = cat.operands, cat.attrs["dim"]
+        start = self.producer(old, "slice")
+        if (
+            start is None
+            or start.operands[0].id != target.id
+            or not same([start.attrs[name] for name in ("dim", "start", "step")], (dim, 0, 1))
+        ):
+            return None
+        return Op("update_slice", (target, new), {"dim": dim, "start": old.shape[dim], "step": 1}, (value,), cat.origin)
 
     def _value(self, dtype: torch.dtype, shape: Shape) -> Value:
         self._count += 1

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from accelshim.compiler.program.builder import Builder
-from accelshim.compiler.program.ir import Op, Output, Program, Value
+from accelshim.compiler.program.expression import evaluate
+from accelshim.compiler.program.ir import Input, Op, Output, Program, Sym, Value
 
 # Given an op and its operands in the joined program: its results there, or None to copy the op as it is.
 Replace = Callable[[Op, list[Value]], Sequence[Value] | None]
+_SYMBOL = re.compile(r"\bs\d+\b")
 
 
 class Joint:
-    """A program under construction, to which others are added whole. Their sizes must be numbers."""
+    """A program under construction, to which others are added whole. They share their symbols."""
 
     def __init__(self) -> None:
         self.builder = Builder()
@@ -40,3 +45,26 @@ class Joint:
             values.update(zip((result.id for result in op.results), results, strict=True))
         self.updates.update((values[target.id], values[value.id]) for target, value in program.updates)
         return [Output(values[value.id], strides) for value, strides in program.outputs]
+
+
+def substituted(item: Any, sizes: Mapping[str, Sym | int]) -> Any:
+    """A program, or a part of one, with these sizes in the place of its symbols."""
+    if isinstance(item, Sym):
+        if item.expr in sizes:
+            return sizes[item.expr]
+        text = _SYMBOL.sub(lambda name: _operand(sizes[name[0]]), item.expr)
+        return Sym(text) if _SYMBOL.search(text) else evaluate(text, {})
+    if isinstance(item, Program):
+        parts = (item.inputs, item.ops, item.outputs, item.updates)
+        return Program(*substituted(parts, sizes))
+    if isinstance(item, Op):
+        attrs = {name: substituted(value, sizes) for name, value in item.attrs.items()}
+        operands, results = substituted((item.operands, item.results), sizes)
+        return dataclasses.replace(item, operands=operands, attrs=attrs, results=results)
+    if isinstance(item, Value | Input | Output):
+        return type(item)(*(substituted(part, sizes) for part in item))
+    return tuple(substituted(part, sizes) for part in item) if isinstance(item, tuple) else item
+
+
+def _operand(size: Sym | int) -> str:
+    return text if (text := repr(size)).isalnum() else f"({text})"

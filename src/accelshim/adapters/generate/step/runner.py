@@ -1,0 +1,115 @@
+"""Finds or makes the joined program for a call of the model, and runs it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from accelshim.adapters.compat.transformers import GIVEN_BY_USER
+from accelshim.adapters.generate import gate
+from accelshim.adapters.generate.cache.layers import Layers, UnlikeError, kinds_of_layer
+from accelshim.adapters.generate.step.glue import GlueDispatcher, glue_call, model_output
+from accelshim.adapters.generate.step.join import Join
+from accelshim.adapters.generate.step.sites import CacheLayers, Site
+from accelshim.base.errors import LOOPS_OVER_A_SIZE, CompileError
+from accelshim.compiler.backend import ForbiddenError
+from accelshim.compiler.capture import dynamo
+from accelshim.dispatch import torch_state
+from accelshim.dispatch.dispatcher import Call, Match, refuse_overlap
+from accelshim.dispatch.failures import KnownFailureError, Streak
+from accelshim.dispatch.model_call import MODEL_CALL
+from accelshim.dispatch.model_state import ModelState
+from accelshim.dispatch.region import Region
+from accelshim.dispatch.traces import Trace
+
+_MOST_JOINS = 16  # for one trace of the glue
+
+
+class StepRunner:
+    """For one model. With `pads`, its target builds for each shape, and the program is padded where that is proven."""
+
+    def __init__(self, where: str, state: ModelState, pads: bool) -> None:
+        self.where, self.state, self._pads = where, state, pads
+        self._region = Region(f"{where}, one step", state)
+        self._site = functools.cache(lambda source: Site(source, where, state, pads))
+        self._glue = GlueDispatcher(self._region.where, state, self._site, pads)
+        self._joins: dict[Trace, tuple[Join, ...]] = {}  # by the glue's trace, the latest first
+        self._kinds: tuple[tuple[int, ...], ...] = ()  # of the latest cache's layers
+        self._streak: Streak | None = None  # of the calls that could not be joined
+        self.refusal = ""  # why the latest of those could not
+
+    def find(self, model: Any, args: Any, kwargs: dict[str, Any], name: str) -> Callable[[], Any] | None:
+        """A function that makes the call, whose cache is `kwargs[name]`; or None, and then `refusal` says why."""
+        if self._streak is not None and self._streak.skips(args, kwargs):
+            return None
+        call = None
+        try:
+            with torch_state.outside_our_modes():
+                held = self._layers(kwargs[name], model)
+                call = glue_call(model, args, kwargs, name, held, model.device if self._pads else None)
+                glue = self._glue.find_with(call, held)
+                join, (inputs, fetched) = self._join(call, glue, held)
+                match, outer = Match(join.trace, join.compiled, inputs), MODEL_CALL.value
+                refuse_overlap(match)
+                loaded = join.compiled.loaded(inputs, self._region.where, outer.queue if outer else None)
+        except CompileError as error:
+            self._refused(error, Call(model, args, kwargs), call)
+            return None
+        self._streak = None
+
+        def finish(result: Any) -> Any:
+            join.assign(held, fetched, result[1])
+            return model_output(result[0], held.cache)
+
+        return functools.partial(self._region.run_match, Call(model, args, kwargs), match, loaded, finish)
+
+    def _layers(self, cache: Any, model: Any) -> CacheLayers:
+        # A tensor that is written in place cannot be padded. In a cache that `generate` made, nobody else holds one.
+        replaces = self._pads and gate.SERVED.value is model and not hasattr(cache, GIVEN_BY_USER)
+        describe = functools.partial(Layers, cache, added=int(not self._pads), replaces=replaces)
+        for kinds in (self._kinds, None):  # the latest cache's kinds are likely this one's too
+            kinds = kinds_of_layer(cache) if kinds is None else kinds
+            if sum(map(len, kinds)) == len(cache):
+                try:
+                    held, self._kinds = CacheLayers(cache, list(map(describe, kinds))), kinds
+                except UnlikeError:
+                    continue
+                return held
+        raise CompileError("the layers of its cache hold what cannot be compared")
+
+    def _join(self, call: Call, glue: Match, held: CacheLayers) -> tuple[Join, Any]:
+        if (found := self._known(call.module, glue, held)) is not None:
+            return found
+        compiler = self.state.compiler
+        self.state.failures.check(*call)
+        with dynamo.tracing():
+            if (found := self._known(call.module, glue, held)) is not None:  # another thread has joined it
+                return found
+            join = Join(self._site, call.module, glue, held)
+            context = compiler.target(glue.compiled.place)[1]
+            if self._pads:
+                join.compiled = compiler.adopt_padded(join.binding, join.program, context)
+            else:
+                join.compiled = compiler.adopt(join.binding, join.program, {}, context)
+            if (inputs := join.inputs(call.module, glue, held)) is None:
+                raise CompileError("a block no longer returns what it did when the code around it was traced")
+            self.state.traces.joined[join.compiled] = join.traces
+            self._joins[glue.trace] = (join, *self._joins.get(glue.trace, ())[: _MOST_JOINS - 1])
+            return join, inputs
+
+    def _known(self, model: Any, glue: Match, held: CacheLayers) -> tuple[Join, Any] | None:
+        for join in self._joins.get(glue.trace, ()):
+            if (inputs := join.inputs(model, glue, held)) is not None:
+                return join, inputs
+        return None
+
+    def _refused(self, error: CompileError, call: Call, of_glue: Call | None) -> None:
+        self.refusal = str(error)
+        if isinstance(error, ForbiddenError) or self.refusal.startswith(LOOPS_OVER_A_SIZE):
+            return  # the next call may well compile
+        if of_glue is not None and not isinstance(error, KnownFailureError):
+            self.state.failures.remember(*of_glue, self.refusal)
+            self._streak = None
+        self._streak = self._streak or Streak()
+        self._streak.failed(*call)
