@@ -185,7 +185,7 @@ def test_prompt_tuning():
         config = peft.PromptTuningConfig(num_virtual_tokens=8, task_type="CAUSAL_LM")
         wrapped.append(peft.get_peft_model(base, config).eval())
     with compiled(bases[0]):
-        ours = generate(wrapped[0], prompt(9), max_new_tokens=118, cache=StaticCache(bases[0].config, 256))
+        ours = generate(wrapped[0], prompt(9), max_new_tokens=118)
     assert_same(ours, generate(wrapped[1], prompt(9), max_new_tokens=118))
 
 

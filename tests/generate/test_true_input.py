@@ -96,9 +96,10 @@ def test_greenlets_that_take_turns_on_one_thread_leak_nothing():
 
     calls = {"eager": {"disable_compile": True, "max_new_tokens": 3}, "compiled": {"max_new_tokens": 6}}
     running = [greenlet.greenlet(functools.partial(request, name, **settings)) for name, settings in calls.items()]
-    while running := [each for each in running if not each.dead]:
-        for each in running:
-            each.switch()
+    with torch.no_grad():  # torch keeps its grad mode per thread, and the two would leave it off
+        while running := [each for each in running if not each.dead]:
+            for each in running:
+                each.switch()
     assert report(model)["compiled_calls"] >= 6
     for name, settings in calls.items():
         assert_same(results[name], generate(twin, prompt(5), max_new_tokens=settings["max_new_tokens"]))

@@ -7,22 +7,35 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from accelshim.base.errors import AccelError, CompileError, UnavailableError
-from accelshim.base.ledger import Flops
+from accelshim.base.ledger import Flops, Ledger
+from accelshim.base.options import Options
 from accelshim.compiler import arithmetic, targets
 from accelshim.compiler.capture.binding import Binding
 from accelshim.compiler.executor import Loaded
 from accelshim.compiler.program import Op, Origin, Program, expression
 from accelshim.compiler.program.verify import verify
 from accelshim.compiler.targets.base import AnySize, Arithmetic, Context, Executable, NeedsSizesError, Target
+from accelshim.store.cache import Cache
 from accelshim.store.fingerprint import own_source
 
-if TYPE_CHECKING:
-    from accelshim.compiler.backend import Compiler
+
+class Owner(Protocol):
+    """What a loader uses of the `backend.Compiler` that makes it."""
+
+    options: Options
+    ledger: Ledger
+    cache: Cache
+    passed_over: set[torch.device]
+    packaged: set[torch.device]
+
+    def working(self, text: str) -> contextlib.AbstractContextManager[None]: ...
+
+    def charged(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 @dataclasses.dataclass
@@ -32,7 +45,7 @@ class ProgramLoader:
     If the target takes any size, one binary serves all. If not, each set of sizes has its own.
     """
 
-    compiler: Compiler
+    compiler: Owner
     target: Target
     context: Context
     binding: Binding
