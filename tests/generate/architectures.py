@@ -120,6 +120,8 @@ def build(kind):
     settings = shrunk(default.to_dict()) | _SPECIAL.get(name, {})
     if is_encoder and "is_decoder" in settings:
         settings["is_decoder"] = False
+    if is_encoder and settings.get("pad_token_id") is None:  # by which a decoder's head finds each row's last token
+        settings["pad_token_id"] = 0
     torch.manual_seed(0)
     model = FAMILIES[kind].from_config(type(default).from_dict(settings), dtype=torch.float32).eval()
     if not is_encoder:

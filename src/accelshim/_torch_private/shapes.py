@@ -93,6 +93,15 @@ def settle_sizes(inputs: Sequence[Any]) -> None:
                 torch._check(sizes[symbol] == value)
 
 
+def settle_empty(graph: torch.fx.GraphModule) -> None:
+    """Guard each size that comes out as 0, such as the rest of a head that is rotated whole, so that it stays 0."""
+    for node in graph.graph.nodes:
+        if isinstance(tensor := node.meta.get("example_value"), torch.Tensor) and not tensor.is_nested:
+            for size in tensor.shape:
+                if isinstance(size, torch.SymInt) and size.node.hint == 0:
+                    torch._check(size == 0)
+
+
 @contextlib.contextmanager
 def fewer_guards() -> Iterator[None]:
     """Replaces two of torch's shape rules by ones that give the same answers. Hold Dynamo's lock."""

@@ -23,7 +23,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from accelshim._torch_private import capture as private
-from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards, settle_sizes
+from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards, settle_empty, settle_sizes
 from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, LOOPS_OVER_A_SIZE, CompileError, LoopError
 from accelshim.compiler.capture import eager_answers, stand_ins
 from accelshim.compiler.capture.binding import example_values
@@ -126,6 +126,7 @@ def capture(
         if isinstance(tensor, torch.nn.Parameter) and type(tensor) is not torch.nn.Parameter:
             raise CompileError(f"it computes on a weight of the tensor subclass {type(tensor).__name__}")
     settle_sizes(example_values(graph))
+    settle_empty(graph)
     indices = range(len(graph.graph.output_node().args[0]))
     try:
         result = output.forward_callable(compiled_fn=lambda *_: indices, extra_globals=namespace)(module, args, kwargs)
