@@ -124,6 +124,11 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
     tensor._is_param = True
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    """How often it was changed in place. A tensor from inference mode does not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
