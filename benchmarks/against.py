@@ -1,4 +1,4 @@
-"""This checkout beside another one, step for step: `python -m benchmarks.denoisers --against CHECKOUT`.
+"""This checkout beside another one, call for call: `--against CHECKOUT` of `denoisers`, `generate` and `calls`.
 
 Each runs in a process of its own, this file's `_serve`, which uses only accelshim's public names.
 """
@@ -6,6 +6,7 @@ Each runs in a process of its own, this file's `_serve`, which uses only accelsh
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import subprocess
 import sys
@@ -35,15 +36,33 @@ def stepper(checkout: Path, row: str, cache: Path, **variables: str) -> Iterator
         yield step
 
 
+def compare(row: str, checkout: Path, cache: Path, rounds: int) -> str:
+    """One line on `row`: a workload's name, or that of a row of another benchmark, such as `calls:chat`."""
+    from accelshim.cli.contest import interleave
+    from benchmarks.publish import spread_of
+
+    with (
+        stepper(checkout, row, cache / "that-checkout") as theirs,
+        stepper(_ROOT, row, cache / "this-checkout") as ours,
+    ):
+        that, this = interleave({"that": theirs, "this": ours}, rounds).values()
+    ratio = spread_of(this.speed_ups(that))
+    return f"{row}: {this.median:.3f} s here, {that.median:.3f} s in {checkout}: {ratio} as fast here"
+
+
 def _serve(row: str, source: str, cache: str) -> None:
     import accelshim
-    from benchmarks import workloads
 
     assert Path(accelshim.__file__).is_relative_to(source), f"{accelshim.__file__} hides {source}"
-    case = workloads.build(row)
-    accelshim.enable_accel(case.model, strict=True, cache_dir=cache)
+    if ":" in row:
+        benchmark, name = row.split(":")
+        model, step = importlib.import_module(f"benchmarks.{benchmark}").model_and_call(name)
+    else:
+        case = importlib.import_module("benchmarks.workloads").build(row)
+        model, step = case.model, case.step
+    accelshim.enable_accel(model, strict=True, cache_dir=cache)
     for _ in sys.stdin:
-        case.step()
+        step()
         print(f"\n{_DONE}", end="", flush=True)
 
 

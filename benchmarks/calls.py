@@ -18,7 +18,7 @@ import transformers
 
 from accelshim import accel_report, enable_accel
 from accelshim.cli.contest import interleave, twin
-from benchmarks import arguments, ctranslate2_peer, record
+from benchmarks import against, arguments, ctranslate2_peer, record
 from benchmarks.denoisers import in_fresh_process
 from benchmarks.generate import SMOLLM2, speed_up
 
@@ -103,6 +103,12 @@ ROWS = {
 }
 
 
+def model_and_call(name: str) -> tuple[Any, Callable[[], Any]]:
+    transformers.logging.set_verbosity_error()
+    model, call = ROWS[name].make()
+    return model, partial(call, model)
+
+
 def contest(name: str, cache: Path, rounds: int) -> dict[str, Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -133,7 +139,14 @@ def write_page(folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--against", type=Path, metavar="CHECKOUT", help="time accelshim beside that one's; nothing is stored"
+    )
     args = arguments.parse(parser, ROWS, rounds=5)
+    if args.against:
+        for name in args.rows or ROWS:
+            print(against.compare(f"calls:{name}", args.against, args.cache, args.rounds), flush=True)
+        return
     here = record.Record(args.out, "calls", ["torch", "transformers"])
     for name in args.rows or ROWS:
         here.rows[name] = in_fresh_process(contest, name, args.cache, args.rounds)

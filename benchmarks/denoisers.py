@@ -22,7 +22,6 @@ from typing import Any
 
 import platformdirs
 
-from accelshim.cli.contest import interleave
 from accelshim.cli.pipeline import expanded, positive
 from benchmarks import against, measurements, publish, record, workloads
 from benchmarks.contenders import CONTENDERS
@@ -48,16 +47,6 @@ def measure_row(row: str, args: argparse.Namespace) -> dict[str, Any]:
                 caches[name] = empty  # it is full now
         result = in_fresh_process(measurements.contest, row, caches, args.rounds) if args.rounds else {}
     return {**result, "starts": starts}
-
-
-def compare(row: str, args: argparse.Namespace) -> str:
-    with (
-        against.stepper(args.against, row, args.cache / "that-checkout") as theirs,
-        against.stepper(Path(__file__).parents[1], row, args.cache / "this-checkout") as ours,
-    ):
-        that, this = interleave({"that": theirs, "this": ours}, args.rounds).values()
-    ratio = publish.spread_of(this.speed_ups(that))
-    return f"{row}: {this.median:.3f} s here, {that.median:.3f} s in {args.against}: {ratio} as fast here"
 
 
 def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -114,7 +103,7 @@ def main() -> int:
     args = parse_arguments()
     if args.against:
         for row in args.rows:
-            print(compare(row, args), flush=True)
+            print(against.compare(row, args.against, args.cache, args.rounds), flush=True)
         return 0
     if args.fill_caches:
         for row in args.rows:

@@ -22,7 +22,7 @@ from accelshim import enable_accel
 from accelshim.cli.contest import interleave, timed, twin
 from accelshim.cli.pipeline import positive
 from accelshim.compiler.targets import native
-from benchmarks import llama_cpp_peer, machine, record
+from benchmarks import against, llama_cpp_peer, machine, record
 from benchmarks.denoisers import in_fresh_process
 from benchmarks.publish import spread_of
 from benchmarks.record import table
@@ -64,6 +64,11 @@ def load(row: Row) -> tuple[Any, torch.Tensor]:
 def call(model: Any, ids: torch.Tensor, count: int = NEW_TOKENS, **settings: Any) -> Callable[[], torch.Tensor]:
     mask = torch.ones_like(ids)
     return lambda: model.generate(ids, attention_mask=mask, max_new_tokens=count, do_sample=False, **settings)
+
+
+def model_and_call(name: str) -> tuple[Any, Callable[[], Any]]:
+    model, ids = load(ROWS[name])
+    return model, call(model, ids, cache_implementation="static")
 
 
 def contest(row: Row, peers: list[str], cache: Path, rounds: int) -> dict[str, Any]:
@@ -168,10 +173,15 @@ def main() -> None:
     add("--no-starts", action="store_true", help="leave out the first calls in fresh processes")
     add("--cache", type=Path, default=platformdirs.user_cache_path("accelshim-bench"), help="default: %(default)s")
     add("--out", type=Path, default=record.RESULTS, help="default: benchmarks/results/")
+    add("--against", type=Path, metavar="CHECKOUT", help="time accelshim beside that one's; nothing is stored")
     add("--publish-only", action="store_true", help="write the tables from the saved results")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"unknown row {min(unknown)!r}; choose from {', '.join(ROWS)}")
+    if args.against:
+        for name in args.rows or ROWS:
+            print(against.compare(f"generate:{name}", args.against, args.cache, args.rounds), flush=True)
+        return
     if args.publish_only:
         print(f"Wrote {write_page(args.out)}")
         return

@@ -30,7 +30,7 @@ chat = [{"role": "user", "content": args.question}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 length = inputs["input_ids"].shape[1]
 # Only so that the figure below leaves out the compile. Without this line, generate compiles by itself.
-warmup(model, prompt_length=length, max_new_tokens=2, max_cache_len=length + args.tokens - 1)
+warmup(model, prompt_length=length, cache_implementation="dynamic")
 
 streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 start = time.perf_counter()

@@ -93,11 +93,12 @@ def filled(model, length=10):
 def test_a_token_is_written_behind_the_others():
     model, _ = pair("llama")
     step(model, cache := filled(model))
+    step(model, cache)  # the trace of the first may have held on to its tensors
     address = cache.layers[1].keys.data_ptr()
     with compiled(model):
         for _ in range(20):
             step(model, cache)
-    assert cache.layers[1].keys.data_ptr() == address and cache.get_seq_length() == 31
+    assert cache.layers[1].keys.data_ptr() == address and cache.get_seq_length() == 32
 
 
 @pytest.mark.parametrize("keep", [lambda x: x, lambda x: x[0, :, 1:], torch.Tensor.detach, torch.Tensor.numpy])

@@ -1,4 +1,4 @@
-"""Whether an object runs only its library's code. Any other code could see padding that the library's hides."""
+"""Whether an object runs only its library's code. What any other code reads or changes is not known."""
 
 from __future__ import annotations
 

@@ -45,6 +45,7 @@ aten = torch.ops.aten
 _ROUND_SCALARS = (aten.add, aten.sub, aten.rsub, aten.pow, aten.remainder, aten.fmod)
 _LIBRARY_KERNELS = {
     aten.linalg_solve_triangular.default: "torch has LAPACK's kernel for it",  # linear attention solves for each chunk
+    aten._assert_scalar.default: "it only checks a number, and torch has the error to raise",
 }
 
 
