@@ -166,3 +166,37 @@ def test_a_cache_that_was_made_in_inference_mode_goes_on_outside_it():
         step(model, caches[0]), step(twin, caches[1])
     with compiled(model):
         torch.testing.assert_close(step(model, caches[0]), step(twin, caches[1]), atol=1e-4, rtol=0)
+
+
+def test_copying_a_cache_leaves_the_original_as_it_is():
+    def call(model):
+        step(model, cache := filled(model))
+        keys = cache.layers[0].keys
+        copy.deepcopy(cache)
+        keys.zero_()
+        return step(model, cache)
+
+    model, twin = pair("llama")
+    with compiled(model):
+        torch.testing.assert_close(call(model), call(twin), atol=1e-4, rtol=0)
+
+
+def test_one_layer_in_two_places():
+    def call(model):
+        cache = filled(model)
+        cache.layers[1] = cache.layers[0]
+        return step(model, cache), cache.layers[0].keys
+
+    model, twin = pair("llama")
+    torch.testing.assert_close(call(model), call(twin), atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::accelshim.AccelWarning")
+def test_a_cache_that_cannot_be_compiled_for_does_not_slow_the_next():
+    model, _ = pair("llama", {"strict": False})
+    layer = (cache := filled(model)).layers[1]
+    update = layer.update
+    layer.update = lambda keys, values, *args, **kwargs: update(keys, values / 2, *args, **kwargs)
+    step(model, cache)
+    with compiled(model):
+        step(model, filled(model))

@@ -6,8 +6,10 @@ from unittest import mock
 import torch
 from transformers import CompileConfig
 
+from accelshim import enable_accel
 from accelshim.testing.stand_ins import stand_in
 from tests.devices.remote import on
+from tests.generate import true_input
 from tests.generate.models import agree, assert_same, generate, pair, prompt, report
 
 SAMPLED = {"do_sample": True, "top_p": 0.9, "max_new_tokens": 12}
@@ -52,6 +54,12 @@ def test_a_new_prompt_length_in_a_bucket_is_no_new_shape(device):
     assert report(model)["traces"] == 2
 
 
+@on("neuron")
+def test_the_model_gets_its_true_input(device):
+    for name in true_input.CASES:
+        true_input.compare(name, lambda model: enable_accel(model, device=device.device))
+
+
 @on("neuron", alone=True)
 def test_the_neuron_stand_in(device, tmp_path):
     os.environ["TORCH_NEURONX_NEFF_CACHE_DIR"] = str(tmp_path)
@@ -64,7 +72,7 @@ def test_the_neuron_stand_in(device, tmp_path):
     assert_same(generate(off, prompt(5), cache_implementation="static"), generate(twin, prompt(5)))
     assert len(log.builds) == 2  # transformers' own gate would have said yes
     with mock.patch.object(type(model), "get_compiled_call", return_value=model.__call__) as stock_compile:
-        generate(model, prompt(5), cache_implementation="static", output_hidden_states=True)
+        generate(model, prompt(5), cache_implementation="static", output_attentions=True)
     assert stock_compile.called  # where our gate declines, that gate decides
 
 

@@ -1,6 +1,7 @@
 """The model, its hooks and its loss get the tensors that eager gives them, and a call leaves nothing behind."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -105,3 +106,33 @@ def test_greenlets_that_take_turns_on_one_thread_leak_nothing():
         assert_same(results[name], generate(twin, prompt(5), max_new_tokens=settings["max_new_tokens"]))
     with compiled(model):
         generate(model, prompt(5))
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("on_class", [False, True])
+def test_code_that_is_patched_into_the_loop_may_change_the_model_and_the_cache(on_class, beams):
+    def call(model):
+        original, steps = type(model).prepare_inputs_for_generation, []
+
+        @functools.wraps(original)
+        def prepare(self, *args, **kwargs):
+            steps.append(1)
+            if len(steps) == 4:
+                self.model.layers[1].self_attn.scaling = 2.0
+                kwargs[CACHE].layers[0].values[0, :, 0] = 3
+            return original(self, *args, **kwargs)
+
+        owner, patch = (type(model), prepare) if on_class else (model, prepare.__get__(model))
+        with mock.patch.object(owner, "prepare_inputs_for_generation", patch):
+            return generate(model, prompt(5), num_beams=beams)
+
+    model, twin = pair("llama")
+    with compiled(model):
+        assert_same(call(model), call(twin))
+
+
+def test_a_second_start_traces_nothing():
+    for _ in range(2):
+        model, _ = pair("llama")
+        generate(model, prompt(5))
+    assert report(model)["traces"] == 0 < report(model)["compiled_calls"]

@@ -105,6 +105,8 @@ def _of_argument(value: Any) -> object:
         return type(value), value.dtype, value.ndim
     if isinstance(value, dict):
         return tuple((key, _of_argument(part)) for key, part in value.items() if isinstance(key, str))
+    if isinstance(value, list):  # its length may change at every step
+        return frozenset(_of_argument(part) for part in value if isinstance(part, dict | list))
     return tuple(map(_of_argument, value)) if isinstance(value, tuple) else _of_attribute(value)
 
 

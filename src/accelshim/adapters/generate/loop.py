@@ -23,13 +23,14 @@ from accelshim.adapters.generate.cache import room
 from accelshim.adapters.generate.cache.beams import BEAMS, Beams
 from accelshim.adapters.generate.cache.layers import parts_of
 from accelshim.adapters.generate.decoder import Decoder
-from accelshim.adapters.stock import is_stock
+from accelshim.adapters.stock import is_stock, is_wholly_stock
 from accelshim.dispatch.dispatcher import modules_may_change, modules_unchanged
 from accelshim.dispatch.intercept import handler_of
 from accelshim.dispatch.model_call import ALL_EAGER, run_eager
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.", "bitsandbytes.", "accelshim.")
+_LIBRARIES += ("huggingface_hub.", "tokenizers.", "typing_extensions.")
 
 
 def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,8 +97,7 @@ def _runs_user_code(model: Any, arguments: Mapping[str, Any]) -> bool:
         return True
     parts = [*(arguments.get("logits_processor") or ()), *(arguments.get("stopping_criteria") or ())]
     parts += [model, *filter(None, [arguments.get("streamer")])]
-    foreign = any(not type(part).__module__.startswith("transformers.") for part in parts)
-    return foreign or bool(hooks(model)) or any(hasattr(part, "_prefix_allowed_tokens_fn") for part in parts)
+    return bool(hooks(model)) or not all(is_wholly_stock(part, _LIBRARIES) for part in parts)
 
 
 def _has_no_user_code(model: Any) -> bool:

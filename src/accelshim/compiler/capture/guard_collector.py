@@ -11,6 +11,7 @@ import re
 import sys
 import types
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -331,7 +332,10 @@ class GuardCollector:
                 return f"modules[{self.imports[name]!r}]"
             if name.startswith("__builtins_dict__"):
                 return "modules['builtins'].__dict__"
-            return self.keep(self.namespace[name])
+            value = self.namespace[name]
+            if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
+                return f"modules[{value.__name__!r}]"
+            return self.keep(value)
 
         return re.sub(r"\b([LG])\['(\w+)'\]", replace, expr)
 

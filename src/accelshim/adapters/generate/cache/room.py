@@ -66,8 +66,8 @@ def compact(state: dict[str, Any]) -> None:
 
 def saved_state(original: Callable[..., dict[str, Any]], layer: Any) -> dict[str, Any]:
     """Wraps a layer's `__getstate__`: pickling or copying a view would take its whole buffer along."""
-    compact(vars(layer))
-    return original(layer)
+    compact(state := dict(original(layer)))
+    return state
 
 
 def _has_room(halves: list[Tensor], length: int) -> bool:

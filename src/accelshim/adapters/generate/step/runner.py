@@ -8,7 +8,7 @@ from typing import Any
 
 from accelshim.adapters.compat.transformers import GIVEN_BY_USER
 from accelshim.adapters.generate import gate
-from accelshim.adapters.generate.cache.layers import Layers, UnlikeError, kinds_of_layer
+from accelshim.adapters.generate.cache.layers import Layers, UnlikeError, kinds_of_layer, parts_of
 from accelshim.adapters.generate.step.glue import GlueDispatcher, glue_call, model_output
 from accelshim.adapters.generate.step.join import Join
 from accelshim.adapters.generate.step.sites import CacheLayers, Site
@@ -65,6 +65,8 @@ class StepRunner:
         return functools.partial(self._region.run_match, Call(model, args, kwargs), match, loaded, finish)
 
     def _layers(self, cache: Any, model: Any) -> CacheLayers:
+        if any(len(set(map(id, part.layers))) < len(part.layers) for part in parts_of(cache)):
+            raise CompileError("its cache holds one layer in two places")
         # A tensor that is written in place cannot be padded. In a cache that `generate` made, nobody else holds one.
         replaces = self._pads and gate.SERVED.value is model and not hasattr(cache, GIVEN_BY_USER)
         describe = functools.partial(Layers, cache, added=int(not self._pads), replaces=replaces)
