@@ -114,10 +114,10 @@ def test_the_order_of_a_resizing_does_not_depend_on_the_first_call():
 
 
 def test_what_fails_with_symbols_is_traced_for_each_size_with_its_floats_still_variable(monkeypatch):
-    def capture(module, args, kwargs, variables, original=dynamo.capture):
+    def capture(module, args, kwargs, variables, entry, original=dynamo.capture):
         if variables.tensors:
             raise CompileError("it takes no symbols")
-        return original(module, args, kwargs, variables)
+        return original(module, args, kwargs, variables, entry)
 
     monkeypatch.setattr(dynamo, "capture", capture)
     calls = [(torch.randn(rows, 8), scale) for rows, scale in [(2, 0.5), (2, 0.25), (2, 0.75), (3, 0.1)]]

@@ -80,7 +80,8 @@ def test_a_sample_of_the_architectures(kind):
 @pytest.mark.filterwarnings("ignore::accelshim.AccelWarning")
 @pytest.mark.parametrize("kind", ["git", "xlm", "recurrent_gemma"])
 def test_code_that_rereads_its_prompt_or_keeps_state_in_its_blocks_gives_stocks_result(kind):
-    assert architectures.verdict(kind, architectures.CALLS[3:4], target="torch")[0] in ("compiles", "partly", "eager")
+    outcome, reason = architectures.verdict(kind, architectures.CALLS[4:5], target="torch")
+    assert outcome in ("compiles", "partly", "eager"), reason
 
 
 @has_qwen4
