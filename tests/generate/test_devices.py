@@ -15,8 +15,8 @@ from tests.generate.models import agree, assert_same, generate, pair, prompt, re
 SAMPLED = {"do_sample": True, "top_p": 0.9, "max_new_tokens": 12}
 
 
-def assert_fixed_shapes(device, kind, inputs, **settings):
-    """Sampling gives the CPU's tokens, and no shape is new after the second token."""
+def assert_fixed_shapes(device, kind, inputs, windows=0, **settings):
+    """Sampling gives the CPU's tokens. After the second token a shape is new only where a sliding window fills."""
     place, counts = device.device, []
     model, twin = pair(kind, {"device": place})
 
@@ -27,7 +27,7 @@ def assert_fixed_shapes(device, kind, inputs, **settings):
     given = {name: value.to(place) for name, value in inputs.items()}
     with device.watch(forget_shapes=True):
         ours = generate(model, given, cache_implementation="static", logits_processor=[count], **SAMPLED, **settings)
-        assert device.new_shapes[counts[1] :] == []
+        assert len({*counts[1:], len(device.new_shapes)}) == 1 + windows
     assert ours.sequences.device.type == ours.logits[0].device.type == place.type
     assert_same(ours, generate(twin, inputs, **SAMPLED))
     assert report(model)["eager_calls"] == 0 and report(model)["compiled_calls"] >= 12
@@ -36,7 +36,8 @@ def assert_fixed_shapes(device, kind, inputs, **settings):
 
 @on("neuron", "npu")
 def test_no_new_shape_after_the_second_token(device):
-    assert_fixed_shapes(device, "gemma2" if device.device.type == "npu" else "llama", prompt(5, 3))
+    kind, windows = ("gemma2", 1) if device.device.type == "npu" else ("llama", 0)
+    assert_fixed_shapes(device, kind, prompt(5, 3), windows)
 
 
 @on("neuron")
@@ -51,7 +52,7 @@ def test_a_new_prompt_length_in_a_bucket_is_no_new_shape(device):
     with device.watch():
         agree(model, twin, prompt(40), max_new_tokens=9)
         assert device.new_shapes == []
-    assert report(model)["traces"] == 2
+    assert report(model)["traces"] == 4  # the block and the code around it, for a prompt and for a token
 
 
 @on("neuron")

@@ -54,8 +54,9 @@ def an_attribute_makes_attention_bidirectional(model):
 
 @case(lambda: tiny("bloom"))
 def the_loss_of_a_left_padded_batch(model):
-    text = {name: value.to(model.device) for name, value in prompt(6, 10).items()}
-    return model(**text, labels=text["input_ids"].masked_fill(text["attention_mask"] == 0, -100)).loss
+    text = dict(prompt(6, 10))
+    text["labels"] = text["input_ids"].masked_fill(text["attention_mask"] == 0, -100)
+    return model(**{name: value.to(model.device) for name, value in text.items()}).loss
 
 
 @case(lambda: tiny("gpt_neo", attention_types=[[["global", "local"], 1]], window_size=8))
