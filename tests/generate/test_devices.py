@@ -86,4 +86,5 @@ def test_the_mindie_stand_in(device):
         with torch.no_grad():
             weight.mul_(1.5)
     agree(model, twin, prompt(9))
-    assert report(model)["target"] == "mindie" and len(log.builds) == builds > 0
+    assert report(model)["target"] == "mindie" and len(log.builds) == builds
+    assert builds == 2 * 3  # a prompt and a token, each cut at its two calls of the attention kernel

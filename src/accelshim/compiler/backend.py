@@ -70,8 +70,10 @@ class Compiler:
             graph = to_aten(graph, fakes, self.options, None if for_padding else target.takes_whole)
             dump_graph("aten.py", graph)
             fuse = isinstance(target, Target) or target.fuses
+            # A named attention kernel cannot be padded, so a delegate gets it afterwards.
+            pin = not (for_padding and isinstance(target, Delegate))
             with on_fakes(fakes):
-                fusions = run_passes(graph, context.device, self.options, fuse=fuse, dump=context.dump)
+                fusions = run_passes(graph, context.device, self.options, fuse=fuse, pin=pin, dump=context.dump)
             has_host = isinstance(target, Delegate) and not for_padding
             check_limits(graph, place, context.device, self.options, has_host=has_host)
             if isinstance(target, Delegate) and not for_padding:

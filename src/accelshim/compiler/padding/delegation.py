@@ -16,7 +16,7 @@ from accelshim.compiler import arithmetic
 from accelshim.compiler.capture.binding import Binding
 from accelshim.compiler.executor import Loaded
 from accelshim.compiler.padding.tensors import zeros
-from accelshim.compiler.passes import REPAIRS
+from accelshim.compiler.passes import REPAIRS, pin_attention
 from accelshim.compiler.passes.limits import check_limits
 from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Context, Delegate
@@ -71,6 +71,7 @@ def as_graph(program: Program, context: Context) -> GraphModule:
         graph = to_aten(GraphModule({}, calling), fakes, context.options)
         for repair in REPAIRS:
             repair(graph, context.device)
+        pin_attention(graph, context.device, context.options)
     graph.recompile()
     check_limits(graph, context.place, context.device, context.options, has_host=True)
     return graph

@@ -35,6 +35,7 @@ def run_passes(
     options: Options,
     *,
     fuse: bool = True,
+    pin: bool = True,
     dump: Callable[[str, str], None] | None = None,
 ) -> dict[str, int]:
     """Rewrite `graph` in place. Returns how often each pass fired, for those that did."""
@@ -58,11 +59,17 @@ def run_passes(
             run_stage("fusions", FUSIONS)
     for function in options.passes_after:
         record(user.name_of(function), user.run_user_pass(function, graph, device))
-    if any(nodes(graph, fused_ops.attention)) and is_pinned(options.attention, device):
-        attention.pin_kernel(graph, options.attention)
+    if pin:
+        pin_attention(graph, device, options)
     drop_unused_sizes(graph)
     graph.recompile()
     return dict(+fired)
+
+
+def pin_attention(graph: GraphModule, device: Device, options: Options) -> None:
+    """Give attention to the kernel that the user or the device names, if there is one."""
+    if any(nodes(graph, fused_ops.attention)) and is_pinned(options.attention, device):
+        attention.pin_kernel(graph, options.attention)
 
 
 def expand_fused(graph: GraphModule) -> None:
