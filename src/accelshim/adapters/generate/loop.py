@@ -29,8 +29,10 @@ from accelshim.dispatch.intercept import handler_of
 from accelshim.dispatch.model_call import ALL_EAGER, run_eager
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
-_LIBRARIES = ("transformers.", "torch.", "peft.", "kernels.", "bitsandbytes.", "accelshim.")
-_LIBRARIES += ("huggingface_hub.", "tokenizers.", "typing_extensions.")
+_LIBRARIES = (
+    *("transformers.", "torch.", "peft.", "kernels.", "bitsandbytes.", "accelshim."),
+    *("huggingface_hub.", "tokenizers.", "typing_extensions."),
+)
 
 
 def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:

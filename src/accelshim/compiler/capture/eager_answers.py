@@ -16,7 +16,7 @@ _RELAYS = {
 }
 # These ask only to stay traceable: both branches compute the same. By module and qualified name.
 _SAME_EITHER_WAY = {
-    _IMPORT_UTILS: ("torch_compilable_check", "is_cuda_stream_capturing"),
+    _IMPORT_UTILS: ("torch_compilable_check",),
     "transformers.utils.output_capturing": ("CompileableContextVar.set",),
     "transformers.pytorch_utils": ("compile_compatible_method_lru_cache.<locals>.decorator.<locals>.wrapper",),
     "transformers.integrations.moe": ("_unsort", "_can_use_grouped_mm", "get_best_experts_implementation"),
@@ -36,8 +36,8 @@ _SAME_EITHER_WAY = {
         "ModelOutput._replace_old_cache_name",
     ),
 }
-# Dynamo cannot trace this query, and no stream is captured during a trace.
-ALWAYS_FALSE = {(_IMPORT_UTILS, "is_xpu_stream_capturing")}
+# Dynamo cannot trace these queries, and no stream is captured during a trace.
+ALWAYS_FALSE = {(_IMPORT_UTILS, "is_cuda_stream_capturing"), (_IMPORT_UTILS, "is_xpu_stream_capturing")}
 
 
 def is_told(callers: Iterable[tuple[str, str]]) -> bool:
