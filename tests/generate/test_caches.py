@@ -198,5 +198,6 @@ def test_a_cache_that_cannot_be_compiled_for_does_not_slow_the_next():
     update = layer.update
     layer.update = lambda keys, values, *args, **kwargs: update(keys, values / 2, *args, **kwargs)
     step(model, cache)
-    with compiled(model):
-        step(model, filled(model))
+    before = report(model)["eager_calls"]
+    step(model, filled(model))
+    assert report(model)["eager_calls"] == before > 0
