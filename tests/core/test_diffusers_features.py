@@ -72,6 +72,7 @@ STEP_CACHES = {
         spatial_attention_timestep_skip_range=(-1, 1001),
         current_timestep_callback=lambda: pipe.current_timestep,
     ),
+    "taylorseer": lambda pipe: diffusers.TaylorSeerCacheConfig(cache_interval=2, disable_cache_before_step=2),
 }
 
 
@@ -82,7 +83,10 @@ def test_step_caches(kind, order):
         pytest.skip("stock raises if this cache is enabled after the pipeline's first call")
     run = lambda pipe: picture(pipe, "flux", num_inference_steps=4, output_type="latent")  # noqa: E731
     twins = switched_on("flux", lambda pipe: pipe.transformer.enable_cache(STEP_CACHES[kind](pipe)), order, run)
-    check_thrice(twins)
+    found = check_thrice(twins)
+    assert found["compiled_share"] > 0.99
+    if kind == "first block":  # it wraps whole blocks, where the others wrap their attention
+        assert found["eager_calls"] == 0
     twins.after(lambda pipe: pipe.transformer.disable_cache())
 
 

@@ -166,3 +166,22 @@ def test_a_wrong_input_raises_what_eager_raises(bad):
         raised.append((caught.type, str(caught.value)))
     assert raised[0] == raised[1]
     assert twins.check() == 0
+
+
+def test_what_needs_a_new_trace_at_every_call_is_soon_left_eager():
+    class Named(torch.nn.Module):
+        name = ""
+
+        def forward(self, x):
+            return x * (1 + len(self.name) / 10)
+
+    twins = Twins.of_model(strict=False)
+    twins.both(lambda model: model.transformer_blocks[1].ff.net.append(Named()))
+    twins.check()
+    work = []
+    with pytest.warns(AccelWarning, match=r"almost every call needs a new trace.*name"):
+        for count in range(1, 13):
+            twins.both(lambda model, count=count: setattr(model.transformer_blocks[1].ff.net[-1], "name", "x" * count))
+            work.append(twins.check(compiled=False))
+    assert all(work[:6]) and not any(work[7:])
+    assert "almost every call needs a new trace" in report(twins.ours)["verdict"]

@@ -109,7 +109,7 @@ def test_where_it_runs_and_with_which_adapters():
     assert bare["verdict"] == "Nothing was accelerated, because compiling is off."
 
 
-@checks("verdict", "payback_calls")
+@checks("verdict")
 def test_it_opens_with_the_verdict_and_runs_the_model_no_extra_time(monkeypatch):
     model = enable_accel(small(), strict=True)
     assert report(model)["verdict"].startswith("Nothing was accelerated.\nNo model has been called")
@@ -117,7 +117,7 @@ def test_it_opens_with_the_verdict_and_runs_the_model_no_extra_time(monkeypatch)
     step(model)
     assert str(accel_report(model)).splitlines()[1].strip() == report(model)["verdict"]
     assert report(model)["verdict"] == "PixArtTransformer2DModel was accelerated: 100.0% of its arithmetic."
-    assert report(model)["payback_calls"] is None and not ran
+    assert not ran
 
 
 @checks("shares", "compiled_share", "library_kernels", "verdict")

@@ -6,6 +6,7 @@
 import argparse
 import collections
 import multiprocessing
+import re
 import signal
 import sys
 import traceback
@@ -16,7 +17,6 @@ import torch
 import torch.utils._pytree as pytree
 
 from accelshim import accel_report, disable_accel, enable_accel
-from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE
 from tests.diffusion.shrinking import calls, shrunk
 
 _MOST_WEIGHTS = 80e6
@@ -91,7 +91,7 @@ def verdict(name, **options):
         return "WRONG", f"relative error {(got - expected).norm() / expected.norm():.1e}"
     reasons = report["fallbacks"] + [note for note in report["notes"] if not note["reason"].startswith("traced")]
     reason = "{where}: {reason}".format(**reasons[0]) if reasons else ""
-    on_purpose = all(DATA_DEPENDENT_SHAPE in each["reason"] or COMPUTES_NOTHING in each["reason"] for each in reasons)
+    on_purpose = all(re.search("depends on the data|computes nothing", each["reason"]) for each in reasons)
     if not report["compiled_calls"]:
         return "eager", reason
     if report["fallbacks"] or (report["eager_calls"] and not on_purpose):

@@ -2,12 +2,12 @@
 
 import pytest
 
+from accelshim.base.errors import ForbiddenError
 from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
 from accelshim.compiler.backend import Compiler
 from accelshim.compiler.build_queue import BuildQueue
 from accelshim.compiler.capture.binding import Binding
-from accelshim.compiler.loading import ForbiddenError
 from tests.native.harness import CPU, A, B, arguments, assert_close, reference, trace_symbolic
 from tests.native.test_sizes import conv, linear
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from accelshim.compiler.backend import ForbiddenError
+from accelshim.base.errors import ForbiddenError
 from accelshim.compiler.padding.padder import NotProvenError
 from accelshim.compiler.targets.torch import TorchTarget
 from accelshim.testing.stand_ins import stand_in

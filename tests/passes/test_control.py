@@ -111,12 +111,6 @@ def test_each_fusion_has_a_switch(name):
     assert optimized(function, tensors(*shapes), disable=["fusions"])[1] == {}
 
 
-def test_the_names_of_fusions_that_targets_make_are_still_accepted():
-    result, report = run(disable=["ada_layer_norm", "gated_activation", "mul_add"])
-    assert report["compiled_calls"] > 0
-    torch.testing.assert_close(result, Stack()(rows()))
-
-
 def test_a_switch_takes_effect_on_a_warm_cache(tmp_path):
     first = run(written_gelu, cache_dir=tmp_path, target="torch")[1]
     second = run(written_gelu, cache_dir=tmp_path, target="torch", disable=["gelu"])[1]

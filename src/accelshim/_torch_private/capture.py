@@ -17,6 +17,7 @@ NAMES = {
     "CodeState": "torch._dynamo.pgo:CodeState",
     "DeviceContext": "torch.utils._device:DeviceContext",
     "DisableAutocast": "torch._C:_DisableAutocast",
+    "DynamicOutputShapeException": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
     "FrameStateSizeEntry": "torch._dynamo.pgo:FrameStateSizeEntry",
     "PythonPrinter": "torch.utils._sympy.printers:PythonPrinter",
     "ReadSource": "accelshim._torch_private.value_reads:ReadSource",

@@ -31,6 +31,8 @@ FORWARD_HOOK_TABLES = (
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
 )
 HOOK_TABLE = re.compile(r"\._forward(_pre)?_hooks(_with_kwargs|_always_called)?$")
+CHILDREN = "_modules"
+STRUCTURE = ("__dict__", CHILDREN, "_forward_pre_hooks", "_forward_hooks")  # the dicts that say what a module does
 CALL_PATH = ("__call__", "_call_impl")
 
 
@@ -59,11 +61,6 @@ def children(module: torch.nn.Module) -> dict[str, Any]:
 
 def hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-
-
-def structure(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
-    """The live tables of the module's children and hooks."""
-    return module._modules, module._forward_pre_hooks, module._forward_hooks
 
 
 def own_weights(module: torch.nn.Module) -> dict[str, Any]:

@@ -14,9 +14,10 @@ from typing import Any
 
 from accelshim.adapters import interception
 from accelshim.adapters.base import Undo
+from accelshim.base.reasons import Cause, Reason
 from accelshim.dispatch.intercept import handler_of
 from accelshim.dispatch.model import Entry
-from accelshim.dispatch.model_call import ALL_EAGER
+from accelshim.dispatch.model_call import ALL_EAGER, record_eager
 from accelshim.dispatch.model_state import ModelState
 
 _HOOKS = "_enable_peft_forward_hooks"  # a context manager around each `forward` and `generate` of a PeftModel
@@ -50,6 +51,6 @@ def _around_hooks(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwa
 
 @contextlib.contextmanager
 def _eagerly(hooks: contextlib.AbstractContextManager[None], entry: Entry) -> Iterator[None]:
-    entry.state.compiler.ledger.eager(entry.model.partition.where, _REASON)
+    record_eager(entry.state, entry.model.partition.where, Reason(Cause.RULED_OUT, _REASON))
     with hooks, ALL_EAGER.set_to(True):
         yield

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from accelshim import _torch_private
-from accelshim.adapters.base import Undo
 from accelshim.adapters.components import Kind, find_kind
+from accelshim.adapters.parts import Installer, compile_transformers_model
 from accelshim.base import releases
 from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
@@ -27,8 +27,6 @@ from accelshim.dispatch.model import compile_regions
 from accelshim.dispatch.model_state import ModelState
 from accelshim.store.cache import Cache
 from accelshim.store.fingerprint import own_source
-
-_Installer = Callable[[torch.nn.Module, str, ModelState], Undo]
 
 
 class _Probe(NamedTuple):
@@ -40,17 +38,18 @@ class _Probe(NamedTuple):
 _verdicts: dict[str, str | None] = {}
 
 
-def failure(model: torch.nn.Module, install: _Installer, options: Options) -> str | None:
-    """Why `model` must run as stock, or None. `install` is what would compile it."""
+def failure(model: torch.nn.Module, options: Options) -> str | None:
+    """Why `model` must run as stock, or None."""
     library = "transformers" if find_kind(model) is Kind.TRANSFORMERS_MODEL else "diffusers"
     if not releases.untested("torch", library):
         return None
     probe = _DENOISER if library == "diffusers" else _DECODER if hasattr(model, "generate") else _ENCODER
+    install: Installer = compile_regions if library == "diffusers" else compile_transformers_model
     cache = Cache(options.cache_dir)
     return _verdict(_BLOCKS, compile_regions, cache, "torch") or _verdict(probe, install, cache, "torch", library)
 
 
-def _verdict(probe: _Probe, install: _Installer, cache: Cache, *libraries: str) -> str | None:
+def _verdict(probe: _Probe, install: Installer, cache: Cache, *libraries: str) -> str | None:
     if not (newer := releases.untested(*libraries)):
         return None
     key = f"{probe.make.__name__} {[importlib.import_module(name).__version__ for name in libraries]} {own_source()}"
@@ -66,22 +65,28 @@ def _verdict(probe: _Probe, install: _Installer, cache: Cache, *libraries: str) 
     return _verdicts.setdefault(key, None)
 
 
-def _run(probe: _Probe, install: _Installer) -> None:
+def _run(probe: _Probe, install: Installer) -> None:
     with torch.random.fork_rng(devices=[]), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         torch.default_generator.manual_seed(0)
         model = probe.make().float().eval()
-        twin, ledger = copy.deepcopy(model), Ledger()
+        twin = copy.deepcopy(model)
         options = Options.parse({"target": "torch", "strict": True, "cache_dir": folder})
-        undo = install(model, "self-check", ModelState(Compiler(options, ledger), "self-check"))
+        state = ModelState(Compiler(options, Ledger()), "self-check")
+        undo = install(model, "self-check", state)
         try:
             for edit in (lambda _: None, *probe.edits):
                 edit(model), edit(twin)
-                calls = ledger.totals["compiled_calls"]
+                before = _runs(state)
                 torch.testing.assert_close(probe.call(model), probe.call(twin), rtol=1e-4, atol=1e-4)
-                if ledger.totals["compiled_calls"] == calls:
+                if _runs(state) == before:
                     raise AssertionError("nothing was compiled")
         finally:
             undo()
+
+
+def _runs(state: ModelState) -> list[object]:
+    """It changes whenever a program runs."""
+    return [program.calls() for program in state.traces.programs()]
 
 
 class _Block(torch.nn.Module):

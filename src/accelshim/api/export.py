@@ -66,11 +66,10 @@ def checked_destination(path: str | os.PathLike[str]) -> Path:
 
 
 def _uses(obj: Any) -> Iterator[tuple[_Use, int]]:
+    """Text encoders that are kept on the host have another target. They compile where the package is used."""
     main = next((ledger.target for ledger in compiled.ledgers(obj) if ledger.target), None)
     for state in compiled.models(obj):
-        ledger = state.compiler.ledger
-        for program, sources in state.traces.programs().items():
-            if ledger.is_optional and (ledger.target != main or any(trace.record is None for trace in sources)):
-                continue  # it compiles, or runs eager, where the package is used
-            for sizes, count in program.calls().items():
-                yield (program, sources, sizes), count
+        if state.compiler.ledger.target == main:
+            for program, sources in state.traces.programs().items():
+                for sizes, count in program.calls().items():
+                    yield (program, sources, sizes), count

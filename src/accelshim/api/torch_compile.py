@@ -9,12 +9,12 @@ import torch
 from torch.fx import GraphModule
 
 from accelshim._torch_private import capture as private
-from accelshim.base.errors import CompileError, OptionError
+from accelshim.base.errors import CompileError, OptionError, StrictError
 from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
-from accelshim.compiler.backend import Compiler, located, strict_error
+from accelshim.compiler.backend import Compiler
+from accelshim.compiler.overlap import check_overlap
 from accelshim.compiler.targets import warn_once
-from accelshim.dispatch.overlap import check_overlap
 from accelshim.dispatch.torch_state import NEEDS_GRADIENTS, need_gradients
 
 
@@ -36,7 +36,7 @@ def backend(
 
     def fall_back(fallbacks: Sequence[tuple[str, str]]) -> None:
         if compiler.options.strict:
-            raise strict_error(fallbacks)
+            raise StrictError.listing(fallbacks)
         for where, reason in fallbacks:
             warn_once(f"accelshim did not compile {where}: {reason}")
 
@@ -55,7 +55,7 @@ def backend(
             fall_back([("graph", str(error))])
             return eager(*args)
         if loaded.fallbacks:
-            fall_back(located("graph", loaded.fallbacks))
+            fall_back(loaded.located_fallbacks("graph"))
         return compiled.run(loaded, args)
 
     return run

@@ -5,10 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
-# Reasons for a CompileError that are no fault of the compiler's: no program could do better.
-DATA_DEPENDENT_SHAPE = "the shape of a tensor depends on the data"
-LOOPS_OVER_A_SIZE = "it loops in Python over a size, so that each size would be a trace"
-COMPUTES_NOTHING = "it computes nothing"
+from accelshim.base.reasons import Cause, Reason
 
 
 class AccelError(RuntimeError):
@@ -28,15 +25,19 @@ class UnavailableError(AccelError):
 
 
 class CompileError(AccelError):
-    """A region could not be traced, lowered or built."""
+    """A region could not be traced, lowered or built. Plain text stands for a reason of the class's usual `cause`."""
+
+    cause = Cause.UNSUPPORTED
+
+    def __init__(self, reason: str | Reason = "") -> None:
+        self.reason = reason if isinstance(reason, Reason) else Reason(self.cause, reason)
+        super().__init__(self.reason.text)
 
 
-class LoopError(CompileError):
-    """A trace has stopped at a long loop, as it would in each call for which the expression `condition` is true."""
+class ForbiddenError(CompileError):
+    """Compiling would work, but is ruled out for now."""
 
-    def __init__(self, reason: str, condition: str) -> None:
-        super().__init__(reason)
-        self.condition = condition
+    cause = Cause.THIS_CALL
 
 
 class PackageError(AccelError):
@@ -45,6 +46,12 @@ class PackageError(AccelError):
 
 class StrictError(AccelError):
     """Something would have fallen back to eager, and `strict=True` forbids that."""
+
+    @classmethod
+    def listing(cls, fallbacks: Iterable[tuple[str, str]]) -> StrictError:
+        """For these fallbacks, each a place and what happened there."""
+        lines = "".join(f"\n  {where}: {text}" for where, text in dict.fromkeys(fallbacks))
+        return cls(f"With strict=True nothing may fall back to eager, and these would:{lines}")
 
 
 class AccelWarning(UserWarning):

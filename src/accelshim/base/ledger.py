@@ -8,6 +8,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from accelshim.base.reasons import Reason
+
 LOG = logging.getLogger("accelshim")
 LOG.addHandler(logging.NullHandler())
 
@@ -18,14 +20,11 @@ _MOST_REASONS = 1000  # so that a server's record stops growing
 
 
 class Ledger:
-    """That of one enabled object, or of its model `name`. Threads may share it.
+    """That of one enabled object, or of its model `name`. Threads may share it."""
 
-    A model `is_optional` if earlier releases left it eager. What fails to compile in it is a note, and no fallback.
-    """
-
-    def __init__(self, name: str = "", is_optional: bool = False) -> None:
+    def __init__(self, name: str = "") -> None:
         self._lock = threading.Lock()
-        self.name, self.is_optional = name, is_optional
+        self.name = name
         self.adapters: dict[str, str | None] = {}
         self.target: str | None = None
         self.totals: collections.Counter[str] = collections.Counter()
@@ -59,20 +58,18 @@ class Ledger:
 
     def fallback(self, where: str, reason: str) -> None:
         """Record a region or an op that we meant to compile and did not."""
-        if self.is_optional:
-            self.note(where, reason)
-        elif self._is_new(self.fallbacks, (where, reason)):
+        if self._is_new(self.fallbacks, (where, reason)):
             LOG.warning("%s was not compiled: %s", where, reason)
 
-    def eager(self, where: str, reason: str, fallback: bool = False) -> None:
+    def eager(self, where: str, reason: Reason) -> None:
         """Count a call that ran eager, as a fallback or on purpose."""
         with self._lock:
             self.totals["eager_calls"] += 1
-            if (where, reason) in self.ran_eager:
-                self.ran_eager[where, reason] += 1
+            if (key := (where, reason.text)) in self.ran_eager:
+                self.ran_eager[key] += 1
                 return
-        self._is_new(self.ran_eager, (where, reason))
-        (self.fallback if fallback else self.note)(where, reason)
+        self._is_new(self.ran_eager, key)
+        (self.fallback if reason.cause.is_fallback else self.note)(*key)
 
     def eager_model_call(self, regions: int, flops: int, seconds: Any) -> None:
         """Count a model call in which everything ran eager, for reasons that are on record."""

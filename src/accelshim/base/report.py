@@ -67,7 +67,6 @@ class Report:
             "notes": reasons("notes"),
             "compile_seconds": float(totals["compile_seconds"]),
             "seconds": _seconds(own, models),
-            "payback_calls": None,  # it would take running the user's model a second time, eager
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -127,6 +126,9 @@ def _verdict(models: Sequence[Ledger], others: Sequence[str]) -> str:
         else:
             outcome = f"partly accelerated: {amount}" if share else "not accelerated"
             lines.append(f"{ledger.name} was {outcome}. {_advice(ledger, shares)}")
+        fell = [key for key in list(ledger.ran_eager) if key in ledger.fallbacks]
+        if fell and (share >= _WHOLE or _largest_other(shares) != "eager"):  # or else the advice has said why
+            lines[-1] += f" {_ran_eager(ledger, fell)}"
     if not models:
         lines.append("It has no model that accelshim compiles; see the notes.")
     elif not lines:
@@ -136,12 +138,19 @@ def _verdict(models: Sequence[Ledger], others: Sequence[str]) -> str:
     return "\n".join(lines if helped else ["Nothing was accelerated.", *lines])
 
 
+def _largest_other(shares: Mapping[str, float]) -> str:
+    """Of the shares that are not ours."""
+    return max(_ADVICE, key=lambda kind: shares.get(kind, 0))
+
+
 def _advice(ledger: Ledger, shares: Mapping[str, float]) -> str:
-    """For the largest share that is not ours."""
-    kind = max(_ADVICE, key=lambda kind: shares.get(kind, 0))
-    if kind != "eager" or not (ran_eager := dict(ledger.ran_eager)):
-        return _ADVICE[kind]
-    where, reason = max(ran_eager, key=ran_eager.__getitem__)
+    kind, keys = _largest_other(shares), list(ledger.ran_eager)
+    return _ran_eager(ledger, keys) if kind == "eager" and keys else _ADVICE[kind]
+
+
+def _ran_eager(ledger: Ledger, keys: Sequence[tuple[str, str]]) -> str:
+    """The commonest of these places and reasons, and a fallback before any other."""
+    where, reason = max(keys, key=lambda key: (key in ledger.fallbacks, ledger.ran_eager[key]))
     remedy = " Change that if you can; until then it runs as on stock." * ((where, reason) in ledger.fallbacks)
     return f"{where} ran eager: {reason.rstrip('.')}.{remedy}"
 

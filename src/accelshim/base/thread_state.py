@@ -11,6 +11,7 @@ T = TypeVar("T")
 class PerThread(Generic[T]):
     def __init__(self, default: T) -> None:
         self._variable = contextvars.ContextVar("accelshim", default=default)
+        self.get = self._variable.get  # as `value`, with no call in Python
 
     @property
     def value(self) -> T:

@@ -12,24 +12,24 @@ import torch
 from torch.fx import GraphModule
 
 from accelshim._torch_private.inductor import graphs_from_cache
-from accelshim.base.errors import PackageError, StrictError, UnavailableError, unknown_choice
+from accelshim.base.errors import ForbiddenError
 from accelshim.base.ledger import LOG, Ledger
 from accelshim.base.options import Options
 from accelshim.base.progress import Progress
 from accelshim.compiler import arithmetic, targets
 from accelshim.compiler.build_queue import WARMING_UP
 from accelshim.compiler.capture.binding import Binding, bind, example_values
+from accelshim.compiler.choices import TargetChoices
 from accelshim.compiler.dump import dumper, graph_digest, graph_text
 from accelshim.compiler.executor import Compiled, Delegated
-from accelshim.compiler.loading import ForbiddenError, ProgramLoader, as_compile_error
+from accelshim.compiler.loading import ProgramLoader, as_compile_error
 from accelshim.compiler.padding.delegation import DelegateLoader
 from accelshim.compiler.padding.loader import CompiledWithArguments, PaddedLoader
-from accelshim.compiler.passes import PASS_NAMES, run_passes
+from accelshim.compiler.passes import run_passes
 from accelshim.compiler.passes.limits import check_limits
 from accelshim.compiler.passes.user import check_additions
-from accelshim.compiler.program import Origin, Program
+from accelshim.compiler.program import Program
 from accelshim.compiler.targets.base import Context, Delegate, Target
-from accelshim.devices import get_device
 from accelshim.store.cache import Cache
 from accelshim.store.package import Package
 
@@ -43,9 +43,8 @@ class Compiler:
         self.package = None if options.package is None else Package.read(options.package)
         self.cache = Cache(options.cache_dir, self.package.entries if self.package else None)
         self.forbidden = False  # after a warm-up, a server may rule out tracing and building
-        self._targets: dict[torch.device, tuple[Target | Delegate, Context]] = {}
-        self.passed_over: set[torch.device] = set()  # where the best target cannot be used
-        self.packaged: set[torch.device] = set()  # where the package's binaries run
+        self.choices = TargetChoices(options, ledger, self.cache, self.package)
+        self.target = self.choices.target
 
     def compile(self, graph: GraphModule, inputs: Sequence[Any], where: str, for_padding: bool = False) -> Compiled:
         """Raises CompileError. The binary is built later, when a call needs it.
@@ -123,23 +122,6 @@ class Compiler:
             targets.find(self.options.target)
         return None
 
-    def target(self, place: torch.device) -> tuple[Target | Delegate, Context]:
-        """Raises if the options name a target or a switch that cannot be had."""
-        if place not in self._targets:
-            context = Context(get_device(place), place, self.options, self.cache)
-            target, remark = self._package_target(self.package, context) if self.package else targets.choose(context)
-            for name in self.options.disable:
-                if name not in (known := (*PASS_NAMES, *target.switches, "warm_start")):
-                    raise unknown_choice("name in disable=", name, known)
-            if remark:
-                self.ledger.note("target", remark)
-                self.passed_over.add(place)
-            if remark := target.remark():
-                self.ledger.note(target.name, remark)
-            self._targets[place] = target, dataclasses.replace(context, precision=self._precision(target))
-        self.ledger.target = self._targets[place][0].name
-        return self._targets[place]
-
     def takes_any_size(self, place: torch.device) -> bool:
         """Whether a program runs there at new sizes with no build."""
         target, context = self.target(place)
@@ -163,49 +145,8 @@ class Compiler:
         finally:
             self.ledger.add("compile_seconds", time.perf_counter() - start)
 
-    def _precision(self, target: Target | Delegate) -> str:
-        """The one that was asked for, if the target can do it."""
-        if self.options.precision == "full" or (reason := target.lacks_int8()) is None:
-            return self.options.precision
-        if self.options.strict:
-            raise StrictError(f"precision='int8' cannot be used, because {reason}. Leave it out, or strict=True.")
-        self.ledger.note("precision", f"it stays full, because {reason}")
-        targets.warn_once(f"accelshim keeps full precision in place of int8, because {reason}.")
-        return "full"
-
-    def _package_target(self, package: Package, context: Context) -> tuple[Target | Delegate, str | None]:
-        target = targets.find(package.target if self.options.target == "auto" else self.options.target)
-        if not isinstance(target, Target):
-            raise PackageError(f"The {target.name} target keeps its own cache, and cannot run a package.")
-        lacks = target.unavailable(context)
-        try:
-            misfit = package.misfit(target.name, target.machine(context))
-        except (ImportError, UnavailableError):
-            misfit = f"it needs the {target.name} target"
-        if misfit is None:
-            self.packaged.add(context.place)
-            return target, None
-        if lacks:
-            raise PackageError(
-                f"The package {self.options.package} cannot run here: {misfit}. Nor can it be rebuilt: {lacks}"
-            )
-        return target, f"the package's programs are rebuilt, because {misfit}"
-
 
 def place_of(values: Sequence[Any]) -> torch.device:
     """Where a graph of these arguments computes. Scalars and indices may stay on the host."""
     places = (value.device for value in values if isinstance(value, torch.Tensor))
     return next((place for place in places if place.type != "cpu"), torch.device("cpu"))
-
-
-def located(where: str, fallbacks: Sequence[tuple[Origin, str]]) -> list[tuple[str, str]]:
-    """The ops of the region `where` that run on ATen, each with its module path and source line."""
-    return [
-        (".".join(filter(None, (where, origin.module))), f"{reason} ({origin.line})" if origin.line else reason)
-        for origin, reason in fallbacks
-    ]
-
-
-def strict_error(fallbacks: Sequence[tuple[str, str]]) -> StrictError:
-    lines = "".join(f"\n  {where}: {reason}" for where, reason in dict.fromkeys(fallbacks))
-    return StrictError(f"With strict=True nothing may fall back to eager, and these would:{lines}")

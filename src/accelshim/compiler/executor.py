@@ -32,6 +32,13 @@ class Loaded:
     last_call: int = 0  # its number among the graph's calls
     any_size: bool = False
 
+    def located_fallbacks(self, where: str) -> list[tuple[str, str]]:
+        """The `fallbacks` of the region `where`, each with its module path and source line."""
+        return [
+            (".".join(filter(None, (where, origin.module))), f"{text} ({origin.line})" if origin.line else text)
+            for origin, text in self.fallbacks
+        ]
+
 
 @dataclasses.dataclass(eq=False)
 class Delegated(Loaded):

@@ -11,11 +11,12 @@ from typing import Any, Protocol
 
 import torch
 
-from accelshim.base.errors import AccelError, CompileError, UnavailableError
+from accelshim.base.errors import AccelError, CompileError, ForbiddenError, UnavailableError
 from accelshim.base.ledger import Flops, Ledger
 from accelshim.base.options import Options
 from accelshim.compiler import arithmetic, targets
 from accelshim.compiler.capture.binding import Binding
+from accelshim.compiler.choices import TargetChoices
 from accelshim.compiler.executor import Loaded
 from accelshim.compiler.program import Op, Origin, Program, expression
 from accelshim.compiler.program.verify import verify
@@ -30,8 +31,7 @@ class Owner(Protocol):
     options: Options
     ledger: Ledger
     cache: Cache
-    passed_over: set[torch.device]
-    packaged: set[torch.device]
+    choices: TargetChoices
 
     def working(self, text: str) -> contextlib.AbstractContextManager[None]: ...
 
@@ -117,7 +117,7 @@ class ProgramLoader:
         """The program's binary, or if the target fails, the program on torch; and the share for torch's work."""
         compiler, on_torch = self.compiler, "torch_lacking"
         if self.target.name == "torch":
-            on_torch = "torch_unbuilt" if self.context.place in compiler.passed_over else "torch_target"
+            on_torch = "torch_unbuilt" if self.context.place in compiler.choices.passed_over else "torch_target"
         try:
             with as_compile_error():
                 binary, built = self._binary(program, where)
@@ -189,7 +189,7 @@ class ProgramLoader:
         return binary, built
 
     def _packaged(self, program: Program) -> bytes | None:
-        runs_here = self.context.place in self.compiler.packaged
+        runs_here = self.context.place in self.compiler.choices.packaged
         return self.compiler.cache.given.get(("binary", self._portable_key(program))) if runs_here else None
 
     def _key(self, program: Program) -> str:
@@ -199,10 +199,6 @@ class ProgramLoader:
         """What decides a binary, other than the toolchain, the machine and our release."""
         switches = sorted(set(self.compiler.options.disable) & set(self.target.switches))
         return repr((self.target.name, self.context.device, switches, self.context.precision, program.digest))
-
-
-class ForbiddenError(CompileError):
-    """Compiling would work, but is ruled out for now."""
 
 
 def _load(target: Any, binary: bytes, program: Program, context: Context) -> AnySize:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterable
@@ -9,25 +10,29 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accelshim.base.errors import AccelError, CompileError, LoopError
+from accelshim.base.errors import AccelError, CompileError, ForbiddenError
+from accelshim.base.reasons import Cause
 from accelshim.base.tensors import tensors_in
 from accelshim.base.thread_state import PerThread
-from accelshim.compiler.backend import ForbiddenError, place_of
-from accelshim.compiler.capture import dynamo
+from accelshim.compiler.backend import place_of
+from accelshim.compiler.capture import dynamo, explanations
+from accelshim.compiler.capture.guards import Change
 from accelshim.compiler.capture.variables import Variables
 from accelshim.compiler.executor import Compiled
+from accelshim.compiler.overlap import check_overlap
 from accelshim.compiler.targets.base import Target
 from accelshim.devices import attention
-from accelshim.dispatch import reasons, torch_state
+from accelshim.dispatch import retraces, torch_state
 from accelshim.dispatch.guard_checker import ModelCheck
 from accelshim.dispatch.model_call import MODEL_CALL
 from accelshim.dispatch.model_state import ModelState
-from accelshim.dispatch.overlap import check_overlap
 from accelshim.dispatch.traces import Trace
 
 MOST_TRACES = 64
 MOST_STATIC_TRACES = 16  # where each one is a build by a slow compiler
 _MOST_BRANCHES = 8  # traces that differ only in the way that the values in tensors lead
+_MOST_IN_VAIN = 6  # traces in a row, all for the same guard, of which none served for long
+_FEW_CALLS = 4
 _MOST_COMPARED = 8  # stored traces, of which the nearest explains a miss
 
 _checked: PerThread[dict[Hashable, Any] | None] = PerThread(None)  # verdicts that `modules_unchanged` keeps
@@ -102,7 +107,9 @@ class Dispatcher:
         self._used: tuple[Trace, ...] = ()
         self._checks: dict[Trace, ModelCheck] = {}  # for each of those
         self._last: Trace | None = None
-        self._sizes: reasons.Sizes = {}  # that it was last compiled for
+        self._sizes: retraces.Sizes = {}  # that it was last compiled for
+        self._calls = 0  # since the latest trace
+        self._in_vain: collections.Counter[str] = collections.Counter()  # traces in a row, by the guard that failed
         self._origin = " ".join([state.identity, where, *self._purpose.values()])
         self._place, self._device_type = torch.device("cpu"), "cpu"  # reading a device's type is slow
         self._fixes_threads = False  # a delegate's CPU code may hold one buffer for each thread
@@ -121,7 +128,7 @@ class Dispatcher:
         if match is None or (match.compiled.binding.sizes and not match.compiled.is_loaded(match.inputs)):
             match = self._search(call, match, or_trace)
         if match is not None:
-            self._last = match.trace
+            self._last, self._calls = match.trace, self._calls + 1
         return match
 
     def find_used(self, call: Call) -> Match | None:
@@ -187,14 +194,14 @@ class Dispatcher:
             if match is None:
                 try:
                     match = self._trace(call, environment, family)
-                except LoopError as error:
-                    state.failures.remember_loop(*call, error)
-                    state.failures.check(*call)
+                except CompileError as error:
+                    if error.reason.cause is Cause.LONG_LOOP:  # any other failure may yet prove to be the input's fault
+                        state.failures.remember(*call, error.reason)
                     raise
             elif match.trace.stored and compiler.options.verify:
                 self._verify(call, match)
             self._use(match.trace, first=known is not None)
-            self._sizes = reasons.sizes_of(*call[1:])
+            self._sizes = retraces.sizes_of(*call[1:])
             return match
 
     def _trace(self, call: Call, environment: dict[str, str], family: list[Trace]) -> Match:
@@ -204,7 +211,7 @@ class Dispatcher:
         if len(self._used) >= limit:
             raise ForbiddenError(f"it has been compiled for {limit} shapes and states already; further ones run eager")
         readers = [trace.guards for trace in self._used if trace.guards.reads_values]
-        if len(readers) >= _MOST_BRANCHES <= sum(reasons.only_values_differ(guards, call) for guards in readers):
+        if len(readers) >= _MOST_BRANCHES <= sum(explanations.only_values_differ(guards, call) for guards in readers):
             raise CompileError(f"it branches on the values in tensors in more than {_MOST_BRANCHES} ways")
         with compiler.working(f"tracing {self.where}"):
             target.prepare(context)
@@ -216,10 +223,11 @@ class Dispatcher:
             own = [trace for trace in family if trace.stored and trace.origin in ("", self._origin)]
             if earlier := [self._last] if self._last else own[-_MOST_COMPARED:]:
                 previous, changes = min(((t, t.guards.changes(*call)) for t in earlier), key=lambda pair: len(pair[1]))
-                why = reasons.why_traced_again(previous, {**environment, **settings}, changes, call, self._sizes)
-                compiler.ledger.note(self.where, why)
                 if previous is self._last:
+                    self._refuse_churn(previous, changes, call)
                     variables = previous.variables.widened(changes, sizes=sizes, floats=floats)
+                why = retraces.why_traced_again(previous, {**environment, **settings}, changes, call, self._sizes)
+                compiler.ledger.note(self.where, why)
             choices = dict.fromkeys([variables | usual, usual, Variables(floats=variables.floats), Variables()])
             if usual.tensors and not self._may_fix_sizes(call):
                 choices = {choice: None for choice in choices if choice.tensors}
@@ -230,7 +238,7 @@ class Dispatcher:
             trace.origin = self._origin
             if (match := self._first([trace], call)) is None:
                 changes = trace.guards.changes(*call)
-                why = reasons.explain(trace.guards, changes, call.module) if changes else "which part is not known"
+                why = explanations.explain(trace.guards, changes, call.module) if changes else "which part is not known"
                 raise CompileError(f"what it reads changes by itself: {why}")
             self.state.traces.add(call.module, trace, compiled)
             if trace.why_not_stored:
@@ -238,13 +246,22 @@ class Dispatcher:
                 compiler.ledger.note(self.where, f"each start traces it again{alone}, because {trace.why_not_stored}")
         return match
 
+    def _refuse_churn(self, previous: Trace, changes: list[Change], call: Call) -> None:
+        """Raises CompileError if one thing, other than a size, is different at almost every call."""
+        earlier = self._in_vain if self._calls <= _FEW_CALLS else collections.Counter()
+        failed = explanations.other_than_sizes(previous.guards, changes)
+        self._in_vain, self._calls = collections.Counter({expr: earlier[expr] + 1 for expr in failed}), 0
+        if max(self._in_vain.values(), default=0) > _MOST_IN_VAIN:
+            why = explanations.explain(previous.guards, changes, call.module)
+            raise CompileError(f"almost every call needs a new trace: {why}")
+
     def _capture_first(self, call: Call, choices: list[Variables]) -> tuple[Variables, dynamo.Capture, Compiled]:
         """With the first of `choices` that can be traced."""
         variables, *others = choices
         try:
             return variables, *self._capture(call, variables)
         except CompileError as error:
-            if not others or isinstance(error, LoopError):
+            if not others or error.reason.cause is Cause.LONG_LOOP:
                 raise
             found = self._capture_first(call, others)
             self.state.compiler.ledger.note(

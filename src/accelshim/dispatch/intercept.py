@@ -33,7 +33,7 @@ class _Interceptor:
         module = self.module()
         assert module is not None
         proceed = self.previous or private.plain_call(module)
-        if torch.compiler.is_dynamo_compiling() or BYPASS.value or not (handlers := self.handlers):
+        if torch.compiler.is_dynamo_compiling() or BYPASS.get() or not (handlers := self.handlers):
             return proceed(*args, **kwargs)
         for handler in handlers[:-1]:
             proceed = functools.partial(_handle, handler, proceed, module)

@@ -16,7 +16,7 @@ from accelshim.dispatch.meter import Readings
 from accelshim.dispatch.model_call import ALL_EAGER, MODEL_CALL, ModelCall, as_model_call
 from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.partition import Partition, is_inner_model
-from accelshim.dispatch.region import TRIAL_CALLS, Region
+from accelshim.dispatch.region import Region
 
 _lock = threading.RLock()
 
@@ -31,7 +31,6 @@ class Model:
         self.root, self.state = weakref.ref(root), state
         self.partition = Partition(where, state, region)
         self._inner: list[Callable[[], None]] = []
-        self._since_change = (0, 0)  # `Failures.changes`, and the calls since it changed
 
     def update(self) -> None:
         if (root := self.root()) is not None and self.partition.update(root):
@@ -39,11 +38,6 @@ class Model:
                 self._release_inner()
                 for child in filter(is_inner_model, root.children()):
                     self._inner.append(intercept(child, Entry(self), innermost=True))
-        if changes := self.state.failures.changes:
-            calls = self._since_change[1] + 1 if changes == self._since_change[0] else 1
-            self._since_change = changes, calls
-            if calls in (2, TRIAL_CALLS + 1) and self.partition.has_failed_region():
-                self.partition.prune(of_failed_region=False)
 
     def remove(self) -> None:
         with _lock:

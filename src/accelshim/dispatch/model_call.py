@@ -1,16 +1,18 @@
-"""One call of a whole model, within which its regions run."""
+"""One call of a whole model, within which its regions run, and the record of those that ran eager."""
 
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from accelshim.base.errors import AccelWarning, StrictError
 from accelshim.base.progress import Progress
+from accelshim.base.reasons import Cause, Reason
 from accelshim.base.thread_state import PerThread
-from accelshim.compiler.backend import strict_error
 from accelshim.compiler.build_queue import WARMING_UP, BuildQueue
 from accelshim.dispatch.meter import Readings
 from accelshim.dispatch.model_state import ModelState
@@ -70,24 +72,40 @@ def as_model_call(
                 call.compiled_flops += sum(flops.values())
     ledger.add("seconds", time.perf_counter() - start)
     if call.refused:
-        raise strict_error(call.refused)
-    eager = call.eager_flops = readings.eager_flops(
-        size, meter, (call.eager_regions, state.dropped), call.compiled_flops
-    )
+        raise StrictError.listing(call.refused)
+    eager = call.eager_flops = readings.eager_flops(size, meter, call.eager_regions, call.compiled_flops)
     ledger.add("model_calls", 1, {"eager": eager} if eager else None)
     return result
 
 
-def run_eager(state: ModelState, where: str, reason: str, function: Callable[[], Any]) -> Any:
-    """Call `function` with every region eager, on purpose, and give `reason` in the report.
+def run_eager(state: ModelState, where: str, text: str, function: Callable[[], Any]) -> Any:
+    """Call `function` with every region eager, because what `text` says rules compiling out."""
+    record_eager(state, where, Reason(Cause.RULED_OUT, text))
+    with ALL_EAGER.set_to(True):
+        return function()
 
-    Each `model(...)` and each `as_model_call` inside it is counted as eager arithmetic.
-    """
+
+def record_eager(state: ModelState, where: str, reason: Reason) -> None:
+    """Every call that runs eager comes here. A fallback raises under `strict`; otherwise a model's first one warns."""
     state.compiler.ledger.eager(where, reason)
     if (outer := MODEL_CALL.value) is not None:
         outer.eager_regions += 1
-    with ALL_EAGER.set_to(True):
-        return function()
+    if reason.cause.is_fallback and state.compiler.options.strict:
+        record_fallbacks(state, [(where, reason.text)])
+    elif reason.cause.is_fallback and not state.has_warned:
+        state.has_warned = True
+        message = f"accelshim did not compile {where}: {reason.text}. accel_report lists any others."
+        warnings.warn(message, AccelWarning, stacklevel=2)
+
+
+def record_fallbacks(state: ModelState, fallbacks: Sequence[tuple[str, str]]) -> None:
+    """Each is a place and what happened there. Under `strict` the model's call raises at its end, with them all."""
+    for where, text in fallbacks:
+        state.compiler.ledger.fallback(where, text)
+    if state.compiler.options.strict:
+        if (outer := MODEL_CALL.value) is None:
+            raise StrictError.listing(fallbacks)
+        outer.refused += tuple(fallbacks)
 
 
 def _size(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
+
 from accelshim.compiler.backend import Compiler
-from accelshim.dispatch.failures import Failures
+from accelshim.dispatch.failures import Failures, Streak
 from accelshim.dispatch.meter import Readings
 from accelshim.dispatch.traces import Traces
 
@@ -17,4 +19,5 @@ class ModelState:
         self.traces = Traces(compiler)
         self.failures = Failures()
         self.readings = Readings()
-        self.dropped = 0  # regions that were found not to be worth intercepting
+        self.fallen = weakref.WeakKeyDictionary[object, Streak]()  # the regions that keep falling back
+        self.has_warned = False

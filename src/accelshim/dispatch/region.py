@@ -1,53 +1,49 @@
-"""A region: a module whose `forward` runs as one program. Its own hooks run around that, as Python."""
+"""A region: a module whose `forward` runs as one program. Its own hooks run around that, as Python.
+
+Each call ends in one of two ways: `run_match` runs it compiled, or it runs eager with a `Reason` on record.
+"""
 
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from accelshim._torch_private import modules as private
-from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, LOOPS_OVER_A_SIZE, AccelWarning, CompileError
-from accelshim.compiler.backend import ForbiddenError, located, strict_error
+from accelshim.base.errors import CompileError
+from accelshim.base.reasons import Cause, Reason
 from accelshim.compiler.capture import dynamo
 from accelshim.compiler.executor import Loaded
 from accelshim.dispatch import observe, torch_state
 from accelshim.dispatch.dispatcher import Call, Dispatcher, Match, refuse_overlap
-from accelshim.dispatch.failures import KnownFailureError, Streak
-from accelshim.dispatch.model_call import ALL_EAGER, MODEL_CALL, run_eager
+from accelshim.dispatch.failures import Streak
+from accelshim.dispatch.model_call import ALL_EAGER, MODEL_CALL, record_eager, record_fallbacks, run_eager
 from accelshim.dispatch.model_state import ModelState
 
-_WRAPPED = "a forward in it is wrapped, as by offloading or a step cache, so its parts compile instead"
-TRIAL_CALLS = 8  # that a small region of several layers runs compiled, before it may be dropped
+TOO_SMALL = Reason(Cause.TOO_SMALL, "left eager: beside eager code, it is too small to gain")
+_WRAPPED = Reason(Cause.WRAPPED, "a forward in it is wrapped, as by offloading or a step cache, so its parts compile")
+_FEW_WEIGHTS = 2**18
 _SMALL_CALL = 2**24  # operations; below this, checking the guards can cost more than our kernels gain
 
 Finish = Callable[[Any], Any]
-
-
-class _Failure(NamedTuple):
-    reason: str
-    has_parts: bool
-    is_fallback: bool  # or else it is eager on purpose
-    streak: Streak
+Split = Callable[[Call, Cause], bool]  # makes regions of the parts of a call's module, and returns whether it has any
 
 
 class Region:
-    """`split`, if given, is called before a module that cannot be compiled runs eager, to compile its parts."""
+    """`entry`, if given, is what runs in place of the module's `forward`, compiled or eager."""
 
-    def __init__(self, where: str, state: ModelState, split: Callable[[torch.nn.Module], bool] | None = None) -> None:
-        self.where = where
-        self.state = state
-        self.ledger = state.compiler.ledger
-        self.split = split
-        self.failure: _Failure | None = None  # of the latest call
-        self.may_split = False  # earlier releases compiled its parts, so a failure that leads to that is no fallback
-        self.loops = False  # its latest failure was a long loop, so a shorter input may compile
-        self.small_calls = 0  # in a row, that ran compiled
-        self._dispatcher = Dispatcher(where, state)
+    weights = _FEW_WEIGHTS  # the partition counts them if the region may be too small, which a block never is
+
+    def __init__(
+        self, where: str, state: ModelState, split: Split | None = None, entry: dynamo.Entry | None = None
+    ) -> None:
+        self.where, self.state, self.split = where, state, split
+        self._entry = entry or (lambda module, args, kwargs: module.forward(*args, **kwargs))
+        self._dispatcher = Dispatcher(where, state, entry=entry)
+        self._failed: tuple[Reason, Reason, Streak] | None = None  # the latest call's reason, as met and as told
         self._trained: Callable[[], torch.Tensor | None] = lambda: None  # a weight that has needed gradients
 
     @staticmethod
@@ -59,13 +55,21 @@ class Region:
         """The handler for the module's calls; see `intercept`."""
         if ALL_EAGER.value:
             return proceed(*args, **kwargs)
-        if (failure := self.failure) is not None and self._fails_again(failure, module, args, kwargs):
+        if (self._failed or self.state.fallen) and (reason := self._why_not_searched(args, kwargs)):
+            record_eager(self.state, self.where, reason)
             return proceed(*args, **kwargs)
         if torch.is_grad_enabled() and self._needs_gradients(module, args, kwargs):
             return run_eager(self.state, self.where, torch_state.NEEDS_GRADIENTS, lambda: proceed(*args, **kwargs))
-        if reason := torch_state.why_eager(module, args, kwargs):
-            return run_eager(self.state, self.where, reason, lambda: proceed(*args, **kwargs))
+        if text := torch_state.why_eager(module, args, kwargs):
+            return run_eager(self.state, self.where, text, lambda: proceed(*args, **kwargs))
         return private.call_with_hooks(module, self.run, args, kwargs)
+
+    def _why_not_searched(self, args: Any, kwargs: Any) -> Reason | None:
+        if (failed := self._failed) is not None:
+            is_thorough = (outer := MODEL_CALL.value) is not None and outer.thorough
+            return failed[1] if not is_thorough and failed[2].skips(args, kwargs) else None
+        streaks = list(self.state.fallen.values()) if is_small(self.weights, args, kwargs) else []
+        return TOO_SMALL if any(streak.stamp.holds() for streak in streaks) else None
 
     def _needs_gradients(self, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether it plainly does. This spares `why_eager` going through the weights, which is slow."""
@@ -89,24 +93,23 @@ class Region:
                 refuse_overlap(match)
                 loaded = match.compiled.loaded(match.inputs, self.where, outer.queue if outer else None)
         except CompileError as error:
-            reason, lasting = str(error), match is None and not isinstance(error, ForbiddenError)
-            known = isinstance(error, KnownFailureError)
+            reason = error.reason if match is None else Reason(Cause.THIS_CALL, str(error))
         else:
-            if self.may_split and loaded.fallbacks:
-                return self._fall_back(call, traced, loaded.fallbacks[0][1], lasting=True, known=False)
-            if self.failure is not None:
-                self.failure = None
-                self.state.failures.changes += 1
+            if self._failed is not None:
+                self._recover()
             if torch.is_grad_enabled() and torch_state.need_gradients(match.inputs):
-                reason = torch_state.NEEDS_GRADIENTS
-                return run_eager(self.state, self.where, reason, lambda: _eager(call.module, *call.args, **call.kwargs))
+                return run_eager(self.state, self.where, torch_state.NEEDS_GRADIENTS, lambda: self._entry(*call))
             return self.run_match(call, match, loaded, finish)
-        return self._fall_back(call, traced, reason, lasting, known)
+        return self._run_failed(call, traced, reason)
+
+    def _recover(self) -> None:
+        self._failed = None
+        self.state.fallen.pop(self, None)
 
     def run_match(self, call: Call, match: Match, loaded: Loaded, finish: Finish | None) -> Any:
         """Run the program that was found for `call`, and count it."""
         if loaded.fallbacks:
-            self._record(located(self.where, loaded.fallbacks))
+            record_fallbacks(self.state, loaded.located_fallbacks(self.where))
 
         def compiled() -> Any:
             with torch_state.outside_our_modes():
@@ -114,70 +117,52 @@ class Region:
                 return result if finish is None else finish(result)
 
         if observe.OBSERVERS:
-            eager = functools.partial(_eager, call.module)
-            result = observe.run_observed(
-                observe.RegionCall(self.where, *call, self.state.compiler.options, compiled, eager)
-            )
+            options, eager = self.state.compiler.options, functools.partial(self._all_eager, call.module)
+            result = observe.run_observed(observe.RegionCall(self.where, *call, options, compiled, eager))
         else:
             result = compiled()
-        self.ledger.add("compiled_calls", 1, loaded.flops)
-        flops = sum(loaded.flops.values())
-        self.small_calls = self.small_calls + 1 if flops < _SMALL_CALL else 0
+        self.state.compiler.ledger.add("compiled_calls", 1, loaded.flops)
         if (outer := MODEL_CALL.value) is not None:
             outer.compiled_regions += 1
-            outer.compiled_flops += flops
+            outer.compiled_flops += sum(loaded.flops.values())
         return result
 
-    def _fall_back(self, call: Call, traced: Call, reason: str, lasting: bool, known: bool) -> Any:
-        """`lasting` is false where the next call may well compile, as when only this one's inputs overlap."""
-        self.loops = reason.startswith(LOOPS_OVER_A_SIZE)
-        has_parts = (lasting or self.may_split) and self.split is not None and self.split(call.module)
+    def _all_eager(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with ALL_EAGER.set_to(True):
+            return self._entry(module, args, kwargs)
+
+    def _run_failed(self, call: Call, traced: Call, met: Reason) -> Any:
+        """Run the module's own code, around its parts if the failure calls for compiling those."""
+        told = met if met.cause is Cause.THIS_CALL else self._split(call, met)
         # If the input is at fault, this raises the user's own error, and nothing is held against the module.
-        result = call.module.forward(*call.args, **call.kwargs)
-        wrapped = has_parts and any("forward" in vars(part) for part in call.module.modules())
-        said = _WRAPPED if wrapped else reason + "; its parts compile instead, where they can" * has_parts
-        on_purpose = self.loops or (
-            wrapped or reason == COMPUTES_NOTHING or (has_parts and (self.may_split or DATA_DEPENDENT_SHAPE in reason))
-        )
-        failure = _Failure(said, has_parts, not on_purpose, self.failure.streak if self.failure and known else Streak())
-        strict, first = self.state.compiler.options.strict, not self.ledger.fallbacks
-        self.failure = failure if lasting and (on_purpose or not strict) else None
-        if lasting and not known:
-            self.state.failures.remember(*traced, reason)
-        if lasting and not self.loops:  # a streak cannot tell a long input from a short one
-            failure.streak.failed(*call)
-        elif (outer := MODEL_CALL.value) is not None:
-            outer.unusual = True
-        self._count(failure)
-        if failure.is_fallback:
-            self._record([(self.where, said)])
-            if first and not strict and not self.ledger.is_optional:
-                message = f"accelshim did not compile {self.where}: {reason}. accel_report lists any others."
-                warnings.warn(message, AccelWarning, stacklevel=2)
+        result = self._entry(*call)
+        if not met.cause.lasts:
+            self._recover()
+            if (outer := MODEL_CALL.value) is not None:
+                outer.unusual = True
+        else:
+            if (failed := self._failed) is None or failed[0] is not met:
+                self.state.failures.remember(*traced, met)
+                failed = met, told, Streak()
+            if not (told.cause.is_fallback and self.state.compiler.options.strict):  # which raises at every call
+                self._failed = failed
+                failed[2].failed(*call)
+                if told.cause.is_fallback:
+                    self.state.fallen[self] = failed[2]
+        record_eager(self.state, self.where, told)
         return result
 
-    def _fails_again(self, failure: _Failure, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
-        outer = MODEL_CALL.value
-        if skips := (outer is None or not outer.thorough) and failure.streak.skips(args, kwargs):
-            self._count(failure)
-            if failure.streak.calls == TRIAL_CALLS and self.split is not None:
-                self.split(module)  # which now drops the parts that have proved too small
-        return skips
-
-    def _count(self, failure: _Failure) -> None:
-        self.ledger.eager(self.where, failure.reason, failure.is_fallback)
-        if (outer := MODEL_CALL.value) is not None:
-            outer.eager_regions += 1
-
-    def _record(self, fallbacks: Sequence[tuple[str, str]]) -> None:
-        for where, reason in fallbacks:
-            self.ledger.fallback(where, reason)
-        if self.state.compiler.options.strict:
-            if (outer := MODEL_CALL.value) is None:
-                raise strict_error(fallbacks)
-            outer.refused += tuple(fallbacks)  # the model's call raises, with those of all its regions
+    def _split(self, call: Call, met: Reason) -> Reason:
+        """Returns what the failure amounts to, given the parts that there are."""
+        is_wrapped = met.cause is Cause.UNSUPPORTED and any("forward" in vars(part) for part in call.module.modules())
+        if self.split is None or not self.split(call, Cause.WRAPPED if is_wrapped else met.cause):
+            return Reason(Cause.UNSUPPORTED, met.text) if met.cause is Cause.DATA_DEPENDENT_SHAPE else met
+        return _WRAPPED if is_wrapped else Reason(met.cause, f"{met.text}; its parts compile instead, where they can")
 
 
-def _eager(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    with ALL_EAGER.set_to(True):
-        return module.forward(*args, **kwargs)
+def is_small(weights: int, args: Any, kwargs: Any) -> bool:
+    """Whether a module has too little to do with these arguments. It is reckoned as one square layer."""
+    if weights >= _FEW_WEIGHTS:
+        return False
+    elements = sum(value.numel() for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
+    return 2 * elements * weights**0.5 < _SMALL_CALL

@@ -48,7 +48,7 @@ def _settings(device_type: str) -> dict[str, str]:
         "the default dtype": str(torch.get_default_dtype()),
         "the default device": str(torch.get_default_device()) if private.function_mode_count() else "cpu",
     }
-    # The rest is named only where it differs from the default, so that the traces in older packages still match.
+    # The rest is named only where it differs from the default.
     if private.deterministic():
         found["use_deterministic_algorithms"] = "on"
     if device_type == "cpu":  # which has only these two kernels

@@ -18,7 +18,7 @@ import torch
 from accelshim.base.errors import PackageError
 from accelshim.compiler import stored
 from accelshim.compiler.backend import Compiler
-from accelshim.compiler.capture.guards import Guard, GuardSet, without_module_init
+from accelshim.compiler.capture.guards import Guard, GuardSet
 from accelshim.compiler.capture.variables import Variables
 from accelshim.compiler.executor import Compiled
 from accelshim.compiler.program import Program, serialize
@@ -100,10 +100,6 @@ class Traces:
             traces += self._read(family, place)
         return traces
 
-    def lacks_in_package(self, module: torch.nn.Module) -> bool:
-        """Whether a package is in use that has no trace for modules like this one."""
-        return self.compiler.package is not None and not self._lines(_PACKAGED, _family(module))
-
     def add(self, module: torch.nn.Module, trace: Trace, compiled: Compiled) -> None:
         """Keep a new trace, and store it or tell it why not."""
         family, cache = _family(module), self.compiler.cache
@@ -113,7 +109,7 @@ class Traces:
         if trace.why_not_stored:
             return
         if (of_graph := stored.store(self.compiler, compiled)) is None:
-            trace.why_not_stored = f"{self.compiler.ledger.target} could not store what it has built"
+            trace.why_not_stored = f"{self.compiler.target(compiled.place)[0].name} could not store what it has built"
             return
         record = {
             "paths": trace.guards.paths,
@@ -155,9 +151,8 @@ class Traces:
             if line in packaged and package and package.source != own_source():  # a package outlives our releases
                 here = self.environment(place)
                 record["environment"] |= {name: here[name] for name in ("accelshim's source", "the device's record")}
-            guards = without_module_init(Guard(*guard) for guard in record["facts"])
             yield Trace(
-                GuardSet(record["paths"], guards, record["inputs"]),
+                GuardSet(record["paths"], [Guard(*guard) for guard in record["facts"]], record["inputs"]),
                 record["environment"],
                 record["settings"],
                 Variables(*map(tuple, record["variables"])),
@@ -165,7 +160,7 @@ class Traces:
                 functools.partial(stored.revive, self.compiler, record, place),
                 stored=True,
                 record=(family, line),
-                origin="" if line in packaged else record.get("origin", "unknown"),
+                origin="" if line in packaged else record["origin"],
             )
 
 

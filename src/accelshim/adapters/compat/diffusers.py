@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
+import types
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,21 @@ def onload_device(module: torch.nn.Module) -> torch.device | str | int | None:
     registry = vars(module).get("_diffusers_hook")
     group = registry and registry.get_hook("group_offloading")
     return group and group.config.onload_device
+
+
+def forward_under_step_cache(module: torch.nn.Module) -> tuple[Any, str] | None:
+    """If a hook with state wraps the module's own `forward`: the object and the attribute that hold the latter."""
+    registry = vars(module).get("_diffusers_hook")
+    if registry is None or not any(map(_keeps_state, registry.hooks.values())):
+        return None
+    own = types.MethodType(type(module).forward, module)
+    places = ((link, name) for link in registry._fn_refs for name in ("original_forward", "forward"))
+    return next((place for place in places if getattr(*place) == own), None)
+
+
+def _keeps_state(hook: Any) -> bool:
+    """Where the hooks of several blocks share their state, only the first says that it has any."""
+    return hook._is_stateful or hasattr(hook, "state_manager")
 
 
 def source_of_from_pipe() -> Any:

@@ -19,7 +19,7 @@ from accelshim.base.ledger import Ledger
 from accelshim.base.options import Buckets, Options
 from accelshim.base.tensors import tensors_in
 from accelshim.dispatch import torch_state
-from accelshim.dispatch.region import ALL_EAGER
+from accelshim.dispatch.model_call import ALL_EAGER
 
 Arguments = dict[str, Any]
 

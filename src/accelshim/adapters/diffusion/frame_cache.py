@@ -14,15 +14,16 @@ from typing import Any
 import torch
 
 from accelshim.adapters.stock import is_stock
+from accelshim.dispatch.dispatcher import Call
 from accelshim.dispatch.model_state import ModelState
-from accelshim.dispatch.region import Region
+from accelshim.dispatch.region import Region, Split
 
 _CACHE, _PLACE = "feat_cache", "feat_idx"
 _UNCHANGED, _CONTAINERS = "<unchanged>", (dict, list)
 
 
 class FramePass(torch.nn.Module):
-    """Exported packages hold traces of it, so its arguments and its results can only be added to."""
+    """What is traced in place of a block that keeps its frames in a list."""
 
     def __init__(self, block: torch.nn.Module) -> None:
         super().__init__()
@@ -91,8 +92,8 @@ def _may_keep_frames(part: torch.nn.Module) -> bool:
 class FrameCacheRegion(Region):
     """A region of an autoencoder. One that is given no such list or dict is like any other."""
 
-    def __init__(self, where: str, state: ModelState, split: Callable[[torch.nn.Module], bool]) -> None:
-        super().__init__(where, state, lambda module: split(module.block if isinstance(module, FramePass) else module))
+    def __init__(self, where: str, state: ModelState, split: Split) -> None:
+        super().__init__(where, state, lambda call, cause: split(_of_block(call), cause))
 
     def run(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = dict(zip(_parameters(type(module).forward), args, strict=False)) | kwargs
@@ -100,8 +101,6 @@ class FrameCacheRegion(Region):
         has_state = has_list or any(map(_has_dict, given.values()))
         if not (has_state and len(given) == len(args) + len(kwargs) and is_stock(module, "forward", ("diffusers.",))):
             return super().run(module, args, kwargs)
-        if not self.ledger.is_optional and self.state.traces.lacks_in_package(FramePass(module)):
-            return super().run(module, args, kwargs)  # a package from an earlier release has the block's parts
         if not has_list:
             output, states = super().run(StatePass(module), (given,), {})
             for name, marked in states.items():
@@ -112,6 +111,11 @@ class FrameCacheRegion(Region):
         output, cache[own], used = super().run(FramePass(module), (cache[own], given), {})
         place[0] += used
         return output
+
+
+def _of_block(call: Call) -> Call:
+    """The block's own call, given that of the pass around it."""
+    return Call(call.module.block, (), call.args[-1]) if isinstance(call.module, FramePass) else call
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from accelshim.compiler.executor import Compiled
 from accelshim.dispatch.dispatcher import Call, Dispatcher
 from accelshim.dispatch.model_call import run_eager
 from accelshim.dispatch.model_state import ModelState
-from accelshim.dispatch.region import Region
+from accelshim.dispatch.region import Region, Split
 
 LAYERS = "accelshim_layers"  # the keyword that carries a call's cache layers into its trace
 # The ints of a cache layer that are sizes, by Dynamo's names for them.
@@ -33,7 +33,7 @@ Place = int | str  # an argument's position or keyword
 class CacheRegion(Region):
     """A region of a transformers model. A call that has no cache is like any other region's."""
 
-    def __init__(self, where: str, state: ModelState, split: Callable[[torch.nn.Module], bool]) -> None:
+    def __init__(self, where: str, state: ModelState, split: Split) -> None:
         super().__init__(where, state, split)
         self._with_cache = CacheDispatcher(where, state, run_block)
 

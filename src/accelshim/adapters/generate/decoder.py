@@ -70,7 +70,8 @@ class Decoder:
         if name is not None and _token_count(args, kwargs) == 1 and _has_tokens(kwargs[name]):
             if step := (runner := self._runners[False]).find(model, args, kwargs, name):
                 return step()
-            self.state.compiler.ledger.note(self.where, f"each token runs block by block, because {runner.refusal}")
+            why = runner.refusal.text
+            self.state.compiler.ledger.note(self.where, f"each token runs block by block, because {why}")
         return _in_python(model, *args, **kwargs)
 
     def _padded(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +79,7 @@ class Decoder:
         name, runner = gate.cache_name(kwargs), self._runners[True]
         if name is not None and (step := runner.find(model, *host.on_host(model, args, kwargs), name)):
             return step()
-        why = "it makes its own cache" if name is None else runner.refusal
+        why = "it makes its own cache" if name is None else runner.refusal.text
         if name is not None and type(parts_of(kwargs[name])[0]) is DynamicCache and _has_tokens(kwargs[name]):
             reason = f"left eager: each token would be a build, and it is not padded because {why}"
             return run_eager(self.state, self.where, reason, lambda: _in_python(model, *args, **kwargs))

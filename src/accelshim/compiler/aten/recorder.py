@@ -15,7 +15,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from accelshim._torch_private import aten as private
-from accelshim.base.errors import DATA_DEPENDENT_SHAPE, CompileError
+from accelshim.base.errors import CompileError
+from accelshim.base.reasons import Cause, Reason
 from accelshim.compiler.aten.operators import by_name, functional_variant, required, written
 from accelshim.compiler.aten.tape import Tape
 
@@ -60,7 +61,8 @@ class Recorder(private.TorchDispatchMode):
             self.tape.alias(result, args[0])
         elif not isinstance(result, int | float):
             if _may_depend_on_data(op) and free_unbacked_symbols(result):
-                raise CompileError(f"{DATA_DEPENDENT_SHAPE} ({op})")
+                text = f"the shape of a tensor depends on the data ({op})"
+                raise CompileError(Reason(Cause.DATA_DEPENDENT_SHAPE, text))
             self.tape.record(op, args, kwargs, result, view=op.is_view)
         return result
 

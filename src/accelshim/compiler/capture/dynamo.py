@@ -24,7 +24,8 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from accelshim._torch_private import capture as private
 from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards, settle_empty, settle_sizes
-from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, LOOPS_OVER_A_SIZE, CompileError, LoopError
+from accelshim.base.errors import CompileError
+from accelshim.base.reasons import Cause, Reason
 from accelshim.compiler.capture import eager_answers, stand_ins
 from accelshim.compiler.capture.binding import example_values
 from accelshim.compiler.capture.coverage import Coverage
@@ -117,10 +118,11 @@ def capture(
             output = private.fullgraph_capture(function, (module, args, kwargs))
     except Exception as error:
         if loop := next((cause for cause in _causes(error) if isinstance(cause, TooLongError)), None):
-            raise LoopError(LOOPS_OVER_A_SIZE + loop.where, loop.condition) from error
+            text = f"it loops in Python over a size, so that each size would be a trace{loop.where}"
+            raise CompileError(Reason(Cause.LONG_LOOP, text, loop.condition)) from error
         raise CompileError(_reason(error)) from error
     if output.backend_input is None:
-        raise CompileError(COMPUTES_NOTHING)
+        raise CompileError(Reason(Cause.COMPUTES_NOTHING, "it computes nothing"))
     graph = output.backend_input.graph_module
     for tensor in output.backend_input.example_inputs:
         if isinstance(tensor, torch.nn.Parameter) and type(tensor) is not torch.nn.Parameter:
@@ -269,7 +271,8 @@ def _refuse(result: Any) -> Any:
     raise TypeError("it returns something other than tensors, ints and text, alone or in tuples, lists and dicts")
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: Exception) -> str | Reason:
+    """Dynamo's message only helps to word it. The cause goes by the classes of the errors."""
     if ours := next((cause for cause in _causes(error) if isinstance(cause, CompileError)), None):
         return str(ours)
     text = str(error).strip()
@@ -282,6 +285,6 @@ def _reason(error: Exception) -> str:
         return "it returns something other than tensors, ints and text, alone or in tuples, lists and dicts"
     places = re.findall(r'File "(?:.*[/\\])?([^"]+)", line (\d+)', text.partition("from user code:")[2])
     where = f" at {':'.join(places[-1])}" if places else ""
-    if text.startswith("Dynamic shape operator"):
-        return f"{DATA_DEPENDENT_SHAPE}{where}"
+    if any(isinstance(cause, private.DynamicOutputShapeException) for cause in _causes(error)):
+        return Reason(Cause.DATA_DEPENDENT_SHAPE, f"the shape of a tensor depends on the data{where}")
     return f"Dynamo cannot trace it{where}: {(text.splitlines() or [type(error).__name__])[0][:200]}"

@@ -22,11 +22,9 @@ from accelshim.devices.record import Device
 
 REPAIRS = (narrow.split_as_slices, complex_parts.complex_as_real, narrow.narrow_float64, narrow.narrow_int64)
 FUSIONS = (norms.rms_norm, rope.rope, elementwise.gelu, attention.attention)
-# No pass of ours: our targets and Inductor fuse these by themselves. A vendor's compiler may have a switch for one.
-_LEFT_TO_TARGETS = ("ada_layer_norm", "gated_activation", "mul_add")
 
 # What `disable=` accepts: each pass, and each stage as a whole.
-PASS_NAMES = (*(each.__name__ for each in (*REPAIRS, *FUSIONS)), *_LEFT_TO_TARGETS, "repairs", "fusions")
+PASS_NAMES = (*(each.__name__ for each in (*REPAIRS, *FUSIONS)), "repairs", "fusions")
 
 
 def run_passes(

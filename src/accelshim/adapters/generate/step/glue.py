@@ -167,7 +167,10 @@ class GlueDispatcher(CacheDispatcher):
                 if blocks.untraced is None:
                     raise
             site, of_block = blocks.untraced
-            site.dispatcher.find(of_block)
+            try:
+                site.dispatcher.find(of_block)
+            except CompileError as error:  # a condition on the block's call would mean nothing for the glue's
+                raise CompileError(str(error)) from error
 
 
 class _Blocks:

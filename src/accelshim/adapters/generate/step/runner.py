@@ -12,12 +12,12 @@ from accelshim.adapters.generate.cache.layers import Layers, UnlikeError, kinds_
 from accelshim.adapters.generate.step.glue import GlueDispatcher, glue_call, model_output
 from accelshim.adapters.generate.step.join import Join
 from accelshim.adapters.generate.step.sites import CacheLayers, Site
-from accelshim.base.errors import LOOPS_OVER_A_SIZE, CompileError
-from accelshim.compiler.backend import ForbiddenError
+from accelshim.base.errors import CompileError
+from accelshim.base.reasons import Cause, Reason
 from accelshim.compiler.capture import dynamo
 from accelshim.dispatch import torch_state
 from accelshim.dispatch.dispatcher import Call, Match, refuse_overlap
-from accelshim.dispatch.failures import KnownFailureError, Streak
+from accelshim.dispatch.failures import Streak
 from accelshim.dispatch.model_call import MODEL_CALL
 from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.region import Region
@@ -37,7 +37,7 @@ class StepRunner:
         self._joins: dict[Trace, tuple[Join, ...]] = {}  # by the glue's trace, the latest first
         self._kinds: tuple[tuple[int, ...], ...] = ()  # of the latest cache's layers
         self._streak: Streak | None = None  # of the calls that could not be joined
-        self.refusal = ""  # why the latest of those could not
+        self.refusal = Reason(Cause.UNSUPPORTED, "")  # why the latest of those could not
 
     def find(self, model: Any, args: Any, kwargs: dict[str, Any], name: str) -> Callable[[], Any] | None:
         """A function that makes the call, whose cache is `kwargs[name]`; or None, and then `refusal` says why."""
@@ -54,7 +54,7 @@ class StepRunner:
                 refuse_overlap(match)
                 loaded = join.compiled.loaded(inputs, self._region.where, outer.queue if outer else None)
         except CompileError as error:
-            self._refused(error, Call(model, args, kwargs), call)
+            self._refused(error.reason, Call(model, args, kwargs), call)
             return None
         self._streak = None
 
@@ -106,12 +106,12 @@ class StepRunner:
                 return join, inputs
         return None
 
-    def _refused(self, error: CompileError, call: Call, of_glue: Call | None) -> None:
-        self.refusal = str(error)
-        if isinstance(error, ForbiddenError) or self.refusal.startswith(LOOPS_OVER_A_SIZE):
-            return  # the next call may well compile
-        if of_glue is not None and not isinstance(error, KnownFailureError):
-            self.state.failures.remember(*of_glue, self.refusal)
+    def _refused(self, reason: Reason, call: Call, of_glue: Call | None) -> None:
+        is_new, self.refusal = reason is not self.refusal, reason
+        if not reason.cause.lasts:
+            return
+        if of_glue is not None and is_new:
+            self.state.failures.remember(*of_glue, reason)
             self._streak = None
         self._streak = self._streak or Streak()
         self._streak.failed(*call)

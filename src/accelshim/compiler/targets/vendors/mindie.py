@@ -24,6 +24,7 @@ _FUSIONS = {
 class MindieTarget(VendorTarget):
     name = "mindie"
     library = "mindiesd.compilation"
+    switches = ("ada_layer_norm", "mul_add")  # the other two are the names of our own passes too
 
     def arguments(self, graph: GraphModule, context: Context) -> dict[str, Any]:
         from mindiesd.compilation import CompilationConfig, MindieSDBackend

@@ -1,19 +1,15 @@
-"""Why a region is traced again, in the user's terms: sizes by their names, and what was done to the model."""
+"""What a guard that does not hold is about, and how to say that to the user."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from accelshim._torch_private.modules import children
 from accelshim.compiler.capture.guards import PATH, READ, Change, GuardSet
-from accelshim.dispatch.model_call import MODEL_CALL
-from accelshim.dispatch.traces import Trace
-
-Sizes = dict[str, str]  # by name, such as {"the batch size": "4"}
 
 _SIZE = re.compile(r"\.(shape|ndim|size\(\)|stride\(\)|storage_offset\(\))")
 _ARGUMENT = re.compile(r"(?<![\w.])(?:kw)?args((?:\[[^\]]+\])*)")
@@ -22,49 +18,15 @@ _TENSOR = re.compile(rf"{_ARGUMENT.pattern}|(?<![\w.])module(?:\.\w+\b(?!\())*")
 _OF_LORA = re.compile(r"\.(lora_\w+|_active_adapter|_disable_adapters|merged_adapters|scaling)\b")
 
 
-def sizes_of(args: Any, kwargs: Any) -> Sizes:
-    """Those of the model's call that is under way, or else of these arguments of a region."""
-    if (call := MODEL_CALL.value) is not None and (call.args or call.kwargs):
-        args, kwargs = call.args, call.kwargs
-    found: Sizes = {}
-    for name, tensor in _named_tensors("an input", (args, kwargs)):
-        if tensor.ndim < 2:
-            continue
-        if not found:
-            found["the batch size"] = str(tensor.shape[0])
-            label = {4: "the image size, at the model's input,", 5: "the video size, at the model's input,"}
-            name = label.get(tensor.ndim, "the sequence length")
-        elif name == "encoder_hidden_states":
-            name = "the prompt length"
-        else:
-            name = f"the {'length' if tensor.ndim < 4 else 'size'} of {name}"
-        found.setdefault(name, "x".join(map(str, tensor.shape[2:] if tensor.ndim > 3 else tensor.shape[1:2])))
-    return found
-
-
-def why_traced_again(
-    previous: Trace, conditions: dict[str, str], changes: Sequence[Change], call: Any, sizes: Sizes
-) -> str:
-    """`call` is the module and its arguments. `sizes` are those that the region was last compiled for, if known."""
-    before = {**previous.environment, **previous.settings}
-    for name in conditions | before:
-        was, now = (values.get(name, "as by default") for values in (before, conditions))
-        if was != now and name == "accelshim's source":
-            return "traced again: accelshim itself has changed, as by an upgrade"
-        if was != now:
-            return f"traced again: {name} was {was} and is {now}"
-    if not changes:
-        return "traced again: its program had left the cache"
-    if all(_is_size(spelled_out(previous.guards, change.guard.expr)) for change in changes):
-        for name, now in sizes_of(*call[1:]).items():
-            if sizes.get(name, now) != now:
-                return f"traced again: {name} changed from {sizes[name]} to {now}"
-    return f"traced again: {explain(previous.guards, changes, call[0])}"
-
-
 def only_values_differ(guards: GuardSet, call: Any) -> bool:
     """Whether the guards would hold for `call`, but for the values in tensors."""
     return all(READ.search(spelled_out(guards, change.guard.expr)) for change in guards.changes(*call))
+
+
+def other_than_sizes(guards: GuardSet, changes: Sequence[Change]) -> list[str]:
+    """The guards of `changes` that are on neither sizes nor values, in a form that is the same for every trace."""
+    spelled = (spelled_out(guards, change.guard.expr) for change in changes)
+    return [expr for expr in spelled if not is_size(expr) and not READ.search(expr)]
 
 
 def explain(guards: GuardSet, changes: Sequence[Change], module: torch.nn.Module) -> str:
@@ -73,7 +35,7 @@ def explain(guards: GuardSet, changes: Sequence[Change], module: torch.nn.Module
     if text := _lora_change(guards, [expr for expr, _ in spelled], module):
         return text
     expr, (guard, now) = min(
-        spelled, key=lambda pair: (pair[1].now == "gone", bool(READ.search(pair[0])), _is_size(pair[0]))
+        spelled, key=lambda pair: (pair[1].now == "gone", bool(READ.search(pair[0])), is_size(pair[0]))
     )
     if found := re.match(r"(?:members|flags)\((.+?)(?:, '[^']*')?\)$", expr):
         before, after = (set(re.findall(r"\('(\w+)', (.*?)\)(?=, \('|\)$)", text)) for text in (guard.expected, now))
@@ -100,7 +62,7 @@ def _in_words(expr: str, was: str, now: str) -> str:
     if found := READ.search(expr):
         tensor = _TENSOR.search(expr, found.end())
         return f"it branches on the values in {_name(tensor[0]) if tensor else 'a tensor'}, and they lead another way"
-    if _is_size(expr):
+    if is_size(expr):
         return _size_change(expr, was, now)
     if found := re.match(r"(?:len|hook_kinds)\((.+?)(\._forward(?:_pre)?_hooks)?\)$", expr):
         if found[2] and was.isdecimal() and now.isdecimal():
@@ -136,7 +98,7 @@ def _in_words(expr: str, was: str, now: str) -> str:
     return f"{_name(expr)} was {was} and is {now}"
 
 
-def _is_size(expr: str) -> bool:
+def is_size(expr: str) -> bool:
     return not READ.search(expr) and (bool(_SIZE.search(expr)) or expr.startswith("bool("))
 
 
@@ -190,11 +152,3 @@ def _name(expr: str) -> str:
 
 def _short(fingerprint: str) -> str:
     return fingerprint.partition(" < ")[0][:80]
-
-
-def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, dict | tuple | list):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _named_tensors(key if isinstance(key, str) else name, part)
