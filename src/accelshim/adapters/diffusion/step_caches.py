@@ -27,13 +27,14 @@ class DenoiserRegion(Region):
         if (place := forward_under_step_cache(module)) is None:
             return super().run(module, args, kwargs)
 
+        original = getattr(*place)
+
         def compiled(*args: Any, **kwargs: Any) -> Any:
             if text := torch_state.why_eager(module, args, kwargs):  # another wrapper may have entered a mode
-                return run_eager(self.state, self.where, text, lambda: own_forward(module, args, kwargs))
-            return self._unwrapped.run(module, args, kwargs)
+                return run_eager(self.state, self.where, text, lambda: original(*args, **kwargs))
+            return self._unwrapped.run(module, (*args, original.__func__), kwargs)
 
         # Only for this call, so that copies, pickles and `disable_cache` find the wrapper as diffusers made it.
-        original = getattr(*place)
         setattr(*place, compiled)
         try:
             return module.forward(*args, **kwargs)
@@ -42,4 +43,5 @@ class DenoiserRegion(Region):
 
 
 def own_forward(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    return type(module).forward(module, *args, **kwargs)
+    """The function is the last of `args`, since Dynamo cannot look it up on a class that is `allow_in_graph`."""
+    return args[-1](module, *args[:-1], **kwargs)
