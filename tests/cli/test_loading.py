@@ -67,6 +67,16 @@ def test_a_denoiser_in_one_file(accelshim, name):
     assert levels_apart(out, drawn(pipe)) == 0 < levels_apart(out, stock("flux"))
 
 
+def test_a_file_that_lacks_a_weight(accelshim):
+    """diffusers renames none of Qwen-Image's weights, so no converter fails first."""
+    (pipe := tiny_pipeline("qwen-image")).save_pretrained("base")
+    weights = pipe.transformer.state_dict()
+    del weights["proj_out.bias"]
+    save_file(weights, "one.safetensors")
+    result = accelshim("run", "one.safetensors", "--base", "base", *CALL)
+    assert result.status == 2 and "transformer of base: some of its weights are missing" in result.err, result.err
+
+
 def test_a_language_model_in_one_file(accelshim):
     writer, tensors = gguf_files.language_writer(tiny("llama"), Path("llama.gguf"), "llama")
     gguf_files.add_letters(writer)

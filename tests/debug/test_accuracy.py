@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from accelshim import enable_accel
+from accelshim.base.compare import worst_difference
 from accelshim.base.errors import OptionError
 from accelshim.debug import AccuracyError, check_accuracy
-from accelshim.debug.compare import worst_difference
 from accelshim.dispatch import observe
 from tests.cli.support import python
 from tests.passes.models import Block, Stack, gelu_becomes_relu, rows

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import language, loading, outputs, pipeline
+from accelshim.cli import calls, language, loading, outputs, pipeline
 
 _NEW_TOKENS = 64
 _FEW_STEPS, _FEW_ROUNDS = 4, 3  # for the whole call
@@ -161,20 +160,21 @@ def _generate_call(args: argparse.Namespace, place: Any) -> _Work:
 
 
 def _denoiser_step(args: argparse.Namespace, place: Any) -> _Work:
+    from accelshim.base.compare import relative_error
     from accelshim.cli import contest
 
     if args.precision != "full":
         outputs.check_file(args.out or _PICTURES)
     pipe = loading.load_pipeline(args)
     call = pipeline.call_arguments(pipe, args, default_prompt="a lighthouse at dusk")
-    pipe.set_progress_bar_config(disable=True)
+    calls.show_progress(pipe, False)
     denoiser, positional, keywords = _first_denoiser_call(pipe, call, args, place)
     return _Work(
         f"One step of {type(denoiser).__name__}",
         denoiser,
         lambda model: model(*positional, **keywords),
         contest.compile_with_inductor,
-        lambda ours, eager, _: {"error": f"{contest.relative_error(ours, eager):.1e}"},
+        lambda ours, eager, _: {"error": f"{relative_error(ours, eager):.1e}"},
         "step",
         lambda *_: _compare_pictures(pipe, call, args),
         lambda: _whole_call(pipe, call, args, place),
@@ -188,10 +188,8 @@ def _whole_call(pipe: Any, call: dict[str, Any], args: argparse.Namespace, place
     from accelshim.cli import contest, whole_call
     from accelshim.cli.tables import print_table
 
-    parameters = inspect.signature(pipe.__call__).parameters
-    if "num_inference_steps" in parameters:
-        strength = call.get("strength", parameters["strength"].default if "strength" in parameters else 1)
-        call = {"num_inference_steps": math.ceil(_FEW_STEPS / (strength or 1)), **call}  # a strength skips some
+    if "num_inference_steps" in calls.parameters(pipe):
+        call = {"num_inference_steps": math.ceil(_FEW_STEPS / (calls.strength(pipe, call) or 1)), **call}
 
     def draw(each: Any) -> None:
         with pipeline.refusals_explained(each):
@@ -224,7 +222,8 @@ def _compare_pictures(pipe: Any, call: dict[str, Any], args: argparse.Namespace)
     def picture(precision: str) -> Any:
         enable_accel(pipe, device=args.device, **{**pipeline.accel_options(args), "precision": precision})
         try:
-            return outputs.pictures_of(pipe(**keywords, generator=torch.Generator().manual_seed(args.seed))[0])[0]
+            seeded = {**keywords, "generator": torch.Generator().manual_seed(args.seed)}
+            return outputs.pictures_of(calls.results(pipe, seeded))[0]
         finally:
             disable_accel(pipe)
 

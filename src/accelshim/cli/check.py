@@ -5,13 +5,13 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
-import inspect
 import os
 import traceback
 from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from accelshim.base.errors import OptionError
+from accelshim.cli import calls
 from accelshim.cli.loading import load_pipeline
 from accelshim.cli.pipeline import add_pipeline_arguments, call_arguments, refusals_explained
 from accelshim.cli.tables import print_table
@@ -110,7 +110,7 @@ def _find_device(args: argparse.Namespace) -> tuple[torch.device, Emulation | No
 
 
 def _keywords(pipe: Any, args: argparse.Namespace) -> dict[str, Any]:
-    accepted = inspect.signature(pipe.__call__).parameters
+    accepted = calls.parameters(pipe)
     keywords = call_arguments(pipe, args, default_prompt="a lighthouse")
     if "num_inference_steps" in accepted:
         keywords.setdefault("num_inference_steps", _STEPS)
@@ -123,9 +123,9 @@ def _output(pipe: Any, keywords: dict[str, Any], seed: int) -> torch.Tensor:
     import numpy as np
     import torch
 
-    pipe.set_progress_bar_config(disable=True)
+    calls.show_progress(pipe, False)
     torch.manual_seed(seed)
-    output = pipe(**keywords)[0]
+    output = calls.results(pipe, keywords)
     return (output.cpu() if isinstance(output, torch.Tensor) else torch.from_numpy(np.array(output))).double()
 
 
@@ -137,14 +137,16 @@ def _examine(
     args: argparse.Namespace,
 ) -> tuple[list[Finding], str]:
     """What is wrong with a run of the pipeline that `prepare` returns, and a line about the run."""
+    from accelshim.base.compare import relative_error
+
     findings: list[Finding] = []
     summary = "it did not finish"
     with emulation.watch(refuse=False, forget_shapes=True) if emulation else contextlib.nullcontext():
         try:
             pipe = prepare()
-            error = float((_output(pipe, keywords, args.seed) - expected).norm() / expected.norm().clamp(min=1e-30))
+            error = relative_error(_output(pipe, keywords, args.seed), expected)
             summary = f"the output is {error:.1e} from the CPU's"
-            if not error <= _TOLERANCE[args.dtype]:
+            if error > _TOLERANCE[args.dtype]:
                 findings.append(Finding("differs", "one seed does not give the CPU's output"))
             if emulation is not None:
                 summary += f", with {_count(emulation.syncs, 'sync')}"

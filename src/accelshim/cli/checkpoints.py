@@ -56,8 +56,11 @@ def assemble(checkpoint: dict[str, Any], path: Path, base: str, dtype: torch.dty
     try:
         source = {"config": base, "subfolder": name, "config_revision": revision, "quantization_config": packing}
         parts[name] = getattr(diffusers, index[name][1]).from_single_file(checkpoint, dtype=dtype, **source)
+    except (NotImplementedError, private.missing_component()) as error:
+        # A weight that the file lacks stays on the meta device, and torch cannot move it from there.
+        raise OptionError(f"{path} does not hold the {name} of {base}: some of its weights are missing.") from error
     except Exception as error:  # each converter fails in its own way on the first name or shape that it does not expect
-        cause = "some of its weights are missing" if "meta" in str(error) else f"{type(error).__name__}: {error}"
+        cause = f"{type(error).__name__}: {error}"
         raise OptionError(f"{path} does not hold the {name} of {base}: {cause}") from error
     try:
         if not is_whole:

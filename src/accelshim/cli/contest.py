@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from accelshim.adapters.compat.diffusers import repeated_blocks
+from accelshim.base.compare import relative_error as relative_error  # for the benchmarks
 
 _SETTLE_SECONDS = 0.02  # a thread pool spins for a while after its work, and would slow the next contender's
 
@@ -54,11 +55,6 @@ def interleave(steps: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str,
                 time.sleep(_SETTLE_SECONDS)
                 timings[name].rounds.append(timed(steps[name])[1])
     return timings
-
-
-def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
-    result, reference = result.cpu().double(), reference.cpu().double()
-    return float((result - reference).norm() / reference.norm())
 
 
 def twin(obj: Any) -> Any:

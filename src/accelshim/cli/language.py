@@ -7,11 +7,11 @@ import contextlib
 import copy
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from accelshim.base.errors import OptionError, unknown_choice
 from accelshim.cli import loading, pipeline, settings
+from accelshim.cli.layouts import Layout, layout_of
 
 _FOR_PIPELINES = (
     "negative_prompt",
@@ -24,6 +24,7 @@ _FOR_PIPELINES = (
     "prompts",
     "out",
     "lora",
+    "scheduler",
     "base",
     "offload",
 )
@@ -35,13 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
 
 
 def is_language_model(args: argparse.Namespace) -> bool:
-    """Whether MODEL has a config.json and no model_index.json, or is a GGUF file with a table of tokens.
+    """Whether MODEL has transformers' config.json and no pipeline's index, or is a GGUF file with a table of tokens.
 
     If it is nothing that we know, loading a pipeline explains why.
     """
     model = pipeline.expanded(args.model)
     if model.is_dir():
-        found = (model / "config.json").is_file() and not (model / "model_index.json").is_file()
+        found = layout_of(str(model), None) is Layout.TRANSFORMERS_MODEL
     elif model.suffix.lower() == ".gguf" and model.is_file():
         from accelshim.adapters.weights.gguf.file import open_reader
 
@@ -49,24 +50,13 @@ def is_language_model(args: argparse.Namespace) -> bool:
         found = "tokenizer.ggml.model" in reader.fields or any(t.name == "token_embd.weight" for t in reader.tensors)
     else:
         is_id = bool(loading.HUB_ID.fullmatch(args.model)) and model.suffix.lower() not in loading.SUFFIXES
-        found = is_id and not model.exists() and _on_hub(args.model, args.revision)
+        found = is_id and not model.exists() and layout_of(args.model, args.revision) is Layout.TRANSFORMERS_MODEL
     if not found and args.max_new_tokens:
         raise OptionError(f"--max-new-tokens is for a language model, and {args.model} is not one.")
     for name in _FOR_PIPELINES if found else ():
         if getattr(args, name, None) is not None:
             raise OptionError(f"{args.model} is a language model: leave out --{name.replace('_', '-')}.")
     return found
-
-
-def _on_hub(repo: str, revision: str | None) -> bool:
-    from huggingface_hub import errors, hf_hub_download
-
-    with contextlib.suppress(Exception):  # no such repository, no access or no network
-        try:
-            hf_hub_download(repo, "model_index.json", revision=revision)
-        except errors.EntryNotFoundError:
-            return Path(hf_hub_download(repo, "config.json", revision=revision)).is_file()
-    return False
 
 
 @contextlib.contextmanager

@@ -1,16 +1,17 @@
-"""From MODEL to a stock pipeline on the CPU: a folder, a hub id or a single file, with its LoRAs."""
+"""From MODEL to a stock pipeline on the CPU: a folder, a hub id or a single file, with its scheduler and LoRAs."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import inspect
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from accelshim.base.errors import OptionError
+from accelshim.cli import calls
+from accelshim.cli.layouts import Layout, layout_of
 from accelshim.cli.pipeline import TINY, Unsaid, expanded
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -28,6 +29,10 @@ def load_pipeline(args: argparse.Namespace) -> Any:
                 f"--lora {path} {'is a folder: name the file in it' if path.is_dir() else 'does not exist'}."
             )
     pipe = _for_the_task(_pipeline(args), args)
+    if args.scheduler is not None:
+        from accelshim.cli import schedulers
+
+        schedulers.replace(pipe, args.scheduler)
     for number, (path, _) in enumerate(loras):
         _add_lora(pipe, path, f"lora{number}")
     if loras:
@@ -65,6 +70,8 @@ def advise_on_dtype(args: argparse.Namespace, device: Any) -> None:
 def offload(pipe: Any, how: str, device: Any) -> None:
     import torch
 
+    if calls.is_modular(pipe):
+        raise OptionError("A modular pipeline offloads through a ComponentsManager, from Python: leave out --offload.")
     if how == "sequential" and device.type == "cpu":  # accelerate fails there, in the first call
         raise OptionError("--offload sequential keeps the weights on the CPU, so it needs another --device.")
     try:
@@ -84,6 +91,11 @@ def _pipeline(args: argparse.Namespace) -> Any:
         raise OptionError(f"{args.model} has no variants or revisions: leave out --variant and --revision.")
     source = args.base if file else args.model
     source = source if is_tiny or source is None else _folder_or_hub_id(source)
+    layout = None if is_tiny or source is None else layout_of(source, args.revision)
+    if layout is Layout.TRANSFORMERS_MODEL:
+        raise OptionError(f"{source} has a config.json and no model_index.json: it is one model, and no pipeline.")
+    if layout is Layout.MODULAR_PIPELINE and file:
+        raise OptionError(f"--base takes a pipeline with a model_index.json, and {source} is a modular one.")
 
     import diffusers
     import torch
@@ -102,7 +114,11 @@ def _pipeline(args: argparse.Namespace) -> Any:
         return checkpoints.assemble(checkpoint, file, source, dtype, hub_settings(source, args))
     settings = hub_settings(source, args)
     try:
+        if layout is Layout.MODULAR_PIPELINE:
+            return _modular_pipeline(source, dtype, settings)
         return diffusers.DiffusionPipeline.from_pretrained(source, dtype=dtype, **settings)
+    except OptionError:
+        raise
     except Exception as error:  # the hub's client, the config readers and safetensors each have their own classes
         if Path(source).is_dir():
             raise OptionError(f"The pipeline in {source} cannot be loaded: {error}") from error
@@ -110,11 +126,34 @@ def _pipeline(args: argparse.Namespace) -> Any:
         raise OptionError(f"{source!r} is not a folder, and loading {what} from the hub failed: {error}") from error
 
 
+def _modular_pipeline(source: str, dtype: Any, hub: dict[str, Any]) -> Any:
+    """Its components are loaded one by one, since `load_components` only logs a failure."""
+    import diffusers
+    import torch
+
+    pipe = diffusers.ModularPipeline.from_pretrained(source, trust_remote_code=False, revision=hub.get("revision"))
+    given = {name: value for name, value in hub.items() if value is not None}
+    for name in pipe.pretrained_component_names:
+        spec = pipe.get_component_spec(name)
+        if not (place := spec.pretrained_model_name_or_path):  # an optional one, such as a ControlNet
+            continue
+        try:  # the index gives the variant and the revision of a component that is kept elsewhere
+            pipe.update_components(**{name: spec.load(dtype=dtype, **(given if place == source else {}))})
+        except Exception as error:
+            raise OptionError(f"The {name} of {source} cannot be loaded from {place}: {error}") from error
+    if not any(isinstance(part, torch.nn.Module) for part in pipe.components.values()):
+        raise OptionError(f"The modular_model_index.json of {source} does not say where any of its models is.")
+    return pipe
+
+
 def _folder_or_hub_id(model: str) -> str:
     path = expanded(model)
     if model and path.is_dir():
-        if not (path / "model_index.json").is_file():
-            raise OptionError(f"{path} has no model_index.json. Name the folder that `pipe.save_pretrained` wrote.")
+        if layout_of(str(path), None) is None:
+            raise OptionError(
+                f"{path} has no model_index.json or modular_model_index.json. "
+                "Name the folder that `pipe.save_pretrained` wrote."
+            )
         return str(path)
     if path.is_file() or not HUB_ID.fullmatch(model) or path.suffix.lower() in SUFFIXES:
         problem = "is a file of another kind" if path.is_file() else "does not exist"
@@ -129,7 +168,8 @@ def _for_the_task(pipe: Any, args: argparse.Namespace) -> Any:
     """The same components in the pipeline that takes `--image` or `--mask`, if this one does not and there is one."""
     import diffusers
 
-    if args.image and ("mask_image" if args.mask else "image") not in inspect.signature(pipe.__call__).parameters:
+    keyword = "mask_image" if args.mask else "image"
+    if args.image and not calls.is_modular(pipe) and keyword not in calls.parameters(pipe):
         auto = diffusers.AutoPipelineForInpainting if args.mask else diffusers.AutoPipelineForImage2Image
         with contextlib.suppress(ValueError):  # checking the call's arguments then names the flag
             return auto.from_pipe(pipe)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import inspect
 import os
 import re
 import traceback
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from accelshim.base.errors import OptionError, unknown_choice
-from accelshim.cli import settings
+from accelshim.cli import calls, settings
 
 TINY = "tiny:"
 _KEYWORDS = {
@@ -25,6 +24,7 @@ _KEYWORDS = {
     "height": "height",
     "width": "width",
 }
+_CHECKS_OF_ARGUMENTS = ("check_inputs", "set_timesteps", "retrieve_timesteps", "get_block_state")  # in diffusers
 
 
 class Unsaid(str):
@@ -38,6 +38,7 @@ def add_pipeline_arguments(parser: argparse.ArgumentParser) -> None:
     add("--variant", metavar="NAME", help="of the weights, such as fp16")
     add("--revision", metavar="NAME", help="of a hub id: a branch, a tag or a commit")
     add("--lora", type=_lora, action="append", metavar="FILE[:SCALE]", help="may be repeated")
+    add("--scheduler", metavar="NAME", help="a diffusers class, such as EulerDiscreteScheduler (default: the model's)")
     add("--prompt", type=_text, help="what to draw or to ask; leave it out for an unconditional pipeline")
     add("--negative-prompt", type=_text)
     add("--image", type=expanded, metavar="FILE", help="the starting picture")
@@ -87,10 +88,13 @@ def check_target(name: str) -> None:
 
 
 def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str | None = None) -> dict[str, Any]:
-    """Keywords for `pipe(...)`, without a generator. What the user left out keeps the pipeline's default."""
+    """Keywords for `pipe(...)`, without a generator. What the user left out keeps the pipeline's default.
+
+    A modular pipeline keeps settings such as `guidance_scale` in its guider, so `--set` changes them there.
+    """
     from accelshim.cli.pictures import read_picture
 
-    parameters = inspect.signature(pipe.__call__).parameters
+    parameters = calls.parameters(pipe)
     accepted = [name for name in parameters if name not in ("generator", "kwargs")]
     keywords: dict[str, Any] = {}
     if args.model.startswith(TINY):
@@ -110,22 +114,35 @@ def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str |
             flag = "--size" if args.size and option in ("height", "width") else f"--{option.replace('_', '-')}"
             raise OptionError(f"{type(pipe).__name__} takes no {option.replace('_', ' ')}: leave out {flag}.")
         keywords[_KEYWORDS[option]] = read_picture(value, option) if isinstance(value, Path) else value
+    guider = getattr(pipe, "guider", None) if calls.is_modular(pipe) else None
+    of_guider = {name: value for name, value in getattr(guider, "config", {}).items() if not name.startswith("_")}
     for name, text in args.set:
-        if name not in accepted:
-            raise unknown_choice(f"{type(pipe).__name__} keyword", name, accepted)
-        keywords[name] = settings.value_of(name, text, parameters[name].default, parameters[name].annotation)
+        if name in accepted:
+            keywords[name] = settings.value_of(name, text, parameters[name].default, parameters[name].annotation)
+        elif name in of_guider:
+            _change_guider(pipe, name, settings.value_of(name, text, of_guider[name]))
+        else:
+            raise unknown_choice(f"{type(pipe).__name__} keyword", name, {*accepted, *of_guider})
     if "prompt" in accepted and "prompt" not in keywords:
         if default_prompt is None:
             raise OptionError(f"{type(pipe).__name__} needs a prompt: add --prompt TEXT.")
         keywords["prompt"] = default_prompt
-    if "strength" in accepted:
+    # A modular pipeline picks its task by what it is given, so it needs no picture.
+    if "strength" in accepted and (not calls.is_modular(pipe) or keywords.keys() & {"image", "mask_image"}):
         _check_redrawing(pipe, {name: keywords.get(name, parameters[name].default) for name in accepted})
     return keywords
 
 
+def _change_guider(pipe: Any, name: str, value: Any) -> None:
+    try:
+        pipe.update_components(guider=pipe.guider.new(**{name: value}))
+    except ValueError as error:
+        raise OptionError(f"{type(pipe.guider).__name__} refused --set {name}: {error}") from error
+
+
 def _check_redrawing(pipe: Any, call: dict[str, Any]) -> None:
     """Pipelines that start from a picture do not check these, and fail deep inside."""
-    for option in ("image", "mask"):
+    for option in ("image",) if calls.is_modular(pipe) else ("image", "mask"):
         if call.get(_KEYWORDS[option], "not taken") is None:
             raise OptionError(f"{type(pipe).__name__} starts from a picture: add --{option} FILE.")
     steps, strength = call.get("num_inference_steps"), call["strength"]
@@ -140,7 +157,7 @@ def refusals_explained(pipe: Any) -> Iterator[None]:
         yield
     except Exception as error:
         raised_in = traceback.extract_tb(error.__traceback__)[-1].name
-        if isinstance(error, ValueError) and raised_in in ("check_inputs", "set_timesteps"):
+        if isinstance(error, ValueError) and raised_in in _CHECKS_OF_ARGUMENTS:
             raise OptionError(f"{type(pipe).__name__} refused the arguments: {error}") from error
         error.add_note(f"This came from {type(pipe).__name__}. Check that it supports this size and these settings.")
         raise

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import inspect
 import json
 import time
 from pathlib import Path
 
 from accelshim.base.errors import OptionError
-from accelshim.cli import language, loading, outputs, pipeline
+from accelshim.cli import calls, language, loading, outputs, pipeline
 from accelshim.cli.prompts import read_prompts
 
 _NEW_TOKENS = 256
@@ -98,7 +97,7 @@ def _draw(args: argparse.Namespace) -> int:
             raise OptionError(f"{process.count} processes would all make the same picture. Give them --prompts FILE.")
         options = pipeline.accel_options(args)
         pipe = loading.load_pipeline(args)
-        parameters = inspect.signature(pipe.__call__).parameters
+        parameters = calls.parameters(pipe)
         if args.prompts and "prompt" not in parameters:
             raise OptionError(f"{type(pipe).__name__} takes no prompt: leave out --prompts.")
         if "output_type" not in parameters or not {"prompt", "image", "batch_size"} & set(parameters):
@@ -107,7 +106,7 @@ def _draw(args: argparse.Namespace) -> int:
         paths = _paths(args, len(prompts), video="num_frames" in parameters)
 
         talks = process.rank == 0 and not args.quiet
-        pipe.set_progress_bar_config(disable=not talks)
+        calls.show_progress(pipe, talks)
         if talks:
             loading.advise_on_dtype(args, process.device)
         if args.offload:
@@ -120,7 +119,7 @@ def _draw(args: argparse.Namespace) -> int:
                 call["generator"] = torch.Generator().manual_seed(args.seed)
             start = time.perf_counter()
             with pipeline.refusals_explained(pipe):
-                results = pipe(**call)[0]
+                results = calls.results(pipe, call)
             for saved in outputs.save(results, path, args.fps):
                 print(saved if args.quiet else f"Saved {saved} ({time.perf_counter() - start:.1f} s)", flush=True)
 

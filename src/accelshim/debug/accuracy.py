@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from accelshim.base.compare import tensors_in, worst_difference
 from accelshim.base.errors import AccelError, OptionError
 from accelshim.debug import reproduction
-from accelshim.debug.compare import tensors_in, worst_difference
 from accelshim.dispatch.observe import RegionCall, observing
 
 

@@ -30,8 +30,8 @@ from pathlib import Path
 
 import torch
 
+from accelshim.base.compare import worst_difference
 from accelshim.debug.accuracy import outcome
-from accelshim.debug.compare import worst_difference
 
 case = torch.load(Path(__file__).with_name("case.pt"), weights_only=False)
 options = case["options"]  # to find the cause, try options["disable"] = ["fusions"] or options["target"] = "torch"

@@ -59,15 +59,24 @@ def worst_difference(compiled: Mapping[str, Any], eager: Mapping[str, Any], tole
 
 
 def _error(got: torch.Tensor | None, wanted: torch.Tensor | None) -> float:
-    if got is None or wanted is None or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+    if got is None or wanted is None or got.dtype != wanted.dtype:
         return math.inf
+    if not (got.is_floating_point() or got.is_complex()):
+        return 0.0 if torch.equal(got.cpu(), wanted.cpu()) else math.inf
+    return relative_error(got, wanted)
+
+
+def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    """The L2 distance over the norm of `wanted`, or the plain distance from zeros. Devices and dtypes may differ.
+
+    It is infinite if the shapes differ, or the values that are not finite.
+    """
     got, wanted = got.detach().cpu(), wanted.detach().cpu()
-    if got.is_complex():
-        got, wanted = (torch.view_as_real(t.resolve_conj()) for t in (got, wanted))
-    if torch.equal(got, wanted):
-        return 0.0
-    if not got.is_floating_point():
+    got, wanted = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in (got, wanted))
+    if got.shape != wanted.shape:
         return math.inf
+    if got.dtype == wanted.dtype and torch.equal(got, wanted):
+        return 0.0
     got, wanted, finite = got.double(), wanted.double(), wanted.isfinite()
     if not torch.allclose(got[~finite], wanted[~finite], equal_nan=True) or not got[finite].isfinite().all():
         return math.inf
