@@ -6,6 +6,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import diffusers
 import peft
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tests.core.twins import Twins, finish, pixart, pixart_inputs, report, start
 
 # Each is as the fixture `package` made it in that format's first release. Never make one again.
 FORMATS = [Path(__file__).with_name(f"format-{number}.accelshim") for number in range(1, FORMAT + 1)]
+LAST_FORMAT_MADE_WITH = {"python": "3.11", "torch": "2.13.0+cpu", "diffusers": "0.44.0"}
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +38,14 @@ def no_compiler(monkeypatch):
 def altered(package, tmp_path, **changes):
     dataclasses.replace(Package.read(package), **changes).write(path := tmp_path / "altered")
     return path
+
+
+def run_from(path, cache):
+    """A model that has made both of a package's calls under strict, compiled and with eager's results."""
+    twins = Twins.of_model(package=path, cache_dir=cache)
+    twins.run = lambda model: step(model, **pixart_inputs(tokens=9))
+    twins.check()
+    return twins.ours
 
 
 def test_a_process_with_no_compiler_runs_a_pipeline_and_a_language_model(tmp_path, capsys):
@@ -92,14 +102,16 @@ def test_other_sizes_need_no_compiler(package, no_compiler, tmp_path):
 
 def test_a_program_that_was_not_exported_runs_on_torch_with_no_compiler(package, no_compiler, tmp_path):
     twins = Twins.of_model(package=package, cache_dir=tmp_path, strict=False)
+    assert report(twins.ours)["traces"] == 0
     twins.run = lambda model: step(model, **pixart_inputs(tokens=1))
     with pytest.warns(AccelWarning):
         twins.check()
     assert "/no/compiler" in report(twins.ours)["fallbacks"][0]["reason"]
 
 
-def test_a_change_to_the_model_is_noticed(package, tmp_path):
-    twins = Twins.of_model(package=package)
+def test_a_change_to_the_model_is_noticed(package, cache_with_kernels):
+    twins = Twins.of_model(package=package, cache_dir=cache_with_kernels)
+    assert report(twins.ours)["traces"] == 0
     twins.after(lambda model: setattr(model.transformer_blocks[0].norm1, "eps", 0.5))
 
 
@@ -123,7 +135,7 @@ def test_without_one_it_is_refused(package, no_compiler, tmp_path, changes, reas
 def test_a_simulated_older_c_library_is_a_misfit_too(package, cache_with_kernels, monkeypatch, library):
     monkeypatch.setattr(platform, "libc_ver", lambda: library)
     found = report(Twins.of_model(package=package, cache_dir=cache_with_kernels).ours)
-    assert found["builds"] > 0 and "lacks glibc 2." in found["notes"][0]["reason"]
+    assert found["traces"] == 0 and found["builds"] > 0 and "lacks glibc 2." in found["notes"][0]["reason"]
     monkeypatch.setenv("CC", "/no/compiler")
     with pytest.raises(AccelError, match=r"lacks glibc 2\..*/no/compiler"):
         enable_accel(pixart(), package=package)
@@ -163,19 +175,23 @@ def test_a_failed_export_leaves_the_old_file(tmp_path, options, name, message):
 
 @pytest.mark.parametrize("path", FORMATS, ids=lambda path: path.stem)
 def test_each_format_still_opens_whole(path, cache_with_kernels):
+    """And the model runs compiled under strict. That may take new traces: a package's serve its own libraries."""
     assert path.stem == f"format-{json.loads(zipfile.Path(path, 'manifest.json').read_bytes())['format']}"
     entries = Package.read(path).entries
     programs = [serialize.loads(data) for (kind, _), data in entries.items() if kind == "program"]
     assert len(programs) >= 5
     for program in programs:
         verify.verify(program)
-    twins = Twins.of_model(package=path, cache_dir=cache_with_kernels)
-    twins.run = lambda model: step(model, **pixart_inputs(tokens=9))
-    twins.check()
-    # Its traces serve the libraries that they were made with. Any others are traced, which is right too.
-    reasons = [note["reason"] for note in report(twins.ours)["notes"] if "traced again" in note["reason"]]
-    assert all("version" in reason for reason in reasons[:1])
-    assert reasons or report(twins.ours)["traces"] == 0, torch.__version__
+    found = report(run_from(path, cache_with_kernels))
+    assert found["compiled_calls"] > 0 == found["eager_calls"] and found["fallbacks"] == []
+
+
+def test_the_current_format_needs_no_trace_with_the_libraries_that_made_it(cache_with_kernels):
+    here = {"python": "{}.{}".format(*sys.version_info), "torch": torch.__version__, "diffusers": diffusers.__version__}
+    if here != LAST_FORMAT_MADE_WITH:
+        pytest.skip(f"{FORMATS[-1].name} was made with {LAST_FORMAT_MADE_WITH}")
+    found = report(run_from(FORMATS[-1], cache_with_kernels))
+    assert found["traces"] == 0, found["notes"]
 
 
 def test_a_whole_pipeline_that_format_1_holds_runs_compiled(cache_with_kernels):

@@ -72,7 +72,7 @@ def test_the_work_that_was_done(monkeypatch, cache_with_kernels):
     assert first_call / 2 < found["compile_seconds"] == cold["compile_seconds"] < first_call
     assert found["fusions"] == cold["fusions"]
     assert found["fusions"]["epilogue_bias"] and found["fusions"]["epilogue_activation"]
-    assert not {"mul_add", "ada_layer_norm"} & set(found["fusions"])
+    assert not {"rms_norm", "rope"} & set(found["fusions"]) and all(found["fusions"].values())  # PixArt has neither
     step(again := enable_accel(small(), strict=True, cache_dir=cache_with_kernels))
     assert [report(again)[name] for name in ("traces", "builds", "cache_hits")] == [0, 0, len(builds)]
 

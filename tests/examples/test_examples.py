@@ -101,7 +101,7 @@ def test_the_boundary_example_gives_the_stock_picture(example):
 def test_the_custom_pass_example_steers_the_compiler(example):
     report = accel_report(example("custom_pass.py")["pipe"]).to_dict()
     assert report["fusions"]["drop_division_by_one"] > 0
-    assert "mul_add" not in report["fusions"] and "merged_matmuls" not in report["fusions"]
+    assert "epilogue_bias" in report["fusions"] and "merged_matmuls" not in report["fusions"]  # that one alone is off
     assert "aten.gelu.default" in report["library_kernels"]
 
 
