@@ -35,7 +35,8 @@ def free_port():
 
 def python(*words, cwd, **variables):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    variables = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **variables}
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    variables = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "PYTHONPATH": path, **variables}
     environment = {**os.environ, **variables}
     command = [sys.executable, *map(str, words)]
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, encoding="utf-8", timeout=600)

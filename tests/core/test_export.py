@@ -16,7 +16,7 @@ from accelshim.cli import main
 from accelshim.compiler.program import serialize, verify
 from accelshim.store.package import FORMAT, Package
 from accelshim.testing.pipelines import tiny_pipeline
-from tests.core.twins import Twins, finish, pixart, pixart_inputs, report, start, step
+from tests.core.twins import Twins, finish, picture, pixart, pixart_inputs, report, start, step
 
 # Each is as the fixture `package` made it in that format's first release. Never make one again.
 FORMATS = [Path(__file__).with_name(f"format-{number}.accelshim") for number in range(1, FORMAT + 1)]
@@ -198,10 +198,7 @@ def test_a_whole_pipeline_that_format_1_holds_runs_compiled(cache_with_kernels):
     """ad0c289 made it, with `accelshim export tiny:flux --sizes 16`. Never make it again."""
     path = Path(__file__).with_name("format-1-ad0c289-flux.accelshim")
     ours = enable_accel(tiny_pipeline("flux"), package=path, strict=True, cache_dir=cache_with_kernels)
-    pictures = [
-        pipe("a tower", height=16, width=16, num_inference_steps=2, output_type="pt", generator=torch.manual_seed(0))[0]
-        for pipe in (ours, tiny_pipeline("flux"))
-    ]
+    pictures = [picture(pipe, "flux") for pipe in (ours, tiny_pipeline("flux"))]  # the call that was exported
     torch.testing.assert_close(*pictures, atol=1e-4, rtol=0)
     assert report(ours)["compiled_calls"] > 0 == report(ours)["eager_calls"]
 
