@@ -9,11 +9,12 @@ PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile
 RUN := PATH="$(abspath $(BIN)):$$PATH"
 
 .PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits architectures diffusers-models patches-check bench
-.PHONY: test-oldest test-newest test-old-libraries never-stale gguf-check gpu cross-build test-arm test-windows
+.PHONY: test-quick test-oldest test-newest test-old-libraries never-stale gguf-check gpu cross-build test-arm test-windows
 
 help:
 	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
 	@echo "make test           the test suite"
+	@echo "make test-quick     a sample of it from every layer, in two minutes"
 	@echo "make test-oldest    the suite on the oldest supported releases; 6 GB, and Python 3.12"
 	@echo "make test-newest    the suite on the newest releases that install; 6 GB, and Python 3.13"
 	@echo "make test-old-libraries  a sample of it on the oldest diffusers and transformers, with this torch"

@@ -15,7 +15,8 @@ import torch
 import transformers
 
 from accelshim import accel_report, enable_accel
-from accelshim.cli.contest import interleave, relative_error, timed
+from accelshim.base.compare import relative_error
+from accelshim.cli.contest import interleave, timed
 from benchmarks import workloads
 from benchmarks.contenders import Step, copied
 from benchmarks.workloads import Case

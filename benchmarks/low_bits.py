@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from accelshim import enable_accel, load_gguf
-from accelshim.cli.contest import interleave, relative_error, timed, twin
+from accelshim.base.compare import relative_error
+from accelshim.cli.contest import interleave, timed, twin
 from accelshim.cli.quality import mean_kl
 from accelshim.compiler.targets import native
 from benchmarks import (

@@ -13,7 +13,8 @@ import torch
 from torch.utils import flop_counter
 
 from accelshim import accel_report
-from accelshim.cli.contest import interleave, relative_error, timed
+from accelshim.base.compare import relative_error
+from accelshim.cli.contest import interleave, timed
 from accelshim.compiler.targets import native
 from accelshim.compiler.targets.native.platforms import return_free_memory
 from benchmarks import machine, workloads

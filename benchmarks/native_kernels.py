@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from accelshim.cli.contest import relative_error, timed
+from accelshim.base.compare import relative_error
+from accelshim.cli.contest import timed
 from accelshim.compiler.targets import native
 from benchmarks import machine
 

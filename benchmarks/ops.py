@@ -17,7 +17,8 @@ import torch
 import torch.nn.functional as F
 
 from accelshim import accel_report, enable_accel
-from accelshim.cli.contest import Samples, interleave, relative_error
+from accelshim.base.compare import relative_error
+from accelshim.cli.contest import Samples, interleave
 from accelshim.compiler.targets import native
 from benchmarks import record
 from benchmarks.publish import spread_of

@@ -15,8 +15,9 @@ import torch
 import transformers
 
 from accelshim import accel_report, enable_accel
+from accelshim.base.compare import relative_error
 from accelshim.cli import whole_call
-from accelshim.cli.contest import relative_error, twin
+from accelshim.cli.contest import twin
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
 from benchmarks import arguments, record, workloads
 from benchmarks.denoisers import in_fresh_process

@@ -19,7 +19,8 @@ import torch
 import transformers
 
 from accelshim import accel_report, enable_accel
-from accelshim.cli.contest import relative_error, twin
+from accelshim.base.compare import relative_error
+from accelshim.cli.contest import twin
 from accelshim.cli.quality import mean_kl
 from benchmarks.generate import GPT2, SMOLLM2
 from benchmarks.record import table

@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from accelshim import accel_report
+from accelshim import accel_report, enable_accel, warmup
 from accelshim.cli import loading, schedulers
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
 from tests.cli.support import levels_apart, stock
@@ -143,3 +143,10 @@ def test_a_part_of_a_pipeline_is_named(accelshim, hub, part, what):
         ):
             result = accelshim(command, model, *words)
             assert result.status == 2 and f"{model} holds {what}" in result.err, result.err
+
+
+def test_warmup_gives_a_modular_pipeline_a_prompt_and_few_steps():
+    pipe, steps = enable_accel(modular(), compile=False), []
+    pipe.unet.register_forward_hook(lambda *_: steps.append(None))
+    warmup(pipe, height=16, width=16)
+    assert len(steps) == 2 * 2  # with and without the prompt

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from accelshim.cli.contest import relative_error
+from accelshim.base.compare import relative_error
 from tests.core.twins import Twins, report, step
 
 SHAPES = {

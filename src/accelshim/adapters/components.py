@@ -44,10 +44,6 @@ def _kind_of_class(cls: type) -> Kind | None:
     return next((_BASES[name] for name in names if name in _BASES), None)
 
 
-def is_modular(obj: Any) -> bool:
-    return any(base.__name__ == "ModularPipeline" for base in type(obj).__mro__)
-
-
 def kind_of(obj: Any) -> Kind:
     """Raises UnsupportedObjectError, naming what is accepted."""
     if (kind := find_kind(obj)) is not None:

@@ -20,6 +20,7 @@ from accelshim import _torch_private
 from accelshim.adapters.components import Kind, find_kind
 from accelshim.adapters.parts import Installer, compile_transformers_model
 from accelshim.base import releases
+from accelshim.base.compare import worst_difference
 from accelshim.base.ledger import Ledger
 from accelshim.base.options import Options
 from accelshim.compiler.backend import Compiler
@@ -77,7 +78,9 @@ def _run(probe: _Probe, install: Installer) -> None:
             for edit in (lambda _: None, *probe.edits):
                 edit(model), edit(twin)
                 before = _runs(state)
-                torch.testing.assert_close(probe.call(model), probe.call(twin), rtol=1e-4, atol=1e-4)
+                ours, eager = ({"its output": probe.call(each)} for each in (model, twin))
+                if (difference := worst_difference(ours, eager, None)).excess > 1:
+                    raise AssertionError(difference)
                 if _runs(state) == before:
                     raise AssertionError("nothing was compiled")
         finally:

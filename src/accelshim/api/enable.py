@@ -13,7 +13,8 @@ import torch
 from accelshim.adapters import compiled, interception, package_fit
 from accelshim.adapters.base import Adapter, Subject, Undo, apply_all, subject_of
 from accelshim.adapters.compat.diffusers import source_of_from_pipe
-from accelshim.adapters.components import Kind, execution_device, is_modular, kind_of, move
+from accelshim.adapters.components import Kind, execution_device, kind_of, move
+from accelshim.adapters.pipeline_calls import is_modular
 from accelshim.adapters.repairs import DEVICE_ADAPTERS
 from accelshim.adapters.repairs.attention import select_kernel
 from accelshim.base.errors import AccelError, AccelWarning, OptionError, StrictError

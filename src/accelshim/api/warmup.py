@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from accelshim.adapters import compiled
+from accelshim.adapters import compiled, pipeline_calls
 from accelshim.adapters.base import subject_of
 from accelshim.adapters.components import Kind, execution_device, kind_of
 from accelshim.api.enable import not_enabled
@@ -77,11 +76,10 @@ def _call(obj: Any, given: dict[str, Any]) -> None:
 
 
 def _pipeline_defaults(pipeline: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(pipeline.__call__).parameters
+    parameters = pipeline_calls.parameters(pipeline)
     defaults: dict[str, Any] = {}
     if "prompt" in parameters and "prompt_embeds" not in given:
         defaults["prompt"] = "a"
     if "num_inference_steps" in parameters:
-        strength = given.get("strength", parameters["strength"].default if "strength" in parameters else 1)
-        defaults["num_inference_steps"] = math.ceil(_STEPS / (strength or 1))
+        defaults["num_inference_steps"] = math.ceil(_STEPS / (pipeline_calls.strength(pipeline, given) or 1))
     return defaults

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accelshim.adapters import pipeline_calls
 from accelshim.base.errors import OptionError
-from accelshim.cli import calls, language, loading, outputs, pipeline
+from accelshim.cli import language, loading, outputs, pipeline
 
 _NEW_TOKENS = 64
 _FEW_STEPS, _FEW_ROUNDS = 4, 3  # for the whole call
@@ -167,7 +168,7 @@ def _denoiser_step(args: argparse.Namespace, place: Any) -> _Work:
         outputs.check_file(args.out or _PICTURES)
     pipe = loading.load_pipeline(args)
     call = pipeline.call_arguments(pipe, args, default_prompt="a lighthouse at dusk")
-    calls.show_progress(pipe, False)
+    pipeline_calls.show_progress(pipe, False)
     denoiser, positional, keywords = _first_denoiser_call(pipe, call, args, place)
     return _Work(
         f"One step of {type(denoiser).__name__}",
@@ -188,8 +189,8 @@ def _whole_call(pipe: Any, call: dict[str, Any], args: argparse.Namespace, place
     from accelshim.cli import contest, whole_call
     from accelshim.cli.tables import print_table
 
-    if "num_inference_steps" in calls.parameters(pipe):
-        call = {"num_inference_steps": math.ceil(_FEW_STEPS / (calls.strength(pipe, call) or 1)), **call}
+    if "num_inference_steps" in pipeline_calls.parameters(pipe):
+        call = {"num_inference_steps": math.ceil(_FEW_STEPS / (pipeline_calls.strength(pipe, call) or 1)), **call}
 
     def draw(each: Any) -> None:
         with pipeline.refusals_explained(each):
@@ -223,7 +224,7 @@ def _compare_pictures(pipe: Any, call: dict[str, Any], args: argparse.Namespace)
         enable_accel(pipe, device=args.device, **{**pipeline.accel_options(args), "precision": precision})
         try:
             seeded = {**keywords, "generator": torch.Generator().manual_seed(args.seed)}
-            return outputs.pictures_of(calls.results(pipe, seeded))[0]
+            return outputs.pictures_of(pipeline_calls.results(pipe, seeded))[0]
         finally:
             disable_accel(pipe)
 

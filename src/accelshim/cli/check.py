@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from accelshim.adapters import pipeline_calls
 from accelshim.base.errors import OptionError
-from accelshim.cli import calls
 from accelshim.cli.loading import load_pipeline
 from accelshim.cli.pipeline import add_pipeline_arguments, call_arguments, refusals_explained
 from accelshim.cli.tables import print_table
@@ -110,7 +110,7 @@ def _find_device(args: argparse.Namespace) -> tuple[torch.device, Emulation | No
 
 
 def _keywords(pipe: Any, args: argparse.Namespace) -> dict[str, Any]:
-    accepted = calls.parameters(pipe)
+    accepted = pipeline_calls.parameters(pipe)
     keywords = call_arguments(pipe, args, default_prompt="a lighthouse")
     if "num_inference_steps" in accepted:
         keywords.setdefault("num_inference_steps", _STEPS)
@@ -123,9 +123,9 @@ def _output(pipe: Any, keywords: dict[str, Any], seed: int) -> torch.Tensor:
     import numpy as np
     import torch
 
-    calls.show_progress(pipe, False)
+    pipeline_calls.show_progress(pipe, False)
     torch.manual_seed(seed)
-    output = calls.results(pipe, keywords)
+    output = pipeline_calls.results(pipe, keywords)
     return (output.cpu() if isinstance(output, torch.Tensor) else torch.from_numpy(np.array(output))).double()
 
 

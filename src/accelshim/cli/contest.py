@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from accelshim.adapters.compat.diffusers import repeated_blocks
-from accelshim.base.compare import relative_error as relative_error  # for the benchmarks
 
 _SETTLE_SECONDS = 0.02  # a thread pool spins for a while after its work, and would slow the next contender's
 

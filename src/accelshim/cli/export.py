@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from accelshim.adapters import pipeline_calls
 from accelshim.base.errors import OptionError
-from accelshim.cli import calls, language, loading, pipeline, settings
+from accelshim.cli import language, loading, pipeline, settings
 from accelshim.cli.layouts import layout_of
 
 _NEW_TOKENS = 64
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _pipeline(args: argparse.Namespace) -> tuple[Any, list[dict[str, Any]]]:
     pipe = loading.load_pipeline(args)
-    calls.show_progress(pipe, False)
+    pipeline_calls.show_progress(pipe, False)
     each = [argparse.Namespace(**{**vars(args), "size": size}) for size in args.sizes or [args.size]]
     return pipe, [pipeline.call_arguments(pipe, one, default_prompt="a") for one in each]
 

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from accelshim.adapters import pipeline_calls
 from accelshim.base.errors import OptionError
-from accelshim.cli import calls
 from accelshim.cli.layouts import Layout, layout_of
 from accelshim.cli.pipeline import TINY, Unsaid, expanded
 
@@ -70,7 +70,7 @@ def advise_on_dtype(args: argparse.Namespace, device: Any) -> None:
 def offload(pipe: Any, how: str, device: Any) -> None:
     import torch
 
-    if calls.is_modular(pipe):
+    if pipeline_calls.is_modular(pipe):
         raise OptionError("A modular pipeline offloads through a ComponentsManager, from Python: leave out --offload.")
     if how == "sequential" and device.type == "cpu":  # accelerate fails there, in the first call
         raise OptionError("--offload sequential keeps the weights on the CPU, so it needs another --device.")
@@ -169,7 +169,7 @@ def _for_the_task(pipe: Any, args: argparse.Namespace) -> Any:
     import diffusers
 
     keyword = "mask_image" if args.mask else "image"
-    if args.image and not calls.is_modular(pipe) and keyword not in calls.parameters(pipe):
+    if args.image and not pipeline_calls.is_modular(pipe) and keyword not in pipeline_calls.parameters(pipe):
         auto = diffusers.AutoPipelineForInpainting if args.mask else diffusers.AutoPipelineForImage2Image
         with contextlib.suppress(ValueError):  # checking the call's arguments then names the flag
             return auto.from_pipe(pipe)

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from accelshim.adapters import pipeline_calls
 from accelshim.base.errors import OptionError, unknown_choice
-from accelshim.cli import calls, settings
+from accelshim.cli import settings
 
 TINY = "tiny:"
 _KEYWORDS = {
@@ -94,7 +95,7 @@ def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str |
     """
     from accelshim.cli.pictures import read_picture
 
-    parameters = calls.parameters(pipe)
+    parameters = pipeline_calls.parameters(pipe)
     accepted = [name for name in parameters if name not in ("generator", "kwargs")]
     keywords: dict[str, Any] = {}
     if args.model.startswith(TINY):
@@ -114,7 +115,7 @@ def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str |
             flag = "--size" if args.size and option in ("height", "width") else f"--{option.replace('_', '-')}"
             raise OptionError(f"{type(pipe).__name__} takes no {option.replace('_', ' ')}: leave out {flag}.")
         keywords[_KEYWORDS[option]] = read_picture(value, option) if isinstance(value, Path) else value
-    guider = getattr(pipe, "guider", None) if calls.is_modular(pipe) else None
+    guider = getattr(pipe, "guider", None) if pipeline_calls.is_modular(pipe) else None
     of_guider = {name: value for name, value in getattr(guider, "config", {}).items() if not name.startswith("_")}
     for name, text in args.set:
         if name in accepted:
@@ -128,7 +129,7 @@ def call_arguments(pipe: Any, args: argparse.Namespace, *, default_prompt: str |
             raise OptionError(f"{type(pipe).__name__} needs a prompt: add --prompt TEXT.")
         keywords["prompt"] = default_prompt
     # A modular pipeline picks its task by what it is given, so it needs no picture.
-    if "strength" in accepted and (not calls.is_modular(pipe) or keywords.keys() & {"image", "mask_image"}):
+    if "strength" in accepted and (not pipeline_calls.is_modular(pipe) or keywords.keys() & {"image", "mask_image"}):
         _check_redrawing(pipe, {name: keywords.get(name, parameters[name].default) for name in accepted})
     return keywords
 
@@ -142,7 +143,7 @@ def _change_guider(pipe: Any, name: str, value: Any) -> None:
 
 def _check_redrawing(pipe: Any, call: dict[str, Any]) -> None:
     """Pipelines that start from a picture do not check these, and fail deep inside."""
-    for option in ("image",) if calls.is_modular(pipe) else ("image", "mask"):
+    for option in ("image",) if pipeline_calls.is_modular(pipe) else ("image", "mask"):
         if call.get(_KEYWORDS[option], "not taken") is None:
             raise OptionError(f"{type(pipe).__name__} starts from a picture: add --{option} FILE.")
     steps, strength = call.get("num_inference_steps"), call["strength"]

@@ -7,8 +7,9 @@ import json
 import time
 from pathlib import Path
 
+from accelshim.adapters import pipeline_calls
 from accelshim.base.errors import OptionError
-from accelshim.cli import calls, language, loading, outputs, pipeline
+from accelshim.cli import language, loading, outputs, pipeline
 from accelshim.cli.prompts import read_prompts
 
 _NEW_TOKENS = 256
@@ -97,7 +98,7 @@ def _draw(args: argparse.Namespace) -> int:
             raise OptionError(f"{process.count} processes would all make the same picture. Give them --prompts FILE.")
         options = pipeline.accel_options(args)
         pipe = loading.load_pipeline(args)
-        parameters = calls.parameters(pipe)
+        parameters = pipeline_calls.parameters(pipe)
         if args.prompts and "prompt" not in parameters:
             raise OptionError(f"{type(pipe).__name__} takes no prompt: leave out --prompts.")
         if "output_type" not in parameters or not {"prompt", "image", "batch_size"} & set(parameters):
@@ -106,7 +107,7 @@ def _draw(args: argparse.Namespace) -> int:
         paths = _paths(args, len(prompts), video="num_frames" in parameters)
 
         talks = process.rank == 0 and not args.quiet
-        calls.show_progress(pipe, talks)
+        pipeline_calls.show_progress(pipe, talks)
         if talks:
             loading.advise_on_dtype(args, process.device)
         if args.offload:
@@ -119,7 +120,7 @@ def _draw(args: argparse.Namespace) -> int:
                 call["generator"] = torch.Generator().manual_seed(args.seed)
             start = time.perf_counter()
             with pipeline.refusals_explained(pipe):
-                results = calls.results(pipe, call)
+                results = pipeline_calls.results(pipe, call)
             for saved in outputs.save(results, path, args.fps):
                 print(saved if args.quiet else f"Saved {saved} ({time.perf_counter() - start:.1f} s)", flush=True)
 

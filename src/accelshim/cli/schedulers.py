@@ -7,8 +7,8 @@ from typing import Any
 
 import diffusers
 
+from accelshim.adapters import pipeline_calls
 from accelshim.base.errors import OptionError, unknown_choice
-from accelshim.cli import calls
 
 # The members of a family describe the noise in the same terms, so each can read another's config. diffusers' own
 # `compatibles` will not do: it lacks LCM and the flow-matching schedulers, and offers DDIM to a flow model.
@@ -47,7 +47,7 @@ def replace(pipe: Any, name: str) -> None:
             f"{name} cannot be built from the config of this {type(current).__name__}: "
             f"{str(error).strip().rstrip('.')}. Other choices: {others}."
         ) from error
-    if calls.is_modular(pipe):
+    if pipeline_calls.is_modular(pipe):
         pipe.update_components(scheduler=scheduler)
     else:
         pipe.scheduler = scheduler

@@ -57,6 +57,11 @@ def missing_component() -> type[Exception]:
     return _single_file().SingleFileComponentError
 
 
+def live_blocks(modular_pipeline: Any) -> Any:
+    """Its public `blocks` is a copy."""
+    return modular_pipeline._blocks
+
+
 def accelerate_hook(module: torch.nn.Module) -> Any:
     return vars(module).get("_hf_hook")
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from accelshim.adapters.base import Adapter, Subject, Undo
-from accelshim.adapters.components import components, execution_device, is_modular, offload_device
+from accelshim.adapters.components import components, execution_device, offload_device
+from accelshim.adapters.pipeline_calls import is_modular
 from accelshim.adapters.repairs.calls import Call, Repair
 from accelshim.adapters.repairs.eager_mode import CPU, map_tensors
 from accelshim.devices import Device

@@ -10,9 +10,7 @@ from accelshim.base.errors import OptionError
 
 
 def is_modular(pipe: Any) -> bool:
-    from accelshim.adapters import components  # it imports torch
-
-    return components.is_modular(pipe)
+    return any(base.__name__ == "ModularPipeline" for base in type(pipe).__mro__)
 
 
 def parameters(pipe: Any) -> Mapping[str, inspect.Parameter]:
@@ -47,8 +45,10 @@ def results(pipe: Any, call: Mapping[str, Any]) -> Any:
 
 
 def show_progress(pipe: Any, shown: bool) -> None:
-    # A modular pipeline's own method misses a loop inside another block, and its `blocks` is a copy.
-    parts = [pipe._blocks if is_modular(pipe) else pipe]
+    """A modular pipeline's own method misses a loop inside another block."""
+    from accelshim.adapters.compat.diffusers import live_blocks  # it imports torch, which `--help` must not wait for
+
+    parts = [live_blocks(pipe) if is_modular(pipe) else pipe]
     while parts:
         part = parts.pop()
         parts += getattr(part, "sub_blocks", {}).values()
