@@ -11,7 +11,7 @@ from accelshim.compiler import arithmetic
 from accelshim.compiler.lowering.complex_numbers import COMPLEX_RULES
 from accelshim.compiler.lowering.registry import RULES
 from accelshim.compiler.program import serialize
-from tests.lowering.harness import EVERYTHING, TARGETS, lowered, mismatches
+from tests.lowering.harness import EVERYTHING, TARGETS, lowered, mismatches, run_together
 from tests.lowering.operands import FORMS, N, make
 from tests.lowering.rows import ROWS
 
@@ -71,3 +71,16 @@ def test_arithmetic_is_counted_as_torch_counts_it_in_ops_and_in_calls(left):
     assert arithmetic.of_program(case.program) == arithmetic.of_graph(case.graph) == counter.get_total_flops()
     built = arithmetic.formula(op for op in case.program.ops if op.kind != "call")
     assert built == str(0 if left else counter.get_total_flops())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_cast_to_float8_and_back_rounds_as_eager_does_without_that_type(target):
+    def function(x):
+        return x.to(torch.float8_e4m3fn)[None].float(), x.bfloat16().to(torch.float8_e4m3fn).float()
+
+    every_half = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()  # every tie is among these
+    x = torch.cat([every_half, every_half.nextafter(every_half * 2), every_half.nextafter(every_half / 2)])
+    case = lowered(function, x)
+    assert all(result.dtype is not torch.float8_e4m3fn for op in case.program.ops for result in op.results)
+    (results,) = run_together(target, [case])
+    torch.testing.assert_close(list(results[:2]), case.expected[:2], rtol=0, atol=0, equal_nan=True)

@@ -12,6 +12,9 @@ from accelshim.compiler.lowering.registry import Context, rule
 from accelshim.compiler.program import Value
 
 aten = torch.ops.aten
+_FLOAT8 = torch.float8_e4m3fn
+# It has no infinity. Too large a number becomes NaN or the largest one, depending on the release of torch.
+_FLOAT8_OVERFLOW = torch.tensor(1e4, device="cpu").to(_FLOAT8).item()
 
 
 def literal(b: Context, tensor: torch.Tensor) -> Value | Complex:
@@ -77,7 +80,24 @@ def _arange_by(b: Context, start: Any, end: Any, step: Any, *options: Any) -> Va
 
 @rule(aten._to_copy.default, aten.clone.default, aten.lift_fresh_copy.default, aten.alias.default, aten.detach.default)
 def _same(b: Context, x: Value, *options: Any) -> Value:
+    if x.dtype is _FLOAT8 and b.dtype.itemsize > 1:
+        narrow = reshape.operands[0] if (reshape := b.producer(x, "reshape")) else x
+        if cast := b.producer(narrow, "cast"):
+            x = b.reshape(_round_to_float8(b, cast.operands[0]), x.shape)
     return b.cast(x, b.dtype)
+
+
+def _round_to_float8(b: Context, x: Value) -> Value:
+    """A cast to float8 and back, as quantized activations make, in float32 alone. Not every target has float8."""
+    x, info = b.cast(b.round_off(x), torch.float32), torch.finfo(_FLOAT8)
+    size, power = b.unary("abs", x), b.full(x.shape, info.tiny, x.dtype)
+    for factor in (256.0, 16.0, 4.0, 2.0):  # a binary search for the power of two at or below `size`
+        larger = b.mul(power, factor)
+        power = b.where(b.binary("ge", size, larger), larger, power)
+    spacing = b.mul(power, info.eps)
+    nearest = b.mul(b.unary("round", b.div(x, spacing)), spacing)
+    overflows = b.binary("gt", b.unary("abs", nearest), info.max)
+    return b.where(overflows, b.mul(b.unary("sign", x), _FLOAT8_OVERFLOW), nearest)
 
 
 @rule(aten.copy.default)
