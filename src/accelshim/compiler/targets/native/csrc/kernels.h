@@ -83,9 +83,10 @@ typedef struct {
 
 /* `count` products of one [m, k] matrix. No output overlaps a, and no product reads another's. With a and b both in
    bfloat16, a CPU's paired instruction may be used, which takes subnormal numbers for 0. With `integers`, it
-   multiplies in those; then k is not 0, and there is one b for all rows. */
+   multiplies in those; then k is not 0, and there is one b for all rows. Unless it is 0, `item_rows` is the rows
+   of one item of the batch, and there is one b for all rows too. */
 typedef struct {
-    int64_t m, k, variant;
+    int64_t m, k, variant, item_rows;
     as_integer_loops integers;
     as_matrix a;
     int64_t count;

@@ -136,6 +136,7 @@ class _Matmul(WithEpilogue):
     a: Struct
     b: _Weight
     m: int
+    item_rows: int
     variant: int
     integers: Struct
 
@@ -144,7 +145,8 @@ class _Matmul(WithEpilogue):
 
     def call(self, epilogue: Struct) -> tuple[str, Struct]:
         fields = {"m": self.m, "k": self.b.view.shape[1], "variant": self.variant, "integers": self.integers}
-        return "matmul", pack("as_matmul_args", **fields, a=self.a, count=1, products=[self.b.product(epilogue)])
+        operands = {"a": self.a, "item_rows": self.item_rows, "count": 1, "products": [self.b.product(epilogue)]}
+        return "matmul", pack("as_matmul_args", **fields, **operands)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,7 +196,10 @@ def matmul(schedule: Schedule, a: Item, b: Item, op: Op, variant: int, integers:
     describe = (lambda view: grouped_matrix(view, groups)) if groups != 1 else _matrix
     left = describe(schedule.suited(a, describe))
     assert left is not None
-    producer = _Matmul(left, right, m, variant, loops, label=label, flops=arithmetic.of_op(op), fusions=fusions)
+    item_rows = math.prod(shape[1:-1]) if groups == 1 and len(shape) > 2 else 0
+    producer = _Matmul(
+        left, right, m, item_rows, variant, loops, label=label, flops=arithmetic.of_op(op), fusions=fusions
+    )
     return defer(producer, torch.float32, shape)
 
 

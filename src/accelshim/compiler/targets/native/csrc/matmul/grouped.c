@@ -11,7 +11,7 @@ static void skip_rows(as_matrix *matrix, int64_t rows) {
 
 /* The matmul of some rows by one group's b. Past the last group the depth is 0, which gives zeros. */
 static as_matmul_args part_of(const as_grouped_matmul_args *args, int64_t group, int64_t first, int64_t rows) {
-    as_matmul_args part = {rows, group < args->groups ? args->k : 0, 0, {0}, args->a, 1, {args->product}};
+    as_matmul_args part = {rows, group < args->groups ? args->k : 0, 0, 0, {0}, args->a, 1, {args->product}};
     as_product *product = part.products;
     if (as_is_packed(product)) product->packing.first += group * product->b_group_stride;
     else if (group < args->groups) product->b = as_weights(product, group).data;

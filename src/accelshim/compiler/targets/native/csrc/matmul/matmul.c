@@ -86,14 +86,40 @@ int64_t as_matmul_variants(const void *pointer) {
     return as_gemv_suits(args) ? GEMV : can_transpose(args) ? TRANSPOSED : can_pair(args) ? GEMM : 0;
 }
 
+/* A GEMV is bound by reading b, and would gain nothing. */
+static int may_repeat(const as_matmul_args *args) {
+    return args->item_rows > 0 && args->m > args->item_rows && !is_gemv(args);
+}
+
+static as_matmul_args first_item(const as_matmul_args *args) {
+    as_matmul_args first = *args;
+    first.m = args->item_rows;
+    return first;
+}
+
+static int64_t bytes_for(const as_matmul_args *args, int64_t threads) {
+    return is_gemv(args) ? as_gemv_bytes(args, threads) : as_gemm_bytes(args, 0, threads);
+}
+
+static void multiply(const as_team *team, const as_matmul_args *args) {
+    if (is_gemv(args)) as_gemv(team, args);
+    else as_gemm(team, args, 0);
+}
+
 int64_t as_matmul_workspace(const void *pointer, int64_t threads) {
     const as_matmul_args *args = pointer;
     for (const as_product *p = args->products; p < args->products + args->count; p++)
         if (!as_is_weight_format(p->b_dtype)) return -AS_UNKNOWN_FORMAT;
-    return is_gemv(args) ? as_gemv_bytes(args, threads) : as_gemm_bytes(args, 0, threads);
+    if (!may_repeat(args)) return bytes_for(args, threads);
+    as_matmul_args first = first_item(args);
+    return as_max(bytes_for(args, threads), bytes_for(&first, threads));
 }
 
 void as_matmul(const as_team *team, const void *args) {
-    if (is_gemv(args)) as_gemv(team, args);
-    else as_gemm(team, args, 0);
+    if (may_repeat(args) && as_items_repeat(team, args)) {
+        as_matmul_args first = first_item(args);
+        multiply(team, &first);
+        as_barrier(team);
+        as_copy_first_item(team, args);
+    } else multiply(team, args);
 }

@@ -61,6 +61,10 @@ int as_gemv_suits(const as_matmul_args *args);
 int64_t as_gemv_bytes(const as_matmul_args *args, int64_t threads);
 void as_gemv(const as_team *team, const as_matmul_args *args);
 
+/* Whether each item of the batch would get the first one's result, and giving it that. All the team must call them. */
+int as_items_repeat(const as_team *team, const as_matmul_args *args);
+void as_copy_first_item(const as_team *team, const as_matmul_args *args);
+
 AS_INLINE int as_is_packed(const as_product *product) { return product->b_dtype == AS_PACKED; }
 
 /* Of a b that is not packed. */
