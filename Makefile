@@ -10,12 +10,14 @@ RUN := PATH="$(abspath $(BIN)):$$PATH"
 
 .PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits architectures diffusers-models patches-check bench
 .PHONY: test-oldest test-newest test-old-libraries never-stale gguf-check gpu cross-build test-arm test-windows
+.PHONY: test-newest-python
 
 help:
 	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
 	@echo "make test           the test suite"
 	@echo "make test-oldest    the suite on the oldest supported releases; 6 GB, and Python 3.12"
 	@echo "make test-newest    the suite on the newest releases that install; 6 GB, and Python 3.13"
+	@echo "make test-newest-python  the edit generator on Python 3.13, with a CPU torch from conda-forge; needs micromamba"
 	@echo "make test-old-libraries  a sample of it on the oldest diffusers and transformers, with this torch"
 	@echo "make never-stale    the tests of changes and edits on another target: TARGET=inductor"
 	@echo "make gguf-check     load_gguf against llama.cpp on the same files: LLAMA_CPP=the prefix it is installed in"
@@ -59,6 +61,16 @@ test-oldest:
 
 test-newest:
 	$(MAKE) test VENV=.venv-newest PYTHON=$(or $(NEWEST_PYTHON),python3.13) TORCH=torch
+
+# From Python 3.12 on, the versions of dicts that the watch compares are kept by torch. PyPI's torch would bring CUDA.
+.venv-newest-python/.done: pyproject.toml
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) -c conda-forge python=3.13 'pytorch>=2.11=cpu*' pip
+	$(@D)/bin/python -m pip install --quiet --no-compile -e . hypothesis pytest
+	@touch $@
+
+test-newest-python: .venv-newest-python/.done
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest -q $(ARGS) tests/core/test_edits.py
 
 # They go into a folder that is searched before the environment's own. Neither of them brings a torch.
 $(VENV)/old-libraries/.done: Makefile | $(VENV)/.dev
