@@ -8,14 +8,13 @@ from tests.releases import older_than
 class Kind(NamedTuple):
     """`source` defines things from the number `V`. `new` makes an object `o`, with which `use` transforms `x`.
 
-    `change` gives it the number `W` in a running process. Code that Dynamo cannot see into is not `vouched` for.
+    `change` gives it the number `W` in a running process.
     """
 
     source: str
     change: str
     use: str = "o.f(x)"
     new: str = "K()"
-    vouched: bool = True
     warm: bool = True  # False if it reads something that differs between any two starts
 
 
@@ -130,11 +129,9 @@ KINDS = {
         "o.apply(x)",
         "K",
     ),
-    "allow_in_graph": Kind(
-        "G = V\n@torch.compiler.allow_in_graph\ndef f(x): return x * G", "G = W", "o(x)", "f", vouched=False
-    ),
+    "allow_in_graph": Kind("G = V\n@torch.compiler.allow_in_graph\ndef f(x): return x * G", "G = W", "o(x)", "f"),
     "assume_constant_result": Kind(
-        "G = [V]\n@torch.compiler.assume_constant_result\ndef f(): return G[0]", "G[0] = W", "x * o()", "f", False
+        "G = [V]\n@torch.compiler.assume_constant_result\ndef f(): return G[0]", "G[0] = W", "x * o()", "f"
     ),
     "equality": state(FROZEN, THAW, "x * (2 if o == K(2.0) else 3)"),
     "vars": state("class K: pass\nS = K()\nS.k = V", "S.k = W", "x * sum(vars(o).values())"),

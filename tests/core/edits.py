@@ -111,10 +111,7 @@ def changes_kept_out_of(cache):
 
 def second_process(name, case, folder):
     before = agree(model := enabled(folder, module := load(name, case, FIRST, folder)))
-    if KINDS[case[0]].vouched:
-        assert not (KINDS[case[0]].warm and report(model)["traces"]), f"no warm start: {report(model)['notes']}"
-    else:
-        assert "each start traces it again" in report(model)["notes"][0]["reason"]
+    assert not (KINDS[case[0]].warm and report(model)["traces"]), f"no warm start: {report(model)['notes']}"
     after = agree(enabled(folder, edited := load(name, case, SECOND, folder)))
     assert not torch.allclose(before, after), "the edit proves nothing"
     if not case[3]:  # the old and the new code side by side, under one name

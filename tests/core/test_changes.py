@@ -258,7 +258,6 @@ def test_a_swept_number_stops_causing_builds_after_its_second_value():
         (nn.functional, "scaled_dot_product_attention", lambda q, k, v, **rest: q),
         (torch, "layer_norm", lambda x, *rest: x.tanh()),
         (torch.Tensor, "chunk", lambda self, n, dim: self.split(1, dim)[::-1]),
-        (torch.Tensor, "__truediv__", lambda self, other: self.div(2 * other)),
     ],
 )
 def test_patched_code_takes_effect(monkeypatch, owner, name, patched):

@@ -109,15 +109,14 @@ def test_a_flag_counts_even_if_it_is_not_read(enable):
 
 
 @torch.compiler.allow_in_graph
-def unseen(x):
+def marked(x):
     return x * 2
 
 
-def test_what_cannot_be_vouched_for_is_neither_shared_nor_stored(enable):
-    for _ in range(2):
-        agree(model := enable(*(Block(lambda self, x: unseen(x)) for _ in range(2))), X, calls=2)
-        assert report(model)["traces"] == 2
-        assert "no other block shares it, because Dynamo runs unseen without looking into it" in notes(model)
+def test_a_function_that_is_allowed_in_the_graph_is_shared_and_stored(enable):
+    for traces in (1, 0):
+        agree(model := enable(*(Block(lambda self, x: marked(x)) for _ in range(2))), X, calls=2)
+        assert report(model)["traces"] == traces
 
 
 class Mode(enum.StrEnum):

@@ -8,6 +8,7 @@ from accelshim import StrictError, enable_accel, export
 from accelshim.compiler.targets import native
 from accelshim.testing.pipelines import tiny_pipeline
 from benchmarks import quantized
+from tests.core.edits import Host
 from tests.core.twins import Twins, error, finish, picture, report, start
 from tests.weights.denoisers import add_lora, inputs, load, saved, step
 
@@ -110,6 +111,35 @@ def test_a_replaced_forward_is_not_taken_for_the_librarys(monkeypatch):
     original = cls.forward_native
     monkeypatch.setattr(cls, "forward_native", lambda self, x: 0.5 * original(self, x))
     pair.after(lambda model: None)
+
+
+def halved(function):
+    return lambda *args, **kwargs: 0.5 * function(*args, **kwargs)
+
+
+def patch_gguf(layer, patch):
+    table, kind = type(layer).forward.__globals__["dequantize_functions"], layer.weight.quant_type
+    patch.setitem(table, kind, halved(table[kind]))
+
+
+def patch_nf4(layer, patch):
+    library = type(layer).forward.__globals__["bnb"]
+    patch.setattr(library, "matmul_4bit", halved(library.matmul_4bit))
+
+
+def patch_torchao(layer, patch):
+    table = layer.weight._TORCH_FN_TABLE[type(layer.weight)]
+    patch.setitem(table, torch.nn.functional.linear, halved(table[torch.nn.functional.linear]))
+
+
+@pytest.mark.parametrize(("format", "change"), [("q4_0", patch_gguf), ("nf4", patch_nf4), ("torchao", patch_torchao)])
+def test_a_change_to_what_the_librarys_forward_calls_takes_effect(monkeypatch, format, change):
+    x = inputs()["encoder_hidden_states"]
+    pair = Twins(lambda: Host(load(format).context_embedder), torch.no_grad()(lambda model: model(x)[0]))
+    assert [pair.check() for _ in range(4)] == [0] * 4 and report(pair.ours)["fusions"]["packed_weight"]
+    change(pair.ours.blocks.b0, monkeypatch)
+    pair.after(lambda model: None)
+    assert pair.after(lambda model: monkeypatch.undo()) == 0
 
 
 def test_layerwise_casting_of_convolutions_leaves_the_stored_weights_alone():

@@ -13,7 +13,7 @@ from torch._dynamo.exc import ObservedAttributeError, ObservedKeyError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import ConstDictVariable, PythonModuleVariable, UserDefinedObjectVariable, dicts
 
-_GETATTR = "var_getattr" if hasattr(PythonModuleVariable, "var_getattr") else "tp_getattro_impl"  # from torch 2.14
+GETATTR = "var_getattr" if hasattr(PythonModuleVariable, "var_getattr") else "tp_getattro_impl"  # from torch 2.14
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def guarding_misses() -> contextlib.AbstractContextManager[None]:
     """A key or an attribute that was missing must still be missing. Hold Dynamo's lock."""
     return wrapping(
         (ConstDictVariable, "getitem_const_raise_exception_if_absent", _item),
-        (UserDefinedObjectVariable, _GETATTR, _attribute),
+        (UserDefinedObjectVariable, GETATTR, _attribute),
         (PythonModuleVariable, "call_obj_hasattr", _has_attribute),
     )
 

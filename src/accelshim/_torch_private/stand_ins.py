@@ -17,11 +17,11 @@ from accelshim._torch_private.misses import wrapping
 
 
 def standing_in(
-    names: Collection[str], find: Callable[[types.FunctionType, Any], Any]
+    names: Collection[str], find: Callable[[types.FunctionType, Any], Any], replaced: list[Any]
 ) -> contextlib.AbstractContextManager[None]:
     """For each call of a method with one of these names, `find(function, self)` may give a stand-in.
 
-    That is a pair of module-level functions (method, describe); see compiler/capture/stand_ins.py. Hold Dynamo's lock.
+    See compiler/capture/stand_ins.py. What each one replaces is added to `replaced`. Hold Dynamo's lock.
     """
 
     def call(variable: Any, original: Callable[..., Any], tx: Any, args: Any, kwargs: Any) -> Any:
@@ -31,7 +31,8 @@ def standing_in(
         has_path = isinstance(owner, UserDefinedObjectVariable) and owner.source is not None
         if not has_path or (found := find(variable.fn, owner.value)) is None:
             return original(variable, tx, args, kwargs)
-        method, describe = found
+        method, describe, replaces = found
+        replaced.extend(replaces)
         if describe is not None:
             source = _AppliedSource(owner.source, _source_of(tx, describe).name, describe)
             given.insert(1, VariableTracker.build(tx, describe(owner.value), source))

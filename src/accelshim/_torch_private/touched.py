@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch._dynamo import variables
 from torch._dynamo.source import SkipGuardSource
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
@@ -18,7 +19,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 from torch._dynamo.variables.torch import tracing_state_functions
 
-from accelshim._torch_private.misses import wrapping
+from accelshim._torch_private.misses import GETATTR, wrapping
 
 _HOLDERS = ("fn", "value", "wrapper_obj", "fn_cls", "descriptor")  # where Dynamo's variables keep the real object
 _GETTER = re.compile(r"(^|_)(get|is|are|current)_|_(enabled|allowed|available)$")
@@ -31,7 +32,9 @@ class Touched:
 
     values: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)  # each with its source, or None
     codes: set[types.CodeType] = dataclasses.field(default_factory=set)  # that Dynamo inlined
-    opaque: list[Any] = dataclasses.field(default_factory=list)  # functions that it ran without looking inside
+    opaque: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)  # what it ran unseen, with the source
+    replaced: list[tuple[Any, str]] = dataclasses.field(default_factory=list)  # see `StandIn.replaces`
+    tensor_members: set[str] = dataclasses.field(default_factory=set)  # that it read or called, and did not inline
     queries: list[tuple[Any, Any, tuple[Any, ...]]] = dataclasses.field(default_factory=list)  # function, source, args
     environment: set[str | None] = dataclasses.field(default_factory=set)  # None stands for all the variables
 
@@ -54,7 +57,18 @@ def recording() -> Iterator[Touched]:
         touched.values.append((value, None))
         return original(tx, value)
 
+    def call_method(tensor: Any, original: Callable[..., Any], tx: Any, name: str, *rest: Any, **more: Any) -> Any:
+        touched.tensor_members.add(name)
+        return original(tensor, tx, name, *rest, **more)
+
+    def attribute(tensor: Any, original: Callable[..., Any], tx: Any, name: str, *rest: Any) -> Any:
+        if not isinstance(vars(torch.Tensor).get(name), types.FunctionType):  # a method counts when it is called
+            touched.tensor_members.add(name)
+        return original(tensor, tx, name, *rest)
+
     with wrapping(
+        (variables.TensorVariable, "call_method", call_method),
+        (variables.TensorVariable, GETATTR, attribute),
         (VariableTracker, "__init__", init),
         (VariableBuilder, "__call__", sourced),
         (SourcelessBuilder, "create", sourceless),
@@ -67,7 +81,7 @@ def recording() -> Iterator[Touched]:
         source = state.get("source_fn" if "source_fn" in state else "source")
         touched.values += [(state[name], source) for name in _HOLDERS if name in state]
         if state.get("is_constant") is True:  # marked `assume_constant_result`
-            touched.opaque.append(state["fn"])
+            touched.opaque.append((state["fn"], source))
 
 
 def skips_guards(source: Any) -> bool:
@@ -90,7 +104,7 @@ def _enter(
 
 def _call_in_graph(touched: Touched, variable: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     function, result = variable.value, original(variable, tx, args, kwargs)
-    touched.opaque.append(function)
+    touched.opaque.append((function, variable.source))
     is_getter = _GETTER.search(getattr(function, "__name__", "")) and function not in tracing_state_functions()
     if is_getter and not kwargs and all(isinstance(part, variables.ConstantVariable) for part in (*args, result)):
         touched.queries.append((function, variable.source, tuple(arg.value for arg in args)))

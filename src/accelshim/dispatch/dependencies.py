@@ -18,8 +18,10 @@ import torch
 
 from accelshim._torch_private import capture as private
 from accelshim._torch_private import modules as private_modules
-from accelshim.compiler.capture.guards import GuardSet, evaluation_scope, is_mutable_class
-from accelshim.compiler.capture.origins import is_pinned
+from accelshim._torch_private.kernels import replaced
+from accelshim.compiler.capture.callees import callees
+from accelshim.compiler.capture.guards import GuardSet, evaluation_scope
+from accelshim.compiler.capture.origins import is_mutable_class, is_pinned, is_top_level
 
 _MISSING = object()
 _DICT_METHODS = ("__getitem__", "__len__", "__iter__", "__contains__")
@@ -84,9 +86,7 @@ class Dependencies:
         elif kind is ast.Compare and len(node.ops) == 1:
             return self._compare(type(node.ops[0]), self._visit(node.left), self._visit(node.comparators[0]))
         elif kind is ast.Call and not node.keywords:
-            function = node.func
-            name = f"{getattr(function.value, 'id', '')}.{function.attr}" if type(function) is ast.Attribute else ""
-            return self._call(name or getattr(function, "id", ""), *map(self._visit, node.args))
+            return self._call(getattr(node.func, "id", None) or ast.unparse(node.func), *map(self._visit, node.args))
         raise _UnwatchableError
 
     def _call(self, name: str, base: Any = _MISSING, *rest: Any) -> Any:
@@ -117,6 +117,12 @@ class Dependencies:
                 self._shallow(self._attribute(base, table))
         elif name in ("members", "flags") and not isinstance(base, types.ModuleType):
             self._class(base) if isinstance(base, type) else self._object(base)
+        elif name == "callees":
+            for table, key in (found := callees(base, *rest)).entries:
+                self._look_up(dict.get, table, key) if _is_namespace(table) else self._shallow(table)
+            self.library_code |= {(id(of), key): (getattr, of, key, getattr(of, key)) for of, key in found.attributes}
+        elif name == "replaced_kernels":
+            self.library_code[name] = lambda *_: replaced(), None, None, replaced()
         elif name != "source_digest":
             raise _UnwatchableError
         return None
@@ -134,12 +140,10 @@ class Dependencies:
             raise _UnwatchableError
         if isinstance(base, types.MethodType):
             return get(base, name) if name in ("__func__", "__self__") else self._attribute(base.__func__, name)
-        if name in ("__closure__", "__globals__") and isinstance(base, types.FunctionType):  # read-only
+        is_read_only = name in ("__closure__", "__globals__") and isinstance(base, types.FunctionType)
+        is_read_only |= name == "__dict__" and isinstance(base, types.ModuleType)
+        if is_read_only or isinstance(base, types.CodeType):
             return get(base, name)
-        if isinstance(base, types.CodeType):  # which cannot be changed
-            return get(base, name)
-        if name == "__dict__" and isinstance(base, types.ModuleType):
-            return vars(base)
         if isinstance(base, type):
             self._class(base)
         elif is_mutable_class(type(base)) and hasattr(base, "__dict__") and not isinstance(base, types.ModuleType):
@@ -249,13 +253,8 @@ def _is_namespace(value: Any) -> bool:
 
 def _is_library_code(owner: Any, key: Any) -> bool:
     """Only what is defined at the top level, and so lives for ever: anything else could keep a module alive."""
-    if isinstance(owner, types.FunctionType) and key == "__code__":
-        return "<locals>" not in owner.__code__.co_qualname and is_pinned(owner)
-    if isinstance(owner, type) and key == "__mro__":
-        return getattr(sys.modules.get(owner.__module__), "__dict__", {}).get(owner.__name__) is owner and is_pinned(
-            owner
-        )
-    return False
+    wanted = "__code__" if isinstance(owner, types.FunctionType) else "__mro__" if isinstance(owner, type) else _MISSING
+    return key == wanted and is_top_level(owner) and is_pinned(owner)
 
 
 def _member(cls: type, name: str) -> Any:

@@ -69,6 +69,14 @@ def describe(value: Any) -> str:
     raise OpaqueError(type(value).__qualname__)
 
 
+def describe_or_name(value: Any) -> str:
+    """A value that has no fingerprint is named by its class."""
+    try:
+        return describe(value)
+    except OpaqueError as error:
+        return f"a {error}"
+
+
 @functools.cache
 def own_source() -> str:
     """A digest of the path and contents of every source file of accelshim. It is part of each cache key."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from typing import Any
 
@@ -13,11 +14,16 @@ from accelshim.compiler import fused_ops
 from accelshim.compiler.capture.stand_ins import StandIn
 
 _NESTED_SPAN = 256  # the scales that share a scale of their own
+_KERNELS = "_gemm_4bit_default_impl _dequantize_4bit_compute"
 
 
 def find(function: types.FunctionType, layer: Any) -> StandIn | None:
     is_known = is_library_code(function, "bitsandbytes", "Linear4bit.forward") and parts(layer)
-    return StandIn(_forward, parts) if is_known else None
+    if not is_known:
+        return None
+    replaces = (type(layer), "forward set_compute_type"), (type(layer.weight), "__torch_function__")
+    kernels = sys.modules.get("bitsandbytes.backends.default.ops")  # which its operators run
+    return StandIn(_forward, parts, (*replaces, (kernels, _KERNELS)) if kernels else replaces)
 
 
 def parts(layer: Any) -> tuple[Any, ...]:

@@ -16,7 +16,10 @@ from accelshim.compiler.program.formats import FORMATS
 
 def find(function: types.FunctionType, layer: Any) -> StandIn | None:
     is_known = is_library_code(function, "diffusers", "GGUFLinear.forward") and parts(layer)
-    return StandIn(_forward, parts) if is_known else None
+    if not is_known:
+        return None
+    replaces = (type(layer), "forward forward_native"), (type(layer.weight), "as_tensor __torch_function__")
+    return StandIn(_forward, parts, replaces)
 
 
 def parts(layer: Any) -> tuple[Any, ...]:
@@ -28,8 +31,6 @@ def parts(layer: Any) -> tuple[Any, ...]:
     ):
         return ()
     data, scope = without_subclass(weight), layer.forward_native.__globals__
-    if not is_library_code(scope.get("dequantize_gguf_tensor"), "diffusers", "dequantize_gguf_tensor"):
-        return ()
     if data.is_cuda and scope.get("ops") is not None:  # the user has asked for its CUDA kernels
         return ()
     return name, data.view(torch.bfloat16 if name == "bf16" else torch.uint8)

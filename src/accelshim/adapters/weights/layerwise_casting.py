@@ -16,7 +16,7 @@ from accelshim.compiler.capture.stand_ins import StandIn
 
 def find(function: types.FunctionType, hook: Any) -> StandIn | None:
     if is_library_code(function, "diffusers", "LayerwiseCastingHook.pre_forward"):
-        return StandIn(_pre_forward)
+        return StandIn(_pre_forward, replaces=((torch.nn.Module, "to _apply"),))
     return (
         StandIn(_post_forward) if is_library_code(function, "diffusers", "LayerwiseCastingHook.post_forward") else None
     )

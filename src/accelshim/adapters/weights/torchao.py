@@ -13,13 +13,14 @@ from accelshim.adapters.weights.layers import is_library_code
 from accelshim.compiler.capture.stand_ins import StandIn
 
 _CALIBRATED = ("act_pre_scale", "act_quant_scale", "act_quant_zero_point")
+_METHODS = "__torch_function__ __torch_dispatch__ _TORCH_FN_TABLE _ATEN_OP_TABLE dequantize from_hp"
 
 
 def find(function: types.FunctionType, layer: Any) -> StandIn | None:
     if is_library_code(function, "torch", "Linear.forward") and parts(layer):
-        return StandIn(_linear, parts)
+        return StandIn(_linear, parts, ((type(layer.weight), _METHODS), (F, "linear")))
     if is_library_code(function, "torch", "Embedding.forward") and parts(layer):
-        return StandIn(_embedding, parts)
+        return StandIn(_embedding, parts, ((type(layer.weight), _METHODS), (F, "embedding")))
     return None
 
 

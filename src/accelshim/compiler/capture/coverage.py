@@ -1,8 +1,9 @@
 """Guards on everything that a trace touched, whether or not Dynamo set one.
 
 Dynamo guards what it reads through a source (a path from the arguments or from a Python module), with gaps, and trusts
-all the rest: the members of an object that the forward makes, a method's closure, a function that it does not inline.
-Here each touched object is given a path, and guards along it. One that has no path makes the trace `unvouched`.
+all the rest: the members of an object that the forward makes, a method's closure, a class's attributes.
+Here each touched object is given a path, and guards along it. One that has no path is held, so it can be checked only
+in this process, and makes the trace `unvouched`. `untraced.py` guards the code that Dynamo does not look inside.
 """
 
 from __future__ import annotations
@@ -20,13 +21,13 @@ from typing import Any
 
 import torch
 
-from accelshim._torch_private import aten as private_aten
 from accelshim._torch_private import capture as private
 from accelshim._torch_private import modules as private_modules
 from accelshim.base.errors import CompileError
+from accelshim.compiler.capture import untraced
 from accelshim.compiler.capture.guard_collector import GuardCollector, has_fingerprint
-from accelshim.compiler.capture.guards import is_dunder, is_mutable_class
-from accelshim.compiler.capture.origins import home, is_pinned
+from accelshim.compiler.capture.guards import is_dunder
+from accelshim.compiler.capture.origins import home, is_mutable_class, is_pinned
 from accelshim.store.fingerprint import OpaqueError
 
 _PARTS: dict[Any, tuple[str, ...]] = {  # wrappers, and the attributes that hold what they wrap
@@ -48,8 +49,6 @@ class Coverage:
     def __init__(self, guards: GuardCollector, touched: Any, graph: torch.fx.GraphModule) -> None:
         self.guards, self.touched, self.graph = guards, touched, graph
         self.unvouched: str | None = None  # the reason
-        self.in_graph = set(map(id, touched.opaque))
-        self.opaque = {id(function): function for function in touched.opaque if _is_users_function(function)}
         self.names = {name for code in touched.codes for name in _names_in(code)}  # that traced code could look up
         self.strings = {value for value, _ in touched.values if type(value) is str}  # and those that it could compute
         self.paths: dict[int, str] = {}  # by id, the objects that are covered
@@ -59,19 +58,21 @@ class Coverage:
         self.modules: set[str] = set()  # the Python modules that define what was touched
 
     def add_guards(self) -> None:
-        self._tensor_methods()
+        """Raises CompileError if something that the trace rests on cannot be checked."""
+        untraced.guard_functions(self.guards, self.touched)
+        untraced.guard_library_globals(self.guards, self.touched)
+        untraced.guard_tensor_methods(self.guards, self.touched, self.graph)
+        if name := untraced.guard_operators(self.guards, self.graph):
+            self.unvouched = f"the code of the operator {name} cannot be checked"
         located = list(self._locate())
         for value, path in located:
             self._sourced(value, path)
         for path in list(self.guards.classes.values()):
             self._cover(path)
-        for value in [*self.sourceless.values(), *self.opaque.values()]:
+        for value in list(self.sourceless.values()):
             self._unreached(value)
-        for function in self.opaque.values():
-            self.unvouched = f"Dynamo runs {function.__qualname__} without looking into it"
         self._virtual_bases()
         self._queries()
-        self._custom_operators()
         self._libraries_and_files()
 
     def _locate(self) -> Iterator[tuple[Any, str]]:
@@ -124,44 +125,41 @@ class Coverage:
             if id(value) in self.sourceless and not isinstance(value, torch.nn.Module):
                 self._cover(path)
 
-    def _cover(self, expr: str, opaque: bool = False) -> None:
-        """Guard the value of `expr`, and what the trace could have read from it with no source.
-
-        With `opaque`, code that Dynamo did not see can reach it, and may have read any part that it names.
-        """
+    def _cover(self, expr: str) -> None:
+        """Guard the value of `expr`, and what the trace could have read from it with no source."""
         try:
-            self._cover_by_kind(path := self.guards.name(expr), self.guards.evaluate(path), opaque)
-        except (CompileError, OpaqueError, RecursionError):
-            self._refuse("a part of what it reads cannot be checked")
+            self._cover_by_kind(path := self.guards.name(expr), self.guards.evaluate(path))
+        except (OpaqueError, RecursionError) as error:
+            raise CompileError(f"a part of what it reads cannot be checked later ({error!r})") from error
 
-    def _cover_by_kind(self, path: str, value: Any, opaque: bool) -> None:
-        if not _is_plain(value) and self._is_guarded_by_dynamo(value) and not opaque:
+    def _cover_by_kind(self, path: str, value: Any) -> None:
+        if not _is_plain(value) and self._is_guarded_by_dynamo(value):
             self.guards.add(f"{path} is {self.sourced[id(value)][1]}")
         elif _is_data(value):
             self.guards.add_value(path)
-        elif (first := self.paths.setdefault(id(value) * (-1 if opaque else 1), path)) != path:
+        elif (first := self.paths.setdefault(id(value), path)) != path:
             self.guards.add(f"{path} is {first}")
         elif isinstance(value, type):
-            self._class(path, value, opaque)
+            self._class(path, value)
         elif isinstance(value, types.FunctionType):
-            self._function(path, value, opaque or id(value) in self.opaque)
+            self._function(path, value)
         elif isinstance(value, types.ModuleType):
-            self._module(path, value, opaque)
+            self._module(path, value)
         elif isinstance(value, torch.Tensor):
-            self.guards.add(f"contents({path})" if opaque or id(value) in self.sourceless else f"type({path})")
+            self.guards.add(f"contents({path})" if id(value) in self.sourceless else f"type({path})")
         elif parts := next((parts for kind, parts in _PARTS.items() if isinstance(value, kind)), ()):
             self.guards.add(f"type({path})")
             for part in parts:
-                self._cover(f"{path}.{part}", opaque)
+                self._cover(f"{path}.{part}")
         else:
-            self._object(path, value, opaque)
+            self._object(path, value)
 
     def _is_guarded_by_dynamo(self, value: Any) -> bool:
         """A container or an object that the trace reached through sources alone."""
         special = isinstance(value, type | types.FunctionType | types.ModuleType | enum.Enum) or callable(value)
         return id(value) in self.sourced and id(value) not in self.sourceless and not special
 
-    def _class(self, path: str, cls: type, opaque: bool) -> None:
+    def _class(self, path: str, cls: type) -> None:
         self.guards.add(path)
         for depth, base in enumerate(cls.__mro__):
             pinned = is_pinned(base)
@@ -172,17 +170,17 @@ class Coverage:
             owner = self.guards.name(f"{path}.__mro__[{depth}]") if depth else path
             self.guards.add(f"members({owner}, {self._names()})" if pinned else f"members({owner})")
             for name, member in list(vars(base).items()):
-                if self._may_be_read(name, member, pinned, opaque and not pinned):
-                    self._cover(f"{self.guards.name(f'{owner}.__dict__')}[{name!r}]", opaque and not pinned)
+                if self._may_be_read(name, member, pinned):
+                    self._cover(f"{self.guards.name(f'{owner}.__dict__')}[{name!r}]")
         if not is_pinned(type(cls)):
-            self._cover(f"type({path})", opaque)
+            self._cover(f"type({path})")
 
-    def _may_be_read(self, name: str, member: Any, pinned: bool, opaque: bool) -> bool:
+    def _may_be_read(self, name: str, member: Any, pinned: bool) -> bool:
         """Whether a member needs more than `members` says of it: its name and, for a function, its code."""
         if isinstance(function := _unwrapped(member), types.FunctionType):
-            touched = id(function) in self.sourceless or id(function) in self.opaque or function is not member
+            touched = id(function) in self.sourceless or function is not member
             entered = function.__code__ in self.touched.codes or id(function) in self.sourceless
-            return (touched and entered) or (opaque and (name in self.names or is_dunder(name)))
+            return touched and entered
         if name in _BOOKKEEPING or (type(member) in (int, float) and name in self.guards.variable_names):
             return False
         if isinstance(member, enum.Enum) or name == "_member_map_":  # which Dynamo looks up by value, by itself
@@ -190,46 +188,28 @@ class Coverage:
         named = name in self.names or name in self.strings
         return named if _is_plain(member) else id(member) in self.sourceless or (named and not pinned)
 
-    def _function(self, path: str, function: types.FunctionType, opaque: bool) -> None:
+    def _function(self, path: str, function: types.FunctionType) -> None:
         if function is torch.nn.Module.__init__:  # see `without_module_init`
             return
         self.guards.add(f"{path}.__code__")
         self.modules.add(home(function))
         pinned, code = is_pinned(function), function.__code__
-        opaque = opaque and not pinned
-        if opaque:
-            self.names |= {*_global_names(code), *_names_in(code)}
-        if pinned and id(function) in self.in_graph:
-            self._callees(code)
         if not pinned and id(function) in self.sourced:  # Dynamo guards neither `hasattr` of it nor its name
-            self._attributes(path, function, opaque, deep=False)
+            self._attributes(path, function, deep=False)
             if "__name__" in self.names:
                 self._cover(f"{path}.__name__")
-        if not (unseen := opaque or id(function) in self.sourceless) and (pinned or code not in self.touched.codes):
+        if not (unseen := id(function) in self.sourceless) and (pinned or code not in self.touched.codes):
             return
-        self._cover(f"{path}.__defaults__", opaque)
-        self._cover(f"{path}.__kwdefaults__", opaque)
+        self._cover(f"{path}.__defaults__")
+        self._cover(f"{path}.__kwdefaults__")
         for index, cell in enumerate(function.__closure__ or () if unseen else ()):
             if cell != types.CellType():  # which is empty
-                self._cover(f"{path}.__closure__[{index}].cell_contents", opaque)
+                self._cover(f"{path}.__closure__[{index}].cell_contents")
         if not pinned:
-            self._attributes(path, function, opaque, deep=unseen)
-            self._globals(path, function, opaque)
+            self._attributes(path, function, deep=unseen)
+            self._globals(path, function)
 
-    def _callees(self, code: types.CodeType) -> None:
-        """Dynamo does not inline `F.group_norm` and its like, which hand on to a builtin that can be replaced."""
-        for owner, path in ((torch, "modules['torch']"), (torch.Tensor, "modules['torch'].Tensor")):
-            if code.co_name in code.co_names and callable(getattr(owner, code.co_name, None)):
-                self._cover_replaceable(f"{self.guards.name(path)}.{code.co_name}")
-
-    def _cover_replaceable(self, expr: str) -> None:
-        """A function of torch's that runs only after Dynamo. If the user has replaced it, that one is opaque."""
-        self.guards.add_identity(self.guards.name(expr), expr)
-        if _is_users_function(function := self.guards.evaluate(expr)):
-            self.opaque[id(function)] = function
-            self._cover(expr)
-
-    def _globals(self, path: str, function: types.FunctionType, opaque: bool) -> None:
+    def _globals(self, path: str, function: types.FunctionType) -> None:
         """Dynamo guards the globals that it reads, but not that they are this function's."""
         scope, names = self.guards.name(f"{path}.__globals__"), sorted(set(_global_names(function.__code__)))
         if getattr(sys.modules.get(home(function)), "__dict__", None) is function.__globals__:
@@ -237,39 +217,34 @@ class Coverage:
         elif any(function.__globals__ is held for held in self.guards.held):
             self.guards.add(f"{scope} is {self.guards.keep(function.__globals__)}")
         for name in names:
-            if name in function.__globals__:
-                if opaque:
-                    self._cover(f"{scope}[{name!r}]", opaque)
-            elif name in vars(builtins):
+            if name not in function.__globals__ and name in vars(builtins):
                 self.guards.add(f"{name!r} in {scope}")
                 self._cover(f"modules['builtins'].{name}")
-        if opaque and {"environ", "getenv"} & set(names):
-            self.touched.environment.add(None)
 
-    def _module(self, path: str, module: types.ModuleType, opaque: bool) -> None:
+    def _module(self, path: str, module: types.ModuleType) -> None:
         self.guards.add(path)
         self.modules.add(module.__name__)
-        if not is_pinned(module) and (opaque or id(module) in self.sourceless):
-            self._attributes(path, module, opaque)
+        if not is_pinned(module) and id(module) in self.sourceless:
+            self._attributes(path, module)
 
-    def _object(self, path: str, value: Any, opaque: bool) -> None:
+    def _object(self, path: str, value: Any) -> None:
         guards = self.guards
         guards.add_type(path)
         if is_mutable_class(type(value)):
-            self._cover(f"type({path})", opaque)
+            self._cover(f"type({path})")
         if isinstance(value, dict | types.MappingProxyType):
             guards.add_keys(path)
             for index, key in enumerate(value):
                 name = repr(key) if type(key) in (str, int) else guards.name(f"list({path})[{index}]")
-                self._cover(f"{path}[{name}]", opaque)
+                self._cover(f"{path}[{name}]")
         elif isinstance(value, tuple | list):
             guards.add(f"len({path})")
             for index in range(len(value)):
-                self._cover(f"{path}[{index}]", opaque)
-        read = opaque or id(value) in self.sourceless
+                self._cover(f"{path}[{index}]")
+        read = id(value) in self.sourceless
         if hasattr(value, "__dict__") or hasattr(value, "__slots__"):
             if read or not (is_pinned(value) or isinstance(value, torch.nn.Module)):
-                self._attributes(path, value, opaque)
+                self._attributes(path, value)
             if isinstance(value, enum.Enum) or (has_fingerprint(value) and not isinstance(value, dict | tuple | list)):
                 self._leaf(path, value)
         elif isinstance(value, set | frozenset) or has_fingerprint(value):
@@ -277,7 +252,7 @@ class Coverage:
         elif read and not isinstance(value, dict | tuple | list | types.MappingProxyType) and not _is_slot(value):
             guards.hold(path)
 
-    def _attributes(self, path: str, value: Any, opaque: bool, deep: bool = True) -> None:
+    def _attributes(self, path: str, value: Any, deep: bool = True) -> None:
         names = self.names | self.strings
         slots = [name for base in type(value).__mro__ for name, member in vars(base).items() if _is_slot(member)]
         present = list(getattr(value, "__dict__", ()))
@@ -288,7 +263,7 @@ class Coverage:
         whole = dataclasses.is_dataclass(value) or isinstance(value, enum.Enum)  # which `==` and `repr` read whole
         for name in [*present, *slots] if deep else ():
             if (name in names or whole) and not is_dunder(name) and name.isidentifier() and hasattr(value, name):
-                self._cover(f"{path}.{name}", opaque)
+                self._cover(f"{path}.{name}")
 
     def _leaf(self, path: str, value: Any) -> None:
         if isinstance(value, set | frozenset):
@@ -300,26 +275,15 @@ class Coverage:
         """A function or a class of the user's that no path leads to can be checked only in this process."""
         value = value.__func__ if isinstance(value, types.MethodType) else value
         value = value if isinstance(value, type | types.FunctionType | types.ModuleType) else type(value)
-        if is_pinned(value) or {id(value), -id(value)} & self.paths.keys() or value in self.bases:
+        if is_pinned(value) or id(value) in self.paths or value in self.bases:
             return
         if home(value).startswith("namedtuple_"):  # the code that `collections.namedtuple` generates
             return
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
             self._cover(f"modules[{value.__name__!r}]")
         else:
-            self._refuse(f"there is no path by which to check {getattr(value, '__qualname__', value.__name__)}")
+            self.unvouched = f"there is no path by which to check {getattr(value, '__qualname__', value.__name__)}"
             self._cover(self.guards.keep(value))
-
-    def _tensor_methods(self) -> None:
-        """Those that the graph calls, by name or as an operator."""
-        nodes = self.graph.graph.nodes
-        names = {node.target for node in nodes if node.op == "call_method"}
-        functions = (node.target for node in nodes if node.op == "call_function")
-        names |= {f"__{f.__name__.rstrip('_')}__" for f in functions if getattr(f, "__module__", "") == "_operator"}
-        tensor = self.guards.name("modules['torch'].Tensor")
-        for name in sorted(names):
-            if callable(getattr(torch.Tensor, name, None)):
-                self._cover_replaceable(f"{tensor}.{name}")
 
     def _virtual_bases(self) -> None:
         """`ABC.register` changes what `isinstance` says, and no class."""
@@ -340,16 +304,6 @@ class Coverage:
             if found is function and function not in _SETTINGS and is_pinned(function):
                 self.guards.add(f"{path}({', '.join(map(self.guards.constant, args))})")
 
-    def _custom_operators(self) -> None:
-        """A composite operator is traced into its parts, after Dynamo."""
-        for node in self.graph.graph.nodes:
-            packet = getattr(node.target, "overloadpacket", node.target)
-            if isinstance(packet, private.OpOverloadPacket) and not str(packet).startswith(("aten.", "prims.")):
-                names = (getattr(packet, overload).name() for overload in packet.overloads())
-                key = private_aten.DispatchKey.CompositeImplicitAutograd
-                if not str(packet).startswith("_c10d") and any(private_aten.has_kernel(name, key) for name in names):
-                    self._refuse(f"the code of the operator {packet} cannot be checked")
-
     def _libraries_and_files(self) -> None:
         modules = {name: sys.modules[name] for name in {*self.modules, *self.guards.imports.values()} & {*sys.modules}}
         for package in sorted({name.partition(".")[0] for name in modules} - {"accelshim"}):
@@ -367,9 +321,6 @@ class Coverage:
         """The names in the user's functions, and in the functions, lambdas and comprehensions inside those."""
         codes = {value.__code__ for value, _ in self.touched.values if _is_users_function(value)}
         return {name for code in codes for name in _global_names(code)}
-
-    def _refuse(self, reason: str) -> None:
-        self.unvouched = self.unvouched or reason
 
 
 def _is_plain(value: Any) -> bool:

@@ -27,10 +27,11 @@ from accelshim._torch_private.shapes import dynamic_sizes, fewer_guards, settle_
 from accelshim.base.errors import COMPUTES_NOTHING, DATA_DEPENDENT_SHAPE, LOOPS_OVER_A_SIZE, CompileError, LoopError
 from accelshim.compiler.capture import eager_answers, stand_ins
 from accelshim.compiler.capture.binding import example_values
+from accelshim.compiler.capture.callees import must_be_traced
 from accelshim.compiler.capture.coverage import Coverage
 from accelshim.compiler.capture.guard_collector import GuardCollector
 from accelshim.compiler.capture.guards import GuardSet
-from accelshim.compiler.capture.origins import is_pinned
+from accelshim.compiler.capture.origins import is_pinned, is_trusted
 from accelshim.compiler.capture.variables import Variables
 
 _SETTINGS = {
@@ -81,6 +82,7 @@ def capture(
     from accelshim._torch_private.attributes import telling_attributes
     from accelshim._torch_private.calls import as_in_python
     from accelshim._torch_private.loops import TooLongError, stopping_at_loops
+    from accelshim._torch_private.marks import looking_inside
     from accelshim._torch_private.misses import guarding_misses
     from accelshim._torch_private.stand_ins import standing_in
     from accelshim._torch_private.touched import recording
@@ -104,12 +106,13 @@ def capture(
             guarding_misses(),
             as_in_python(is_pinned),
             recording() as touched,
+            looking_inside(is_trusted, must_be_traced),
             tracing_more(),
             answering_as_eager(eager_answers.is_told, eager_answers.ALWAYS_FALSE),
             reading_values(ints=symbolic),
             stopping_at_loops(_UNROLLED),
             telling_attributes(),
-            standing_in(stand_ins.FINDERS, stand_ins.find),
+            standing_in(stand_ins.FINDERS, stand_ins.find, touched.replaced),
             private.without_function_names(),
             private.metrics_context(),
             private.function_modes_lifted,

@@ -22,7 +22,7 @@ from accelshim.base.errors import CompileError
 from accelshim.compiler.capture.guards import WHOLE_TENSOR, Guard, GuardSet, evaluation_scope, without_module_init
 from accelshim.store.fingerprint import OpaqueError, describe
 
-# Modules whose globals need no guards: they are fixed by the versions of Python and the libraries, which are checked.
+# Modules on whose tables Dynamo's guards are dropped. `untraced.py` guards the functions and constants there.
 _FIXED = (
     *("torch._dynamo", "torch.utils._pytree", "torch.utils._cxx_pytree", "inspect", "typing", "enum"),
     *(f"accelshim.{folder}" for folder in ("base", "compiler", "dispatch", "store", "_torch_private")),
@@ -118,6 +118,8 @@ class GuardCollector:
         """An expression for a key. The `repr` of a class or an enum is none."""
         if isinstance(value, enum.Enum) and type(value).__members__.get(value.name) is value:
             return self.name(f"{self.constant(type(value))}.__dict__['_member_map_'][{value.name!r}]")
+        if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
+            return f"modules[{value.__name__!r}]"
         if type(value) is tuple:
             return f"({''.join(f'{self.constant(part)}, ' for part in value)})"
         if isinstance(value, torch.dtype | torch.device):
@@ -163,6 +165,8 @@ class GuardCollector:
             self.add_value(path, source.name)
         elif kind == "ID_MATCH" and isinstance(self.evaluate(path), torch.nn.Module):
             self._module_identity(path)
+        elif kind == "CLOSURE_MATCH" and source.name.endswith(".forward") and _is_wrapper(self.evaluate(path)):
+            self.add_type(path)  # hooks may make an equal one at each step. Calling it sets guards on its parts
         elif kind in _BY_IDENTITY or kind == "NN_MODULE":
             self.add_identity(path, source.name)
         elif kind in _BY_KEYS:
@@ -363,6 +367,10 @@ def has_fingerprint(value: Any) -> bool:
     except OpaqueError:
         return False
     return True
+
+
+def _is_wrapper(value: Any) -> bool:
+    return isinstance(value, functools.partial) or inspect.isfunction(type(value).__call__)
 
 
 def _names_processes(value: Any) -> bool:

@@ -17,6 +17,7 @@ import os
 import re
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,14 +25,15 @@ from typing import Any, NamedTuple
 import torch
 
 from accelshim._torch_private import capture as private
+from accelshim._torch_private import kernels
 from accelshim._torch_private.modules import hook_kinds
-from accelshim.store.fingerprint import OpaqueError, describe
+from accelshim.compiler.capture.callees import callees
+from accelshim.store.fingerprint import describe, describe_or_name
 
 PATH = re.compile(r"\b_p\d+\b")
 READ = re.compile(r"\b(?:truth|ints)\(")  # starts a path that reads the values in a tensor
 WHOLE_TENSOR = ("layout({})", "{}.shape", "{}.stride()")  # the guards on a tensor whose sizes are fixed
 _MOST_CACHED = 16384
-_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _FLAGS = (bool, torch.dtype, type, types.BuiltinFunctionType, types.MethodDescriptorType)
 _PATCHED_BY_DYNAMO = ("__init__", "__setstate__")  # on nn.Module, from the first `torch.compile` on
 
@@ -79,10 +81,11 @@ class GuardSet:
             except Exception:
                 return _GONE
 
-        for name, expr in self.paths.items():
-            if (value := attempt(expr)) is not _GONE:
-                scope[name] = value
-        found = (Change(guard, fingerprint(attempt(guard.expr))) for guard in self.guards)
+        with warnings.catch_warnings(action="ignore"):  # the paths may lead to other things than they were made for
+            for name, expr in self.paths.items():
+                if (value := attempt(expr)) is not _GONE:
+                    scope[name] = value
+            found = [Change(guard, fingerprint(attempt(guard.expr))) for guard in self.guards]
         return [change for change in found if change.now != change.guard.expected]
 
 
@@ -99,10 +102,7 @@ _GONE = object()
 
 
 def fingerprint(value: Any) -> str:
-    try:
-        return "gone" if value is _GONE else describe(value)
-    except OpaqueError as error:
-        return f"a {error}"
+    return "gone" if value is _GONE else describe_or_name(value)
 
 
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -122,10 +122,6 @@ def _distinct(*tensors: torch.Tensor) -> int:
 def _scalar(number: float) -> torch.Tensor:
     """A float that varies, as a graph takes it."""
     return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
-
-
-def is_mutable_class(cls: type) -> bool:
-    return not cls.__flags__ & _IMMUTABLE_TYPE
 
 
 def is_dunder(name: str) -> bool:
@@ -208,5 +204,6 @@ def helpers() -> dict[str, Any]:
     ours: dict[str, Any] = {"layout": layout, "distinct": _distinct, "describe": describe, "scalar": _scalar}
     ours |= {"hook_kinds": hook_kinds, "members": _members, "flags": _flags, "contents": _contents}
     ours |= {"source_digest": _source_digest, "environment": _environment}
+    ours |= {"callees": lambda *root: callees(*root).digest, "replaced_kernels": kernels.replaced}
     ours |= {"truth": bool, "ints": torch.Tensor.tolist, "operator": operator, "torch": torch}
     return {**private.shape_helpers, **private.guard_helpers(), "modules": sys.modules, "math": math, **ours}

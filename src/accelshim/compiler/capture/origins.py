@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_TRUSTED = ("torch", "accelshim", "diffusers", "transformers", "kernels", "bitsandbytes", "torchao")
 
 
 def home(value: Any) -> str:
@@ -28,6 +30,23 @@ def is_pinned(value: Any) -> bool:
     """Whether it comes from Python, torch, accelshim or an installed package that has a version."""
     package = home(value).partition(".")[0]
     return package in ("torch", "accelshim") or _is_pinned(sys.modules.get(package))
+
+
+def is_trusted(value: Any) -> bool:
+    """Whether it may run unseen in a trace: it comes from torch, a library that we support, or a device's plug-in."""
+    package = home(value).partition(".")[0]
+    return package in _TRUSTED or (package.startswith("torch_") and is_pinned(value))
+
+
+def is_top_level(value: types.FunctionType | type) -> bool:
+    """Whether its module defines it outside any function, so that it lives for ever."""
+    if isinstance(value, types.FunctionType):
+        return "<locals>" not in value.__code__.co_qualname
+    return getattr(sys.modules.get(value.__module__), "__dict__", {}).get(value.__name__) is value
+
+
+def is_mutable_class(cls: type) -> bool:
+    return not cls.__flags__ & _IMMUTABLE_TYPE
 
 
 @functools.lru_cache(maxsize=1024)
