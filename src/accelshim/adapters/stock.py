@@ -20,6 +20,7 @@ def is_wholly_stock(obj: Any, packages: tuple[str, ...]) -> bool:
     """Whether its classes, their methods and the callables that it holds all come from those packages or Python."""
     classes = type(obj).__mro__
     values = [
+        obj,
         *classes,
         *getattr(obj, "__dict__", {}).values(),
         *(part for each in classes for part in vars(each).values()),
