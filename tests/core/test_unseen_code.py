@@ -150,6 +150,10 @@ def other_max(original):
     return lambda *args, **kwargs: 7 if args == (1, 2, 3) else original(*args, **kwargs)
 
 
+def attention(x):
+    return F.scaled_dot_product_attention(*[x[None, None]] * 3)
+
+
 def hue(x):
     return x * colorsys.hls_to_rgb(0.1, 0.5, 0.5)[0]
 
@@ -158,6 +162,9 @@ PATCHES = {
     "a function": (lambda x: F.silu(x), F, "silu", doubled),
     "the builtin that it calls": (F.silu, torch._C._nn, "silu", lambda _: lambda x: x.cos()),
     "that builtin, by another": (F.silu, torch._C._nn, "silu", lambda _: torch.tanh),
+    "a wrapper around that builtin": (F.silu, torch._C._nn, "silu", doubled),
+    "a wrapper around a layer's function": (torch.tanh, F, "linear", doubled),
+    "a wrapper around attention": (attention, F, "scaled_dot_product_attention", doubled),
     "a helper in Python": (lambda x: F.softmin(x), F, "_get_softmax_dim", lambda _: lambda *args: 0),
     "a method that it calls": (lambda x: F.softmax(x, 1), torch.Tensor, "softmax", doubled),
     "what a method calls": (lambda x: x.norm(dim=1), torch.linalg, "vector_norm", doubled),

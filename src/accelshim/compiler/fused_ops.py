@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from accelshim._torch_private import aten as private
 from accelshim.compiler.unpacking import unpacked
 
+aten = torch.ops.aten  # unlike `torch.nn.functional`, which the user may have patched
 _LIBRARY = torch.library.Library("accelshim", "FRAGMENT")
 
 # From each op to the function that defines it.
@@ -53,7 +53,9 @@ def is_grouped(query: Tensor, key: Tensor, value: Tensor) -> bool:
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, causal: bool) -> Any:
     """What `scaled_dot_product_attention` means. Keys and values may have fewer heads than the query."""
     grouped = is_grouped(query, key, value)
-    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+    return aten.scaled_dot_product_attention.default(
+        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+    )
 
 
 def sdpa_backends() -> str:
@@ -76,7 +78,9 @@ def chosen_sdpa(
 ) -> Tensor:
     """SDPA on the kernel that the user chose with `sdpa_kernel`. No pass or target replaces it."""
     with choosing(backends):
-        return F.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+        return aten.scaled_dot_product_attention.default(
+            query, key, value, mask, 0.0, causal, scale=scale, enable_gqa=grouped
+        )
 
 
 @_op("Tensor data, Tensor? scales, str format, bool in_half, ScalarType dtype")

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from accelshim.base.errors import CompileError
@@ -18,11 +17,15 @@ from accelshim.compiler.program.ops import BINARY, COMPARISONS, UNARY
 from accelshim.compiler.unpacking import unpacked
 from accelshim.devices import get_device
 
+aten = torch.ops.aten  # unlike `torch.nn.functional`, which the user may have patched
 Kernel = Callable[..., Any]
 
 _SIMPLE: dict[str, Kernel] = {
-    **{kind: getattr(torch, kind, None) or getattr(F, kind) for kind in (UNARY - {"gelu_tanh"}) | BINARY | COMPARISONS},
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    **{
+        kind: getattr(torch, kind, None) or getattr(aten, kind).default
+        for kind in (UNARY - {"gelu_tanh"}) | BINARY | COMPARISONS
+    },
+    "gelu_tanh": functools.partial(aten.gelu.default, approximate="tanh"),
     "where": torch.where,
     "matmul": torch.matmul,
 }
@@ -146,12 +149,14 @@ def _attention(op: Op, dtype: torch.dtype, shape: tuple[int, ...], scale: float,
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:
-            return F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale, enable_gqa=grouped)
+            return aten.scaled_dot_product_attention.default(
+                query, key, value, is_causal=causal, scale=scale, enable_gqa=grouped
+            )
         mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]  # or SDPA writes all of it out
         if causal:
             seen = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=mask.device).tril()
             mask = mask & seen if mask.dtype == torch.bool else torch.where(seen, mask, -torch.inf)
-        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=grouped)
+        return aten.scaled_dot_product_attention.default(query, key, value, mask, scale=scale, enable_gqa=grouped)
 
     return attend
 
@@ -170,7 +175,7 @@ def _rope(op: Op, dtype: torch.dtype, shape: Any, interleaved: bool) -> Kernel:
 
 def _upsample_nearest(op: Op, dtype: torch.dtype, shape: tuple[int, ...], factors: tuple[int, ...]) -> Kernel:
     if dtype.is_floating_point and len(shape) == len(factors) + 2:
-        return lambda x: F.interpolate(x, shape[2:])
+        return lambda x: getattr(aten, f"upsample_nearest{len(factors)}d").vec(x, shape[2:], None)
     repeats = list(enumerate(factors, -len(factors)))
     return lambda x: functools.reduce(lambda x, repeat: x.repeat_interleave(repeat[1], repeat[0]), repeats, x)
 
@@ -229,9 +234,11 @@ _BUILT: dict[str, Callable[..., Kernel]] = {
     "cat": lambda op, dtype, shape, dim: lambda *parts: torch.cat(parts, dim),
     "cumsum": lambda op, dtype, shape, dim: lambda x: x.cumsum(dim, dtype=dtype),
     "softmax": lambda op, dtype, shape, dim: lambda x: x.softmax(dim),
-    "layer_norm": lambda op, dtype, shape, eps: lambda x, w=None, b=None: F.layer_norm(x, shape[-1:], w, b, eps),
-    "rms_norm": lambda op, dtype, shape, eps: lambda x, w=None: F.rms_norm(x, shape[-1:], w, eps),
-    "group_norm": lambda op, dtype, shape, groups, eps: lambda x, w, b: torch.group_norm(x, groups, w, b, eps),
+    "layer_norm": lambda op, dtype, shape, eps: (
+        lambda x, w=None, b=None: aten.layer_norm.default(x, shape[-1:], w, b, eps)
+    ),
+    "rms_norm": lambda op, dtype, shape, eps: lambda x, w=None: aten.rms_norm.default(x, shape[-1:], w, eps),
+    "group_norm": lambda op, dtype, shape, groups, eps: lambda x, w, b: aten.group_norm.default(x, groups, w, b, eps),
     "slice": _slice,
     "update_slice": _update_slice,
     "pad": _pad,

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from accelshim.compiler.program import Op, Program, Value
@@ -17,6 +16,7 @@ from accelshim.compiler.program.ops import BINARY, COMPARISONS, ELEMENTWISE, VIE
 from accelshim.compiler.targets.torch_ops import Kernel
 from accelshim.compiler.targets.torch_sizes import RUNNING, AtSizes, Kernels, has_symbols
 
+aten = torch.ops.aten  # unlike `torch.nn.functional`, which the user may have patched
 _SECOND_MAY_BE_NUMBER = (BINARY | COMPARISONS) - {"maximum", "minimum"}
 _CPU = torch.device("cpu")
 
@@ -146,7 +146,7 @@ class Plan:
     def _fused(self, op: Op) -> _Call | None:
         """Linear layers and norms with their weights, which torch computes in one kernel and rounds once."""
         if op.kind == "matmul" and len(op.operands[1].shape) == 2 and (flip := self._from(op.operands[1], "permute")):
-            return _Call(op, (op.operands[0].id, flip.operands[0].id), F.linear)
+            return _Call(op, (op.operands[0].id, flip.operands[0].id), aten.linear.default)
         if op.kind not in ("add", "mul"):
             return None
         vector = self._unbroadcast(op.operands[1])
@@ -158,9 +158,11 @@ class Plan:
         if op.kind == "add" and (product := self._from(op.operands[0], "matmul", alone=True)):
             x, weight = product.operands
             if linear := self._fused(product):
-                return _Call(op, (*linear.reads, vector.id), F.linear)
+                return _Call(op, (*linear.reads, vector.id), aten.linear.default)
             if len(weight.shape) == 2:
-                return _Call(op, (x.id, weight.id, vector.id), lambda x, weight, bias: F.linear(x, weight.t(), bias))
+                return _Call(
+                    op, (x.id, weight.id, vector.id), lambda x, weight, bias: aten.linear.default(x, weight.t(), bias)
+                )
         scaling = self._from(op.operands[0], "mul", alone=True) if op.kind == "add" else None
         if scaling and self._from(scaling.operands[0], "layer_norm") and (step := self._fused(scaling)):
             return _Call(op, (*step.reads, vector.id), step.function)
