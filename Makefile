@@ -1,4 +1,5 @@
 # Every target first sets up .venv, unless it is there. ARGS goes to the command: make demo ARGS="--steps 10"
+SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
@@ -55,6 +56,12 @@ demo: | $(VENV)/.base
 # Most of a test is tracing, which uses one core. A test that needs threads asks for them.
 test: | $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(RUN) $(BIN)/python $(PYTEST) $(ARGS)
+
+test-quick: | $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(RUN) $(BIN)/python $(PYTEST) $(ARGS) \
+		tests/core/test_{enable,same_as_eager,public_names}.py tests/generate/test_{gate,packages}.py \
+		tests/lowering/test_{program,rules}.py tests/passes/test_{fusions,repairs}.py tests/native/test_{fusion,sizes}.py \
+		tests/kernels/test_matmul.py tests/devices/test_registry.py tests/cli/test_run.py tests/examples/test_docs.py
 
 # The libraries go in first, as a user's would, and installing accelshim must leave them as they are.
 test-oldest:
