@@ -19,8 +19,8 @@ import transformers
 from accelshim import accel_report, enable_accel
 from accelshim.cli.contest import interleave, twin
 from benchmarks import against, arguments, ctranslate2_peer, record
-from benchmarks.denoisers import in_fresh_process
 from benchmarks.generate import SMOLLM2, speed_up
+from benchmarks.processes import in_fresh_process
 
 _COUNT = 48
 TOKENS = {"max_new_tokens": _COUNT, "min_new_tokens": _COUNT, "do_sample": False}

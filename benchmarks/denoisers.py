@@ -11,12 +11,9 @@ Results are saved after each row in this machine's own file, and merged with tho
 from __future__ import annotations
 
 import argparse
-import concurrent.futures
 import importlib.util
-import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +22,10 @@ import platformdirs
 from accelshim.cli.pipeline import expanded, positive
 from benchmarks import against, measurements, publish, record, workloads
 from benchmarks.contenders import CONTENDERS
+from benchmarks.processes import in_fresh_process
 
 GROUPS = {"goals": workloads.GOALS, "parts": workloads.PARTS, "held-out": workloads.HELD_OUT, "large": workloads.LARGE}
 PEERS = [name for name in CONTENDERS if name not in ("eager", "accelshim")]
-
-
-def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def measure_row(row: str, args: argparse.Namespace) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import transformers
 
 from accelshim import enable_accel
 from benchmarks import record
-from benchmarks.denoisers import in_fresh_process
+from benchmarks.processes import in_fresh_process
 
 DEPTHS = ("8", "80")
 _NARROW = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}

@@ -23,7 +23,7 @@ from accelshim.cli.contest import interleave, timed, twin
 from accelshim.cli.pipeline import positive
 from accelshim.compiler.targets import native
 from benchmarks import against, llama_cpp_peer, machine, record
-from benchmarks.denoisers import in_fresh_process
+from benchmarks.processes import in_fresh_process
 from benchmarks.publish import spread_of
 from benchmarks.record import table
 

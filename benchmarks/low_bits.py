@@ -33,7 +33,7 @@ from benchmarks import (
     sd_cpp_peer,
     workloads,
 )
-from benchmarks.denoisers import in_fresh_process
+from benchmarks.processes import in_fresh_process
 from benchmarks.publish import spread_of
 from benchmarks.quality import chat_text
 from benchmarks.record import table

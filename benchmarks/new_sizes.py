@@ -22,8 +22,8 @@ import transformers
 from accelshim import accel_report, enable_accel
 from accelshim.cli.contest import timed
 from benchmarks import arguments, record, workloads
-from benchmarks.denoisers import in_fresh_process
 from benchmarks.generate import SMOLLM2
+from benchmarks.processes import in_fresh_process
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _FIRST_CALLS = 5  # at the first size: they trace, build, and set up the quick check of the guards

@@ -20,7 +20,7 @@ from accelshim.cli import whole_call
 from accelshim.cli.contest import twin
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
 from benchmarks import arguments, record, workloads
-from benchmarks.denoisers import in_fresh_process
+from benchmarks.processes import in_fresh_process
 from benchmarks.publish import spread_of
 
 ROWS = ("pixart-sigma", "flux2-klein")

@@ -16,7 +16,7 @@ import torch
 
 from accelshim.cli.contest import Samples, interleave
 from benchmarks import against, arguments, contenders, measurements, record, workloads
-from benchmarks.denoisers import in_fresh_process
+from benchmarks.processes import in_fresh_process
 from benchmarks.publish import spread_of
 
 ROWS = ("pixart", "ddpm")
