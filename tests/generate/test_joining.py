@@ -15,11 +15,11 @@ def same(model, twin, inputs=None):
         assert_same(generate(model, inputs or prompt(5)), generate(twin, inputs or prompt(5)))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "bart"])
 def test_a_deeper_model_takes_no_more_traces_and_a_token_is_one_call(kind):
     traces = []
-    for depth in (2, 6):
-        model, twin = pair(kind, COLD, num_hidden_layers=depth)
+    for depth in (2, 4):
+        model, twin = pair(kind, COLD, **{"decoder_layers" if kind == "bart" else "num_hidden_layers": depth})
         same(model, twin)
         traces.append(report(model)["traces"])
         assert calls_per_token(model) == 1
