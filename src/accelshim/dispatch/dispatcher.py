@@ -65,12 +65,12 @@ def modules_may_change() -> contextlib.AbstractContextManager[None]:
     return _checked.set_to(None)
 
 
-def once_while_unchanged(key: Hashable, check: Callable[[Any], Any], module: torch.nn.Module) -> Any:
-    """`check(module)`. Within `modules_unchanged` its first answer is kept, be it a miss."""
+def once_while_unchanged(key: Hashable, check: Callable[[Any], Any], subject: Any) -> Any:
+    """`check(subject)`. Within `modules_unchanged` its first answer is kept, be it a miss."""
     if (checked := _checked.value) is None:
-        return check(module)
+        return check(subject)
     if (answer := checked.get(key, ...)) is ...:
-        answer = checked[key] = check(module)
+        answer = checked[key] = check(subject)
     return answer
 
 
@@ -139,7 +139,7 @@ class Dispatcher:
     def check_model(self, trace: Trace, module: torch.nn.Module) -> list[Any] | None:
         """For a trace that was found here before: its inputs from the module, if its guards on that still hold."""
         self._follow_kernels()
-        self._library.check(MODEL_CALL.value)
+        once_while_unchanged(self._library, self._library.check, MODEL_CALL.value)
         return self._checks[trace](module) if trace in self._checks else None
 
     def _follow_kernels(self) -> None:
@@ -153,7 +153,7 @@ class Dispatcher:
 
     def _first(self, traces: Iterable[Trace], call: Call) -> Match | None:
         settings, missed = self._settings(), False
-        self._library.check(MODEL_CALL.value)
+        once_while_unchanged(self._library, self._library.check, MODEL_CALL.value)
         for trace in traces:
             if trace.settings != settings or (of_arguments := trace.checker.arguments(*call)) is None:
                 continue
