@@ -11,12 +11,13 @@ RUN := PATH="$(abspath $(BIN)):$$PATH"
 
 .PHONY: help demo test lint sanitize sanitize-kernels sanitize-native edits architectures diffusers-models patches-check bench
 .PHONY: test-quick test-oldest test-newest test-old-libraries never-stale gguf-check gpu cross-build test-arm test-windows
-.PHONY: test-newest-python
+.PHONY: test-slow test-newest-python
 
 help:
 	@echo "make demo           the same pictures eager and accelerated, with the speed-up"
 	@echo "make test           the test suite"
 	@echo "make test-quick     a sample of it from every layer, in two minutes"
+	@echo "make test-slow      the tests of tests/slow.txt, which the suite leaves out"
 	@echo "make test-oldest    the suite on the oldest supported releases; 6 GB, and Python 3.12"
 	@echo "make test-newest    the suite on the newest releases that install; 6 GB, and Python 3.13"
 	@echo "make test-newest-python  the edit generator on Python 3.13, with a CPU torch from conda-forge; needs micromamba"
@@ -55,7 +56,10 @@ demo: | $(VENV)/.base
 
 # Most of a test is tracing, which uses one core. A test that needs threads asks for them.
 test: | $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(RUN) $(BIN)/python $(PYTEST) $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) $(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: | $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(RUN) $(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 test-quick: | $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(RUN) $(BIN)/python $(PYTEST) $(ARGS) \
@@ -87,7 +91,7 @@ $(VENV)/old-libraries/.done: Makefile | $(VENV)/.dev
 
 test-old-libraries: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1# the newer hub client names a plugin that the older lacks
 test-old-libraries: $(VENV)/old-libraries/.done
-	PYTHONPATH="$(abspath $(<D))" OMP_NUM_THREADS=1 $(RUN) $(BIN)/python -m pytest -q $(ARGS) \
+	PYTHONPATH="$(abspath $(<D))" OMP_NUM_THREADS=1 $(RUN) $(BIN)/python -m pytest -q -m "not slow" $(ARGS) \
 		tests/generate/test_stock_compile.py tests/generate/test_joining.py tests/devices/test_diffusers_contract.py \
 		tests/passes/test_real_models.py
 
@@ -117,7 +121,7 @@ lint: | $(VENV)/.dev
 sanitize: sanitize-native sanitize-kernels
 
 sanitize-kernels sanitize-native: sanitize-%: | $(VENV)/.dev
-	$(RUN) bash tests/$*/sanitize.sh
+	$(RUN) bash tests/$*/sanitize.sh $(ARGS)
 
 edits: | $(VENV)/.dev
 	$(RUN) $(BIN)/python -m tests.core.edits --count 1000 $(ARGS)

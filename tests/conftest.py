@@ -2,8 +2,10 @@ import gc
 import logging
 import os
 import tempfile
+from pathlib import Path
 
 import hypothesis
+import pytest
 
 # One cache for the whole run, so that the kernel library is built once. A test that counts builds passes its own.
 if not os.environ.get("ACCELSHIM_TEST_CACHE_DIR"):
@@ -18,6 +20,14 @@ gc.set_threshold(50_000, 20, 10)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = set(Path(__file__).with_name("slow.txt").read_text(encoding="utf-8").splitlines())
+    for item in items:
+        if item.nodeid in slow:
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():
