@@ -75,7 +75,7 @@ test-newest:
 	$(MAKE) test VENV=.venv-newest PYTHON=$(or $(NEWEST_PYTHON),python3.13) TORCH=torch
 
 # From Python 3.12 on, the versions of dicts that the watch compares are kept by torch. PyPI's torch would bring CUDA.
-.venv-newest-python/.done: pyproject.toml
+.venv-newest-python/.done: pyproject.toml | $(VENV)/.dev
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) -c conda-forge python=3.13 'pytorch>=2.11=cpu*' pip
 	$(@D)/bin/python -m pip install --quiet --no-compile -e . hypothesis pytest
