@@ -97,3 +97,15 @@ def test_a_hook_that_holds_the_cache_itself_sees_its_latest_token():
 
     model, twin = pair("llama", {"target": "torch", "strict": False})
     torch.testing.assert_close(run(model), run(twin), atol=1e-4, rtol=0)
+
+
+def test_a_draft_is_one_call_too():
+    model, twin = pair("llama", {"target": "torch"})
+    inputs, settings = {"input_ids": torch.tensor([[5, 6, 7, 8] * 3])}, {"prompt_lookup_num_tokens": 3}
+    counts = []
+    for tokens in (1, 12):
+        before = report(model)
+        assert_same(*(generate(each, inputs, max_new_tokens=tokens, **settings) for each in (model, twin)))
+        counts.append([report(model)[name] - before[name] for name in ("compiled_calls", "model_calls")])
+    (of_prompt, _), (of_all, calls) = counts
+    assert of_all - of_prompt == calls - 1 > 0

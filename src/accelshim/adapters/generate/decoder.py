@@ -6,20 +6,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from accelshim._torch_private.modules import call_with_hooks
 from accelshim.adapters.generate import gate, host
 from accelshim.adapters.generate.cache.layers import parts_of
+from accelshim.adapters.generate.step.glue import new_tokens
 from accelshim.adapters.generate.step.runner import StepRunner
 from accelshim.compiler.targets.base import Target
 from accelshim.dispatch import torch_state
 from accelshim.dispatch.dispatcher import modules_may_change, once_while_unchanged
 from accelshim.dispatch.model import Entry
 from accelshim.dispatch.model_call import ALL_EAGER, run_eager
-
-_TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
 
 
 class Decoder:
@@ -65,9 +63,9 @@ class Decoder:
         return None, self._padded if isinstance(target, Target) or context.device.static_shapes else _in_python
 
     def _at_true_size(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """One more token is too little work to return to Python after each block. A prompt is not."""
-        name = gate.cache_name(kwargs)
-        if name is not None and _token_count(args, kwargs) == 1 and _has_tokens(kwargs[name]):
+        """One more token, or a draft, is too little work to return to Python after each block. A prompt is not."""
+        name, count = gate.cache_name(kwargs), new_tokens(args, kwargs)
+        if name is not None and (count == 1 or (count and gate.DRAFTS.value)) and _has_tokens(kwargs[name]):
             if step := (runner := self._runners[False]).find(model, args, kwargs, name):
                 return step()
             why = runner.refusal.text
@@ -91,11 +89,6 @@ def _in_python(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The model's own code, around its regions."""
     with modules_may_change():
         return model.forward(*args, **kwargs)
-
-
-def _token_count(args: Any, kwargs: dict[str, Any]) -> int | None:
-    tokens = next((kwargs[name] for name in _TOKENS if kwargs.get(name) is not None), args[0] if args else None)
-    return tokens.shape[1] if isinstance(tokens, Tensor) and tokens.ndim > 1 else None
 
 
 def _has_tokens(cache: Any) -> bool:

@@ -16,6 +16,7 @@ from accelshim.base.thread_state import PerThread
 from accelshim.dispatch import torch_state
 
 SERVED: PerThread[Any] = PerThread(None)  # the model whose `generate` has passed this gate, and is running
+DRAFTS = PerThread(False)  # that `generate` gives the model a few guessed tokens at a time, as assisted decoding does
 
 _STATIC_CACHES = ("static", "sliding_window", "hybrid_chunked")
 _OWN_CONFIG = "your CompileConfig names a backend, a mode or options, so transformers compiles the step with those"

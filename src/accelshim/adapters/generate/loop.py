@@ -48,8 +48,10 @@ def generate(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
         return run_eager(state, f"{decoder.where}.generate", reason, lambda: original(model, **arguments))
     is_closed, result = not _runs_user_code(model, arguments), None
     beams = Beams() if is_closed and (config.num_beams or 1) > 1 and _has_no_user_code(model) else None
+    drafts = bool(config.prompt_lookup_num_tokens) or arguments.get("assistant_model") is not None
+    guards = modules_unchanged() if is_closed else modules_may_change()
     try:
-        with gate.SERVED.set_to(model), BEAMS.set_to(beams), modules_unchanged() if is_closed else modules_may_change():
+        with gate.SERVED.set_to(model), gate.DRAFTS.set_to(drafts), BEAMS.set_to(beams), guards:
             return (result := host.generate_on_host(original, model, arguments))
     except IndexError as error:
         _name_wrong_token(error, model, arguments)

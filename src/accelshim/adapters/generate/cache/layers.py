@@ -40,11 +40,15 @@ class Layers:
 
     `description` is that first one, as plain containers. `columns` has, by the id of each tensor in it, the same tensor
     of every layer. With `added`, keys and values that can grow are given room for that many tokens. With `replaces`, a
-    static layer gets new keys and values where its own code would write to the old ones.
+    static layer gets new keys and values where its own code would write to the old ones. With `known_alike`, the
+    layers are not compared.
     """
 
-    def __init__(self, cache: Any, numbers: Sequence[int], added: int, replaces: bool = False) -> None:
-        self._replaces = replaces
+    def __init__(
+        self, cache: Any, numbers: Sequence[int], added: int, replaces: bool = False, known_alike: bool = False
+    ) -> None:
+        self.added, self._replaces = added, replaces
+        self._compares = len(numbers) > 1 and not known_alike
         self.numbers, self.columns = numbers, dict[int, list[Tensor]]()
         self._caches, self._is_updated = parts_of(cache), getattr(cache, "is_updated", {})
         self._layers = [[_layer(part, number) for number in numbers] for part in self._caches]
@@ -71,18 +75,19 @@ class Layers:
 
     def _describe(self, layers: list[Any], added: int) -> dict[str, Any]:
         states: list[Any] = list(map(vars, layers))
-        self._gather(list(map(type, layers)))
-        self._gather(list(map(len, states)))
+        if self._compares:
+            self._gather([(type(layer), len(vars(layer))) for layer in layers])
         rooms = None
         if added and room.can_grow(layers[0]):
             rooms = [self._grow(states, name, added) for name in room.HALVES]
         state = {name: value for name, value in states[0].items() if not (rooms and name in room.HALVES)}
-        for name in state:
-            self._gather([each.get(name, UnlikeError) for each in states])
+        for name, value in state.items():
+            if self._compares or isinstance(value, Tensor | dict):
+                self._gather([each.get(name, UnlikeError) for each in states])
         return {"kind": type(layers[0]), "state": state, "room": rooms, "replaces": self._replaces}
 
     def _grow(self, states: list[dict[str, Any]], name: str, added: int) -> Tensor:
-        if not _are_alike([state[name] for state in states], _LAYOUT):
+        if self._compares and not _are_alike([state[name] for state in states], _LAYOUT):
             raise UnlikeError
         rooms = room.grown(states, name, added)
         self.columns[id(rooms[0])] = rooms
@@ -92,7 +97,7 @@ class Layers:
         """`values` are one attribute of each layer."""
         first = values[0]
         if isinstance(first, Tensor):
-            if not _are_alike(values, _LAYOUT, Tensor.stride, Tensor.storage_offset):
+            if self._compares and not _are_alike(values, _LAYOUT, Tensor.stride, Tensor.storage_offset):
                 raise UnlikeError
             if not all(map(operator.is_, self.columns.setdefault(id(first), values), values)):
                 raise UnlikeError  # the first layer holds one tensor under two names, and another does not
@@ -126,7 +131,7 @@ def _signature(value: Any, grows: bool) -> Any:
 
 
 def _are_alike(values: list[Any], *properties: Any) -> bool:
-    return len(values) == 1 or all(_all_equal(map(get, values)) for get in (type, *properties))
+    return all(_all_equal(map(get, values)) for get in (type, *properties))
 
 
 def _all_equal(values: Iterable[Any]) -> bool:

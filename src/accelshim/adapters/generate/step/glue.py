@@ -33,6 +33,14 @@ from accelshim.dispatch.guard_checker import GuardFunction
 from accelshim.dispatch.intercept import handler_of
 from accelshim.dispatch.model_state import ModelState
 
+_TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
+
+
+def new_tokens(args: Any, kwargs: dict[str, Any]) -> int:
+    """How many a call of the model brings, or 0 if that is not plain."""
+    tokens = next((kwargs[name] for name in _TOKENS if kwargs.get(name) is not None), args[0] if args else None)
+    return tokens.shape[1] if isinstance(tokens, Tensor) and tokens.ndim > 1 else 0
+
 
 def glue_call(model: Any, args: Any, kwargs: dict[str, Any], name: str, held: CacheLayers, place: Any) -> Call:
     """The call that `run_glue` takes. `name` is the cache's keyword. Inputs are moved to `place`, if one is given."""
@@ -55,7 +63,7 @@ def run_glue(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if given["place"] is not None:
         args = [_moved(value, given["place"]) for value in args]
         kwargs = {name: _moved(value, given["place"]) for name, value in kwargs.items()}
-    cache, mirrors = _glue_cache(given)
+    cache, mirrors = _glue_cache(given, new_tokens(args, kwargs))
     output = model.forward(*args, **{**kwargs, given["name"]: cache})
     if not isinstance(output, ModelOutput) or any(mirror.changes() for mirror in mirrors):
         raise NotImplementedError("it returns a tuple, or the code between its blocks writes to the cache")
@@ -99,12 +107,12 @@ class _GlueCachePair(_GlueCache, EncoderDecoderCache):
     pass
 
 
-def _glue_cache(given: dict[str, Any]) -> tuple[Any, list[Mirror]]:
+def _glue_cache(given: dict[str, Any], added: int) -> tuple[Any, list[Mirror]]:
     """Only the first layer of each kind has its tensors, since those of the others hold other values."""
     layers, descriptions, mirrors = {}, {}, []
     for numbers, description in zip(given["numbers"], given["descriptions"], strict=True):
         first, others = (
-            [Mirror(shown(layer), 1) for layer in description["layers"]] for shown in (_as_it_is, _no_tensors)
+            [Mirror(shown(layer), added) for layer in description["layers"]] for shown in (_as_it_is, _no_tensors)
         )
         mirrors += first + others
         for number in numbers:

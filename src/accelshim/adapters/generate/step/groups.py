@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelshim.adapters.generate.cache.layers import Column
+from accelshim.adapters.generate.blocks import token_count
+from accelshim.adapters.generate.cache.layers import Column, Layers
 from accelshim.adapters.generate.step.sites import CacheLayers, Holder, Lazily, Site, stand_in
 from accelshim.base.errors import CompileError
 from accelshim.compiler.capture import dynamo
@@ -75,6 +76,8 @@ class Group:
     def fetch(self, model: Any, held: CacheLayers, scope: dict[str, Any]) -> list[Any] | None:
         """What the guards fetch from the arguments, with a column for each tensor of the cache; None if they fail."""
         layers, (args, kwargs) = held.kinds[self.kind], self.arguments.at(scope)[0]
+        if not has_room(layers, args, kwargs):
+            return None
         call = self.site.call(self.site.block(model), self.number, args, kwargs, held.cache, layers)
         if (values := self.trace.checker.arguments(*call)) is not None:
             for index in self.of_cache:
@@ -86,6 +89,11 @@ class Group:
         outputs: Any = {output: Column(map(results.__getitem__, places)) for output, places in self.outputs.items()}
         values = self._binding.assemble(self.trace.checker.inputs(fetched, self._no_weights), outputs)
         held.kinds[self.kind].assign(dynamo.fill(self.trace.result[1][0], values), self.rows)
+
+
+def has_room(layers: Layers, args: Any, kwargs: Any) -> bool:
+    """Whether the room in these layers, if they have any, is for as many tokens as the block's trace takes it to be."""
+    return layers.added == token_count(args, kwargs) or not any(each["room"] for each in layers.description["layers"])
 
 
 def numbers(sizes: Sequence[Any], scope: dict[str, Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from accelshim.adapters.generate.step.groups import Arguments, Group, numbers
+from accelshim.adapters.generate.step.groups import Arguments, Group, has_room, numbers
 from accelshim.adapters.generate.step.sites import CacheLayers, NewTensor, Site, block_result, own_layer
 from accelshim.base.errors import CompileError
 from accelshim.compiler.capture.binding import Binding
@@ -104,6 +104,8 @@ class Join:
         block, arguments = site.block(model), Arguments(op, self._place)
         number = own_layer(block, held.cache)
         (kind, row), ((args, kwargs), stand_ins) = held.locate(number), arguments.at(self._scope)
+        if not has_room(held.kinds[kind], args, kwargs):
+            raise CompileError("a block is given another number of tokens than the model is")
         call = site.call(block, number, args, kwargs, held.cache, held.kinds[kind])
         match = site.dispatcher.find(call)
         new, labels = block_result(match, call)

@@ -9,14 +9,14 @@ from typing import Any
 from accelshim.adapters.compat.transformers import GIVEN_BY_USER
 from accelshim.adapters.generate import gate
 from accelshim.adapters.generate.cache.layers import Layers, UnlikeError, kinds_of_layer, parts_of
-from accelshim.adapters.generate.step.glue import GlueDispatcher, glue_call, model_output
+from accelshim.adapters.generate.step.glue import GlueDispatcher, glue_call, model_output, new_tokens
 from accelshim.adapters.generate.step.join import Join
 from accelshim.adapters.generate.step.sites import CacheLayers, Site
 from accelshim.base.errors import CompileError
 from accelshim.base.reasons import Cause, Reason
 from accelshim.compiler.capture import dynamo
 from accelshim.dispatch import torch_state
-from accelshim.dispatch.dispatcher import Call, Match, refuse_overlap
+from accelshim.dispatch.dispatcher import Call, Match, once_while_unchanged, refuse_overlap
 from accelshim.dispatch.failures import Streak
 from accelshim.dispatch.model_call import MODEL_CALL
 from accelshim.dispatch.model_state import ModelState
@@ -43,10 +43,12 @@ class StepRunner:
         """A function that makes the call, whose cache is `kwargs[name]`; or None, and then `refusal` says why."""
         if self._streak is not None and self._streak.skips(args, kwargs):
             return None
-        call = None
+        # The caches whose like layers one trace has just changed alike, with only stock code run since.
+        call, stepped = None, once_while_unchanged(self, dict, ())
         try:
             with torch_state.outside_our_modes():
-                held = self._layers(kwargs[name], model)
+                added = 0 if self._pads else new_tokens(args, kwargs)
+                held = self._layers(kwargs[name], model, added, stepped.pop(id(kwargs[name]), None))
                 call = glue_call(model, args, kwargs, name, held, model.device if self._pads else None)
                 glue = self._glue.find_with(call, held)
                 join, (inputs, fetched) = self._join(call, glue, held)
@@ -60,16 +62,20 @@ class StepRunner:
 
         def finish(result: Any) -> Any:
             join.assign(held, fetched, result[1])
+            if len(fetched) == len(held.kinds):
+                stepped[id(held.cache)] = [layers.numbers for layers in held.kinds]
             return model_output(result[0], held.cache)
 
         return functools.partial(self._region.run_match, Call(model, args, kwargs), match, loaded, finish)
 
-    def _layers(self, cache: Any, model: Any) -> CacheLayers:
+    def _layers(self, cache: Any, model: Any, added: int, known_kinds: list[Any] | None) -> CacheLayers:
         if any(len(set(map(id, part.layers))) < len(part.layers) for part in parts_of(cache)):
             raise CompileError("its cache holds one layer in two places")
         # A tensor that is written in place cannot be padded. In a cache that `generate` made, nobody else holds one.
         replaces = self._pads and gate.SERVED.value is model and not hasattr(cache, GIVEN_BY_USER)
-        describe = functools.partial(Layers, cache, added=int(not self._pads), replaces=replaces)
+        describe = functools.partial(Layers, cache, added=added, replaces=replaces)
+        if known_kinds is not None:
+            return CacheLayers(cache, [describe(numbers, known_alike=True) for numbers in known_kinds])
         for kinds in (self._kinds, None):  # the latest cache's kinds are likely this one's too
             kinds = kinds_of_layer(cache) if kinds is None else kinds
             if sum(map(len, kinds)) == len(cache):
