@@ -69,7 +69,7 @@ class Region:
             is_thorough = (outer := MODEL_CALL.value) is not None and outer.thorough
             return failed[1] if not is_thorough and failed[2].skips(args, kwargs) else None
         streaks = list(self.state.fallen.values()) if is_small(self.weights, args, kwargs) else []
-        return TOO_SMALL if any(streak.stamp.holds() for streak in streaks) else None
+        return TOO_SMALL if any(streak.has_skipped and streak.stamp.holds() for streak in streaks) else None
 
     def _needs_gradients(self, module: torch.nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether it plainly does. This spares `why_eager` going through the weights, which is slow."""

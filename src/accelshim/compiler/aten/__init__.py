@@ -18,6 +18,7 @@ from torch.nn.attention import sdpa_kernel
 from accelshim._torch_private import aten as private
 from accelshim.base.errors import AccelError, CompileError
 from accelshim.base.options import Options
+from accelshim.base.reasons import Cause, Reason
 from accelshim.compiler.aten.decompositions import decompositions
 from accelshim.compiler.aten.fakes import on_fakes
 from accelshim.compiler.aten.higher_order import record_whole, spelling
@@ -127,4 +128,5 @@ def _run(
     except Exception as error:
         reason = str(error) if isinstance(error, AccelError) else f"{type(error).__name__}: {error}"
         name = getattr(target, "__name__", target)
-        raise CompileError(f"Could not trace {name}{recorder.tape.origin.at}: {reason}") from error
+        cause = error.reason.cause if isinstance(error, CompileError) else Cause.UNSUPPORTED
+        raise CompileError(Reason(cause, f"Could not trace {name}{recorder.tape.origin.at}: {reason}")) from error
