@@ -196,6 +196,22 @@ def test_a_kernel_that_python_registers_for_one_of_torchs_operators_takes_effect
             twins.after(lambda model: None, compiled=False)
 
 
+def test_new_code_for_a_librarys_function_takes_effect_at_the_next_block(monkeypatch):
+    codes = [nn.SiLU.forward.__code__] * 2
+
+    def make():
+        torch.manual_seed(0)
+        model = Host(Block(nn.SiLU()), Block(nn.SiLU()))
+        for block, at in zip(model.blocks.values(), (1, 0), strict=True):  # the second puts the first code back
+            block.register_forward_hook(lambda *_, at=at: monkeypatch.setattr(nn.SiLU.forward, "__code__", codes[at]))
+        return model
+
+    twins = Twins(make, torch.no_grad()(lambda model: model(X)[1]), target="torch")
+    assert [twins.check() for _ in range(4)] == [0] * 4
+    codes[1] = (lambda self, input: input * 3).__code__
+    twins.after(lambda model: None)
+
+
 def test_explaining_a_miss_shows_no_warning():
     guards = GuardSet({"_p0": "args[0].T"}, [Guard("_p0.ndim", "2")], [])  # torch warns of `.T` on three dimensions
     with warnings.catch_warnings(record=True, action="always") as seen:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from typing import Any
@@ -17,18 +18,22 @@ _COMPOSITE = "CompositeImplicitAutograd"  # which a kernel with no key is too
 # A kernel under another key computes nothing, or is the only one that its device has.
 _OVERRIDE = re.compile(r"aten/(.+)/((?:Autograd|Autocast)?(?:CPU|CUDA|MPS|XPU|)|Composite\w+)")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_PERMANENT = re.compile(r"(aten/.+/Meta|prims/.+)")  # torch's own, which are most of them, and never go
 
-_last: tuple[set[str], tuple[str, ...]] = set(), ()
+_last: tuple[int, frozenset[str], tuple[str, ...]] = 0, frozenset(), ()  # the count, those that may go, the answer
 
 
 def replaced() -> tuple[str, ...]:
     """The ATen operators for which code outside torch has registered a kernel. The same tuple until that changes."""
     global _last
-    if (registered := __getattr__("registered")) != _last[0]:
-        matches = filter(None, map(_OVERRIDE.fullmatch, sorted(seen := registered.copy())))
+    registered, (count, removable, answer) = __getattr__("registered"), _last
+    if len(registered) != count or not removable <= registered:
+        seen = registered.copy()
+        matches = filter(None, map(_OVERRIDE.fullmatch, sorted(seen)))
         found = tuple(f"aten::{match[1]}" for match in matches if not _is_torchs(*match.groups()))
-        _last = seen, _last[1] if found == _last[1] else found
-    return _last[1]
+        answer = answer if found == answer else found
+        _last = len(seen), frozenset(itertools.filterfalse(_PERMANENT.fullmatch, seen)), answer
+    return answer
 
 
 def is_composite(op: Any) -> bool:

@@ -21,7 +21,7 @@ from accelshim._torch_private import modules as private_modules
 from accelshim._torch_private.kernels import replaced
 from accelshim.compiler.capture.callees import callees
 from accelshim.compiler.capture.guards import GuardSet, evaluation_scope
-from accelshim.compiler.capture.origins import is_mutable_class, is_pinned, is_top_level
+from accelshim.compiler.capture.origins import is_mutable_class
 
 _MISSING = object()
 _DICT_METHODS = ("__getitem__", "__len__", "__iter__", "__contains__")
@@ -48,7 +48,6 @@ class Dependencies:
         self.lookups: dict[Any, LookUp] = {}  # each must give the same object again
         self.namespaces: dict[int, Any] = {}  # a new version only means that the look-ups `by_key` must be repeated
         self.by_key: dict[Any, LookUp] = {}
-        self.library_code: dict[Any, LookUp] = {}  # see `watch.LibraryCode`
         self._slots: dict[int, Slot] = {}
         self._classes: set[type] = set()
         self._paths = guards.paths
@@ -120,9 +119,9 @@ class Dependencies:
         elif name == "callees":
             for table, key in (found := callees(base, *rest)).entries:
                 self._look_up(dict.get, table, key) if _is_namespace(table) else self._shallow(table)
-            self.library_code |= {(id(of), key): (getattr, of, key, getattr(of, key)) for of, key in found.attributes}
+            self.lookups |= {(id(of), key): (getattr, of, key, getattr(of, key)) for of, key in found.attributes}
         elif name == "replaced_kernels":
-            self.library_code[name] = lambda *_: replaced(), None, None, replaced()
+            self.lookups[name] = lambda *_: replaced(), None, None, replaced()
         elif name != "source_digest":
             raise _UnwatchableError
         return None
@@ -186,8 +185,6 @@ class Dependencies:
         lookups = self.lookups
         if _is_namespace(namespace):
             self.namespaces[id(namespace)], lookups = namespace, self.by_key
-        elif _is_library_code(owner, key):
-            lookups = self.library_code
         if (known := lookups.get((function, id(owner), key))) is not None:
             return known[3]
         value = function(owner, key)
@@ -249,12 +246,6 @@ def _parse(expr: str) -> ast.expr:
 def _is_namespace(value: Any) -> bool:
     """A Python module's globals, or `sys.modules`. Those are written to all the time, so they are watched by key."""
     return type(value) is dict and ("__builtins__" in value or "__spec__" in value or value is sys.modules)
-
-
-def _is_library_code(owner: Any, key: Any) -> bool:
-    """Only what is defined at the top level, and so lives for ever: anything else could keep a module alive."""
-    wanted = "__code__" if isinstance(owner, types.FunctionType) else "__mro__" if isinstance(owner, type) else _MISSING
-    return key == wanted and is_top_level(owner) and is_pinned(owner)
 
 
 def _member(cls: type, name: str) -> Any:

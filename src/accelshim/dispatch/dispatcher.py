@@ -24,7 +24,6 @@ from accelshim.compiler.targets.base import Target
 from accelshim.devices import attention
 from accelshim.dispatch import retraces, torch_state
 from accelshim.dispatch.guard_checker import ModelCheck
-from accelshim.dispatch.model_call import MODEL_CALL
 from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.traces import Trace
 
@@ -113,7 +112,6 @@ class Dispatcher:
         self._origin = " ".join([state.identity, where, *self._purpose.values()])
         self._place, self._device_type = torch.device("cpu"), "cpu"  # reading a device's type is slow
         self._fixes_threads = False  # a delegate's CPU code may hold one buffer for each thread
-        self._library = state.traces.library_code
         self._kernels = attention.registered()
 
     def find(self, call: Call) -> Match:
@@ -139,7 +137,6 @@ class Dispatcher:
     def check_model(self, trace: Trace, module: torch.nn.Module) -> list[Any] | None:
         """For a trace that was found here before: its inputs from the module, if its guards on that still hold."""
         self._follow_kernels()
-        once_while_unchanged(self._library, self._library.check, MODEL_CALL.value)
         return self._checks[trace](module) if trace in self._checks else None
 
     def _follow_kernels(self) -> None:
@@ -153,11 +150,10 @@ class Dispatcher:
 
     def _first(self, traces: Iterable[Trace], call: Call) -> Match | None:
         settings, missed = self._settings(), False
-        once_while_unchanged(self._library, self._library.check, MODEL_CALL.value)
         for trace in traces:
             if trace.settings != settings or (of_arguments := trace.checker.arguments(*call)) is None:
                 continue
-            check = self._checks.get(trace) or ModelCheck(trace.checker, self._library)
+            check = self._checks.get(trace) or ModelCheck(trace.checker)
             of_model = once_while_unchanged((self, trace), check, call.module)
             if of_model is not None and trace.compiled is not None:
                 if missed and traces is self._used:  # the model is in another state now, and will likely stay in it
@@ -168,7 +164,7 @@ class Dispatcher:
 
     def _use(self, trace: Trace, first: bool) -> None:
         if trace not in self._checks:
-            self._checks[trace] = ModelCheck(trace.checker, self._library)
+            self._checks[trace] = ModelCheck(trace.checker)
         if first:
             self._used = (trace, *(other for other in self._used if other is not trace))
         elif trace not in self._used:

@@ -14,7 +14,7 @@ import torch
 from accelshim._torch_private import capture as private
 from accelshim.compiler.capture.guards import PATH, READ, WHOLE_TENSOR, Guard, GuardSet, fingerprint, helpers, layout
 from accelshim.dispatch.dependencies import Dependencies
-from accelshim.dispatch.watch import LibraryCode, Watch
+from accelshim.dispatch.watch import Watch
 from accelshim.store.fingerprint import describe
 
 _ARGUMENTS = ("args", "kwargs")
@@ -153,21 +153,21 @@ class GuardChecker:
         """The graph's arguments, from what the two functions fetched."""
         return list(map((of_arguments + of_model).__getitem__, self._order))
 
-    def watch(self, module: torch.nn.Module, library: LibraryCode) -> tuple[Watch, Unwatched]:
+    def watch(self, module: torch.nn.Module) -> tuple[Watch, Unwatched]:
         """Together they stand for `self.model`, if that holds for `module` once they are made."""
         read = Dependencies(self._guards, module)
         slots = {path: slot for path in self.model.tensors.paths if (slot := read.slot(path)) is not None}
         key = tuple(slots), tuple(expr for expr in self.model.exprs if not read.watches(expr))
         if key not in self._unwatched:
             self._unwatched[key] = Unwatched(self._guards, self.model, *key)
-        return Watch(read, list(slots.values()), library), self._unwatched[key]
+        return Watch(read, list(slots.values())), self._unwatched[key]
 
 
 class ModelCheck:
     """`GuardChecker.model` for one region, behind a watch for as long as that pays."""
 
-    def __init__(self, checker: GuardChecker, library: LibraryCode) -> None:
-        self._checker, self._library = checker, library
+    def __init__(self, checker: GuardChecker) -> None:
+        self._checker = checker
         self._watched: tuple[Watch, Unwatched] | None = None
         self._wait = self._patience = _FIRST_WAIT
         self._served = 0
@@ -188,7 +188,7 @@ class ModelCheck:
 
     def _start_watching(self, module: torch.nn.Module) -> None:
         try:
-            watched = self._checker.watch(module, self._library)
+            watched = self._checker.watch(module)
         except Exception:  # another thread is changing the module
             self._wait = self._patience
         else:

@@ -25,7 +25,6 @@ from accelshim.compiler.program import Program, serialize
 from accelshim.compiler.targets.base import Context, Delegate, StoringDelegate, Target
 from accelshim.devices import attention
 from accelshim.dispatch.guard_checker import GuardChecker
-from accelshim.dispatch.watch import LibraryCode
 from accelshim.store.fingerprint import describe, own_source
 
 _MOST_STORED = 48  # traces of one kind of module
@@ -65,7 +64,6 @@ class Traces:
         self.compiler = compiler
         self._families: dict[tuple[str, torch.device], list[Trace]] = {}
         self._known: set[str] = set()
-        self.library_code = LibraryCode()
         # The programs that were joined from those of several traces, which a package must hold in their place.
         self.joined: weakref.WeakKeyDictionary[Compiled, tuple[Trace, ...]] = weakref.WeakKeyDictionary()
 

@@ -10,57 +10,23 @@ import functools
 import gc
 import operator
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from accelshim._torch_private import capture as private
-from accelshim.dispatch.dependencies import Dependencies, LookUp, Slot
+from accelshim.dispatch.dependencies import Dependencies, Slot
 
 # From Python 3.12 on, torch keeps the versions, and misses that `update` or `|=` fills an empty dict.
 _MISSES_FIRST_UPDATE = sys.version_info >= (3, 12)
 
 
-class LibraryCode:
-    """The `__code__` of the libraries' functions and the bases of their classes, for all the regions of a model.
-
-    Assigning to those changes no dict, and they are too many to check before each region, so `check` does it once in
-    each call of the model. A function that is replaced, rather than given new code, is noticed at once.
-    """
-
-    def __init__(self) -> None:
-        self.epoch = 0  # a watch holds only in the one that it was made in
-        self._lookups: dict[Any, LookUp] = {}
-        self._columns = _columns((), 4)
-        self._checked_in: Callable[[], object] = lambda: None
-        self._lock = threading.Lock()
-
-    def add(self, lookups: dict[Any, LookUp]) -> int:
-        with self._lock:
-            self._check()
-            self._lookups |= lookups
-            self._columns = _columns(self._lookups.values(), 4)
-            return self.epoch
-
-    def check(self, model_call: object | None) -> None:
-        if model_call is None or self._checked_in() is not model_call:
-            with self._lock:
-                self._check()
-            if model_call is not None:
-                self._checked_in = weakref.ref(model_call)
-
-    def _check(self) -> None:
-        if not _same(*self._columns):
-            self.epoch, self._lookups, self._columns = self.epoch + 1, {}, _columns((), 4)
-
-
 class Watch:
     """Whether all that some guards depend on is as it was. It keeps no module alive, nor the weights of a dead one."""
 
-    def __init__(self, read: Dependencies, slots: list[Slot], library: LibraryCode) -> None:
+    def __init__(self, read: Dependencies, slots: list[Slot]) -> None:
         self._state: list[Any] = []
         release = functools.partial(_release, self._state)
         objects = list(read.objects.values())
@@ -69,7 +35,6 @@ class Watch:
         refs = [weakref.ref(each, release) for each in modules]
         dicts = [*{**read.dicts, **{id(vars(each)): vars(each) for each in objects}}.values()]
         self._root = weakref.ref(read.root, release)
-        self._library, self._epoch = library, library.add(read.library_code)
         self._version = private.dict_version
         self._versions = sum(map(self._version, dicts))  # versions only grow, so their sum changes if one does
         self._namespaces, self._namespace_versions = list(read.namespaces.values()), -1
@@ -88,7 +53,7 @@ class Watch:
                 if not _same(*by_key):
                     return None
                 self._namespace_versions = versions
-            if self._epoch != self._library.epoch or (lookups and not _same(*lookups)):
+            if lookups and not _same(*lookups):
                 return None
             if gc.get_referents(*map(operator.call, refs), *others) == referents:
                 return list(map(operator.getitem, *slots))

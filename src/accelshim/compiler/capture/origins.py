@@ -38,13 +38,6 @@ def is_trusted(value: Any) -> bool:
     return package in _TRUSTED or (package.startswith("torch_") and is_pinned(value))
 
 
-def is_top_level(value: types.FunctionType | type) -> bool:
-    """Whether its module defines it outside any function, so that it lives for ever."""
-    if isinstance(value, types.FunctionType):
-        return "<locals>" not in value.__code__.co_qualname
-    return getattr(sys.modules.get(value.__module__), "__dict__", {}).get(value.__name__) is value
-
-
 def is_mutable_class(cls: type) -> bool:
     return not cls.__flags__ & _IMMUTABLE_TYPE
 
