@@ -85,7 +85,7 @@ def test_guards_that_miss_a_change_fail_the_check(newer, monkeypatch):
         collected(checker, dataclasses.replace(guards, guards=kept))
 
     monkeypatch.setattr(GuardChecker, "__init__", without_dict_guards)
-    with pytest.warns(AccelWarning, match="not close"):
+    with pytest.warns(AccelWarning, match="relative error"):
         enable_accel(Stack())
 
 

@@ -129,7 +129,7 @@ def test_a_file_is_read_at_each_call(kind, monkeypatch, library, tmp_path):
     with pytest.warns(AccelWarning):
         twins = twins_of(function, compiled=False)
     twins.after(lambda model: file.write_text("-3"), compiled=False)
-    assert report(twins.ours)["compiled_calls"] > 0 or kind == "an operator"  # the layer beside it
+    assert report(twins.ours)["fallbacks"]
 
 
 @pytest.mark.filterwarnings("ignore::accelshim.AccelWarning")

@@ -116,11 +116,14 @@ class Callees:
                 self._visit(name, self._attribute(cell, "cell_contents"))
         chains, methods = _names_in(code)
         for first, *rest in chains:
-            name, value = first, self._get(function.__globals__, first)
+            name, owner, value = first, None, self._get(function.__globals__, first)
             for part in rest:
                 if isinstance(value, type | types.ModuleType) and not _is_machinery(value):
-                    name, value = f"{name}.{part}", self._member(value, part)
-            self._visit(name, value)
+                    name, owner, value = f"{name}.{part}", value, self._member(value, part)
+            if _is_another_librarys_own(owner, value):
+                self._found.add(f"{name} {describe_or_name(value)}")
+            else:
+                self._visit(name, value)
         for name in methods:
             self._visit(f"Tensor.{name}", self._member(torch.Tensor, name))
 
@@ -157,6 +160,13 @@ def _undecorated(function: Any) -> Any:
 
 def _is_machinery(value: Any) -> bool:
     return f"{home(value)}.".startswith((*_MACHINERY, "accelshim."))
+
+
+def _is_another_librarys_own(owner: Any, value: Any) -> bool:
+    """As `packaging.version.parse` is: the function replaces nothing, since it is found in its own package."""
+    if not isinstance(value, types.FunctionType) or owner is None or is_trusted(value):
+        return False
+    return is_pinned(value) and home(value).partition(".")[0] == home(owner).partition(".")[0]
 
 
 def _is_foreign(value: Any) -> bool:
