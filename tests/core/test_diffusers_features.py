@@ -7,7 +7,7 @@ import torch
 from diffusers.hooks import FirstBlockCacheConfig, PyramidAttentionBroadcastConfig, apply_group_offloading
 from diffusers.models.attention_processor import IPAdapterAttnProcessor2_0
 
-from accelshim import AccelWarning
+from accelshim import AccelWarning, StrictError, enable_accel
 from accelshim.testing.pipelines import tiny_pipeline
 from tests.core.twins import Twins, picture, report
 from tests.releases import older_than
@@ -154,3 +154,11 @@ def test_torchao(order):
     quantization = pytest.importorskip("torchao.quantization")
     feature = lambda pipe: quantization.quantize_(pipe.transformer, quantization.Int8WeightOnlyConfig())  # noqa: E731
     assert check_thrice(switched_on("flux2-klein", feature, order))["compiled_share"] > 0.9
+
+
+def test_a_step_cache_hides_no_fallback():
+    pipe, seen = enable_accel(tiny_pipeline("flux"), strict=True, target="torch"), []
+    pipe.transformer.enable_cache(FirstBlockCacheConfig(threshold=10.0))
+    pipe.transformer.transformer_blocks[0].ff.register_forward_hook(lambda _, x, y: seen.append(y))
+    with pytest.raises(StrictError, match="Python state"):
+        picture(pipe, "flux", output_type="latent")

@@ -1,5 +1,6 @@
 """The three calls, bad input, and the report."""
 
+import contextlib
 import json
 import pkgutil
 from importlib import import_module
@@ -185,3 +186,17 @@ def test_what_needs_a_new_trace_at_every_call_is_soon_left_eager():
             work.append(twins.check(compiled=False))
     assert all(work[:6]) and not any(work[7:])
     assert "almost every call needs a new trace" in report(twins.ours)["verdict"]
+
+
+@pytest.mark.filterwarnings("ignore::accelshim.AccelWarning")
+@pytest.mark.parametrize(("strict", "on", "off"), [(True, 1, 0), (False, True, False)])
+def test_a_hook_that_differs_from_a_failed_one_in_its_closure_compiles(strict, on, off):
+    def hook(record):
+        return lambda module, args, output: seen.append(output) if record else None
+
+    twins, seen = Twins.of_model(strict=strict, target="torch"), []
+    with twins.ours.transformer_blocks[0].ff.register_forward_hook(hook(on)), contextlib.suppress(StrictError):
+        step(twins.ours)
+    assert seen
+    twins.both(lambda model: model.transformer_blocks[0].ff.register_forward_hook(hook(off)))
+    twins.check()

@@ -1,5 +1,6 @@
 """After any change to a language model, the next generate gives what its twin gives, compiled."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -9,9 +10,10 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 
-from accelshim import AccelWarning
-from tests.generate.models import agree, assert_same, generate, pair, prompt, report, tiny
+from accelshim import AccelWarning, disable_accel, enable_accel
+from tests.generate.models import agree, assert_same, compiled, generate, pair, prompt, report, tiny
 
 
 def _steer_last_token(module, args, output):
@@ -122,6 +124,7 @@ def test_threads_share_a_model_from_a_cold_start():
 def test_a_new_process_with_other_weights_neither_traces_nor_builds():
     agree(*pair("llama"), prompt(9))
     script = """
+import gc
 import json
 from tests.generate.models import agree, pair, prompt, report
 model, twin = pair("llama", seed=3)
@@ -133,3 +136,37 @@ print(json.dumps(report(model)))
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout.splitlines()[-1])
     assert (seen["traces"], seen["builds"]) == (0, 0), seen["notes"]
+
+
+def reversed_beams(original):
+    return lambda self, order: original(self, order.flip(0))
+
+
+PATCHES = {
+    "a layer's reordering": (transformers.DynamicLayer, "reorder_cache", reversed_beams),
+    "the cache's reordering": (transformers.Cache, "reorder_cache", reversed_beams),
+    "a processor": (
+        transformers.SuppressTokensLogitsProcessor,
+        "__call__",
+        lambda _: lambda self, ids, x: -x,
+    ),
+}
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_of_code_that_we_have_a_shortcut_for_takes_effect(name, order, monkeypatch):
+    owner, method, replace = PATCHES[name]
+    settings = {"num_beams": 3, "suppress_tokens": [4], "max_new_tokens": 5}
+    unpatched = generate(twin := tiny("llama"), prompt(5), **settings)
+    gc.collect()  # so that no earlier model keeps our wrappers on the classes
+    model = enable_accel(tiny("llama"), strict=True, target="torch") if order == "after" else None
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, replace(getattr(owner, method)))
+        model = model or enable_accel(tiny("llama"), strict=True, target="torch")
+        with compiled(model):
+            ours = generate(model, prompt(5), **settings)
+        assert_same(ours, generate(twin, prompt(5), **settings))
+        if order == "before":
+            disable_accel(model)
+    assert not torch.allclose(torch.stack(ours.logits), torch.stack(unpatched.logits), atol=1e-2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -25,6 +25,11 @@ def is_wholly_stock(obj: Any, packages: tuple[str, ...]) -> bool:
         *getattr(obj, "__dict__", {}).values(),
         *(part for each in classes for part in vars(each).values()),
     ]
+    return are_stock(values, packages)
+
+
+def are_stock(values: Iterable[Any], packages: tuple[str, ...]) -> bool:
+    """Whether those of `values` that can be called come from those packages or Python, decorators included."""
     homes = {home for value in values for home in _homes(value)}
     return all(f"{home}.".startswith(packages) or home.partition(".")[0] in sys.stdlib_module_names for home in homes)
 

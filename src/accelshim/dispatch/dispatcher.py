@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterable
@@ -108,7 +107,7 @@ class Dispatcher:
         self._last: Trace | None = None
         self._sizes: retraces.Sizes = {}  # that it was last compiled for
         self._calls = 0  # since the latest trace
-        self._in_vain: collections.Counter[str] = collections.Counter()  # traces in a row, by the guard that failed
+        self._in_vain: dict[str, tuple[int, str]] = {}  # for each guard that failed: how often in a row, and its value
         self._origin = " ".join([state.identity, where, *self._purpose.values()])
         self._place, self._device_type = torch.device("cpu"), "cpu"  # reading a device's type is slow
         self._fixes_threads = False  # a delegate's CPU code may hold one buffer for each thread
@@ -244,11 +243,15 @@ class Dispatcher:
 
     def _refuse_churn(self, previous: Trace, changes: list[Change], call: Call) -> None:
         """Raises CompileError if one thing, other than a size, is different at almost every call."""
-        earlier = self._in_vain if self._calls <= _FEW_CALLS else collections.Counter()
+        earlier = self._in_vain if self._calls <= _FEW_CALLS else {}
         failed = explanations.other_than_sizes(previous.guards, changes)
-        self._in_vain, self._calls = collections.Counter({expr: earlier[expr] + 1 for expr in failed}), 0
-        if max(self._in_vain.values(), default=0) > _MOST_IN_VAIN:
-            why = explanations.explain(previous.guards, changes, call.module)
+        self._in_vain, self._calls = {}, 0
+        for expr, change in failed.items():
+            count, before = earlier.get(expr, (0, None))
+            if count < _MOST_IN_VAIN or change.now != before:  # or else it has come to rest
+                self._in_vain[expr] = count + 1, change.now
+        if restless := [failed[expr] for expr, (count, _) in self._in_vain.items() if count > _MOST_IN_VAIN]:
+            why = explanations.explain(previous.guards, restless, call.module)
             raise CompileError(f"almost every call needs a new trace: {why}")
 
     def _capture_first(self, call: Call, choices: list[Variables]) -> tuple[Variables, dynamo.Capture, Compiled]:

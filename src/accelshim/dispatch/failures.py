@@ -35,6 +35,9 @@ class Failures:
         key, others = _key(module, args, kwargs), self._reasons if len(self._reasons) < _MOST_KEYS else {}
         self._reasons = others | {key: others.get(key, {}) | {reason.condition: reason}}
 
+    def forget(self) -> None:
+        self._reasons = {}
+
     def check(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         """If a call like this one has failed, raises CompileError with the very same reason."""
         if self._reasons:
@@ -62,7 +65,8 @@ def _key(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
 
 
 def _of_module(module: torch.nn.Module) -> object:
-    attributes = tuple((name, _of_attribute(value)) for name, value in vars(module).items() if name[0] != "_")
+    named = ((name, value) for name, value in vars(module).items() if name[0] != "_" or value is True)
+    attributes = tuple((name, _of_attribute(value)) for name, value in named)
     weights = tuple((type(weight), weight.dtype, weight.device) for weight in module.parameters(recurse=False))
     hooks = tuple(map(_of_attribute, private.hooks(module)))
     return type(module), _code(type(module).forward), hooks, attributes, weights
@@ -74,7 +78,10 @@ def _of_attribute(value: Any) -> object:
     if not callable(value):
         return type(value)
     state = getattr(getattr(value, "__self__", value), "__dict__", {})  # of a processor, or of a hook's owner
-    return _code(value), tuple(name for name, flag in state.items() if flag is True)
+    cells = (cell for cell in getattr(value, "__closure__", None) or () if cell != types.CellType())
+    bound = (*value.args, *value.keywords.values()) if isinstance(value, functools.partial) else ()
+    switches = tuple(each for each in (*bound, *(cell.cell_contents for cell in cells)) if type(each) is bool)
+    return _code(value), switches, tuple(name for name, flag in state.items() if flag is True)
 
 
 def _of_argument(value: Any) -> object:

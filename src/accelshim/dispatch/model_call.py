@@ -72,6 +72,7 @@ def as_model_call(
                 call.compiled_flops += sum(flops.values())
     ledger.add("seconds", time.perf_counter() - start)
     if call.refused:
+        state.failures.forget()  # the user will now remove the cause, which their keys may not show
         raise StrictError.listing(call.refused)
     eager = call.eager_flops = readings.eager_flops(size, meter, call.eager_regions, call.compiled_flops)
     ledger.add("model_calls", 1, {"eager": eager} if eager else None)

@@ -42,6 +42,7 @@ class Region:
     ) -> None:
         self.where, self.state, self.split = where, state, split
         self._entry = entry or (lambda module, args, kwargs: module.forward(*args, **kwargs))
+        self._passes_wrapper = entry is not None  # around the module's own `forward`
         self._dispatcher = Dispatcher(where, state, entry=entry)
         self._failed: tuple[Reason, Reason, Streak] | None = None  # the latest call's reason, as met and as told
         self._trained: Callable[[], torch.Tensor | None] = lambda: None  # a weight that has needed gradients
@@ -154,10 +155,17 @@ class Region:
 
     def _split(self, call: Call, met: Reason) -> Reason:
         """Returns what the failure amounts to, given the parts that there are."""
-        is_wrapped = met.cause is Cause.UNSUPPORTED and any("forward" in vars(part) for part in call.module.modules())
+        traced = list(call.module.modules())[self._passes_wrapper :]
+        is_wrapped = met.cause is Cause.UNSUPPORTED and any(map(_is_wrapped, traced))
         if self.split is None or not self.split(call, Cause.WRAPPED if is_wrapped else met.cause):
             return Reason(Cause.UNSUPPORTED, met.text) if met.cause is Cause.DATA_DEPENDENT_SHAPE else met
         return _WRAPPED if is_wrapped else Reason(met.cause, f"{met.text}; its parts compile instead, where they can")
+
+
+def _is_wrapped(module: torch.nn.Module) -> bool:
+    """A wrapper that has been removed leaves the bound method in its place."""
+    forward = vars(module).get("forward")
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
 def is_small(weights: int, args: Any, kwargs: Any) -> bool:

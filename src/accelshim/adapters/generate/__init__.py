@@ -26,6 +26,7 @@ from accelshim.adapters.generate import host, loop, suppression
 from accelshim.adapters.generate.blocks import CacheRegion
 from accelshim.adapters.generate.cache import beams, room
 from accelshim.adapters.generate.decoder import Decoder
+from accelshim.adapters.stock import are_stock
 from accelshim.dispatch.intercept import handler_of, intercept
 from accelshim.dispatch.model import Entry, compile_regions
 from accelshim.dispatch.model_state import ModelState
@@ -64,5 +65,7 @@ def compile_with_cache(model: Any, where: str, state: ModelState) -> Undo:
 def _through_tuner(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """PEFT calls the `forward` of the model that it wraps, and so passes by the handler for the model's calls."""
     if (decoder := handler_of(tuner.model, Decoder)) is None or not decoder.keeps_cache(tuner.model, kwargs):
+        return original(tuner, *args, **kwargs)
+    if not are_stock([original], ("peft.",)):
         return original(tuner, *args, **kwargs)
     return decoder.forward(tuner.model, args, kwargs)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from transformers import GenerationMixin
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from accelshim._torch_private.modules import hooks
 from accelshim.adapters.compat import transformers as compat
@@ -105,7 +105,9 @@ def _runs_user_code(model: Any, arguments: Mapping[str, Any]) -> bool:
 
 
 def _has_no_user_code(model: Any) -> bool:
-    return all(
+    """In the model's modules, nor in the classes of cache whose reordering `Beams` takes over."""
+    caches = map(object.__new__, (DynamicCache, DynamicLayer, EncoderDecoderCache))
+    return all(is_wholly_stock(cache, _LIBRARIES) for cache in caches) and all(
         "forward" not in vars(part)
         and is_stock(part, "forward", _LIBRARIES)
         and all(map(compat.is_recording_hook, hooks(part)))

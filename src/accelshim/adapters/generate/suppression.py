@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from accelshim.adapters.generate.gate import SERVED
+from accelshim.adapters.stock import are_stock
 
 # For each class: the attribute that holds its tokens, and whether it forbids them after a text of this length.
 PROCESSORS: dict[type, tuple[str, Callable[[Any, int], bool]]] = {
@@ -32,6 +33,8 @@ PROCESSORS: dict[type, tuple[str, Callable[[Any, int], bool]]] = {
 def suppress(original: Callable[..., Tensor], processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
     """Wraps `__call__` of the `PROCESSORS`, within a `generate` that we serve."""
     if SERVED.value is None or type(processor) not in PROCESSORS or not scores.is_cpu:
+        return original(processor, input_ids, scores)
+    if not are_stock([original], ("transformers.",)):
         return original(processor, input_ids, scores)
     name, applies = PROCESSORS[type(processor)]
     if not applies(processor, input_ids.shape[-1]):

@@ -23,10 +23,10 @@ def only_values_differ(guards: GuardSet, call: Any) -> bool:
     return all(READ.search(spelled_out(guards, change.guard.expr)) for change in guards.changes(*call))
 
 
-def other_than_sizes(guards: GuardSet, changes: Sequence[Change]) -> list[str]:
-    """The guards of `changes` that are on neither sizes nor values, in a form that is the same for every trace."""
-    spelled = (spelled_out(guards, change.guard.expr) for change in changes)
-    return [expr for expr in spelled if not is_size(expr) and not READ.search(expr)]
+def other_than_sizes(guards: GuardSet, changes: Sequence[Change]) -> dict[str, Change]:
+    """Those of `changes` that are of neither sizes nor values, by their guard as any trace would spell it."""
+    spelled = ((spelled_out(guards, change.guard.expr), change) for change in changes)
+    return {expr: change for expr, change in spelled if not is_size(expr) and not READ.search(expr)}
 
 
 def explain(guards: GuardSet, changes: Sequence[Change], module: torch.nn.Module) -> str:

@@ -72,7 +72,8 @@ def _plain(cache: Any, order: Tensor) -> list[dict[str, Any]]:
     """The `__dict__` of each layer that holds just keys and values. The others' own code reorders them here."""
     states = []
     for layer in cache.layers:
-        if type(layer) is DynamicLayer and room.can_grow(layer) and layer.keys.is_cpu:
+        is_stock = type(layer) is DynamicLayer and "reorder_cache" not in vars(layer)
+        if is_stock and room.can_grow(layer) and layer.keys.is_cpu:
             states.append(vars(layer))
         else:
             layer.reorder_cache(order)
