@@ -56,7 +56,7 @@ class Layers:
         self._gather(flags)
         # The encoder's keys do not grow.
         described = [self._describe(layers, added * (index == 0)) for index, layers in enumerate(self._layers)]
-        self.description = {"layers": described, "is_updated": flags[0]}
+        self.description: dict[str, Any] = {"layers": described, "is_updated": flags[0]}
 
     def assign(self, changes: dict[str, Any], rows: Sequence[int] = (0,)) -> None:
         """Make the assignments of `traced.Mirror.changes` to some of the layers. A `Column` has a value for each."""
