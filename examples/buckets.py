@@ -7,7 +7,6 @@ pipe = enable_accel(tiny_pipeline("pixart-sigma"), batch_buckets=[2], sequence_b
 call = tiny_inputs("pixart-sigma")
 
 # From here on, a request that needed a trace or a build would be an error.
-# The text encoder has no buckets, and runs eager at other lengths than the one that was warmed up.
 warmup(pipe, call, forbid_compile=True)
 
 for pictures, tokens in [(1, 8), (3, 20), (2, 32)]:

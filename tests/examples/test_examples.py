@@ -126,7 +126,7 @@ def test_context_parallelism_composes_with_compiled_blocks(tmp_path):
 
 def test_the_buckets_example_compiles_nothing_during_a_request(example, capsys):
     shares = accel_report(example("buckets.py")["pipe"]).to_dict()["shares"]
-    assert shares["transformer"]["eager"] == shares["vae.decoder"]["eager"] == 0
+    assert shares["transformer"]["eager"] == shares["vae.decoder"]["eager"] == shares["text_encoder"]["eager"] == 0
     assert "3 pictures from 20 tokens" in capsys.readouterr().out
 
 

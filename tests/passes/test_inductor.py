@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from accelshim import AccelError, accel_report, boundary, enable_accel, export
+from accelshim import AccelError, AccelWarning, accel_report, boundary, enable_accel, export
 from accelshim.testing.pipelines import tiny_inputs, tiny_pipeline
 from tests.core.twins import finish, start
 from tests.passes.models import Stack, rows
@@ -97,7 +97,8 @@ def test_what_is_stored_serves_only_the_same_code_settings_and_threads(tmp_path)
 
 def test_a_replaced_operator_does_not_get_into_inductors_own_decompositions(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "__truediv__", lambda self, other: self.div(2 * other))
-    run(enable_accel(Stack(F.silu), target="inductor", strict=True), [5], Stack(F.silu))
+    with torch.no_grad(), pytest.warns(AccelWarning, match="__truediv__"):
+        torch.testing.assert_close(enable_accel(Stack(F.silu), target="inductor")(rows()), Stack(F.silu)(rows()))
 
 
 def test_it_cannot_be_exported(tmp_path):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from accelshim.adapters.weights.layers import is_library_code
 from accelshim.base.thread_state import PerThread
+from accelshim.compiler.build_queue import WARMING_UP
 from accelshim.compiler.capture.stand_ins import FINDERS, StandIn
 
 IN_PIPELINE = PerThread(False)  # the code of one of diffusers' own pipelines is what calls the encoders
@@ -20,6 +24,17 @@ def without_cache(proceed: Callable[..., Any], model: Any, args: Any, kwargs: An
         wants = getattr(model.config.get_text_config(), "use_cache", False)
         if wants and "use_cache" in inspect.signature(model.forward).parameters:
             kwargs = {**kwargs, "use_cache": False}
+    return proceed(*args, **kwargs)
+
+
+def with_both_kinds_of_mask(proceed: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
+    """In a warm-up. A prompt that fills its length has no padding, and the model then takes another way."""
+    mask = kwargs.get("attention_mask")
+    if WARMING_UP.value and isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.shape[1] > 1:
+        other = torch.ones_like(mask)
+        other[:, -1] = not mask.all()
+        with contextlib.suppress(RuntimeError, ValueError, IndexError):  # the mask may not suit its other inputs
+            proceed(*args, **{**kwargs, "attention_mask": other})
     return proceed(*args, **kwargs)
 
 

@@ -86,6 +86,7 @@ def _compile_for_pipeline(model: torch.nn.Module, where: str, state: ModelState)
     with contextlib.ExitStack() as undo:
         undo.callback(compile_transformers_model(model, where, state))
         undo.callback(intercept(model, encoders.without_cache))
+        undo.callback(intercept(model, encoders.with_both_kinds_of_mask))
         return undo.pop_all().close
 
 
