@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,12 +26,15 @@ def parameters(pipe: Any) -> Mapping[str, inspect.Parameter]:
     }
 
 
-def strength(pipe: Any, call: Mapping[str, Any]) -> Any:
-    """The share of its steps that this call runs. A modular pipeline ignores `strength` unless it has a picture."""
+def steps_to_run(count: int, pipe: Any, call: Mapping[str, Any]) -> int:
+    """The `num_inference_steps` with which this call runs `count` steps, since `strength` leaves some out.
+
+    A modular pipeline ignores `strength` unless it has a picture.
+    """
     taken = parameters(pipe).get("strength")
     if taken is None or (is_modular(pipe) and call.get("image") is None):
-        return 1
-    return call.get("strength", taken.default)
+        return count
+    return math.ceil(count / (call.get("strength", taken.default) or 1))
 
 
 def results(pipe: Any, call: Mapping[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -81,5 +80,5 @@ def _pipeline_defaults(pipeline: Any, given: Mapping[str, Any]) -> dict[str, Any
     if "prompt" in parameters and "prompt_embeds" not in given:
         defaults["prompt"] = "a"
     if "num_inference_steps" in parameters:
-        defaults["num_inference_steps"] = math.ceil(_STEPS / (pipeline_calls.strength(pipeline, given) or 1))
+        defaults["num_inference_steps"] = pipeline_calls.steps_to_run(_STEPS, pipeline, given)
     return defaults

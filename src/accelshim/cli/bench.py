@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -190,7 +189,7 @@ def _whole_call(pipe: Any, call: dict[str, Any], args: argparse.Namespace, place
     from accelshim.cli.tables import print_table
 
     if "num_inference_steps" in pipeline_calls.parameters(pipe):
-        call = {"num_inference_steps": math.ceil(_FEW_STEPS / (pipeline_calls.strength(pipe, call) or 1)), **call}
+        call = {"num_inference_steps": pipeline_calls.steps_to_run(_FEW_STEPS, pipe, call), **call}
 
     def draw(each: Any) -> None:
         with pipeline.refusals_explained(each):

@@ -48,14 +48,9 @@ class Failures:
 
 def _holds(condition: str, call: dict[str, Any]) -> bool:
     try:
-        return bool(eval(_compiled(condition), {**helpers(), "L": call}))
+        return bool(eval(condition, {**helpers(), "L": call}))
     except Exception:  # what it reads is not there
         return False
-
-
-@functools.lru_cache(maxsize=_MOST_KEYS)
-def _compiled(condition: str) -> types.CodeType:
-    return compile(condition, "<condition>", "eval")
 
 
 def _key(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,6 +32,12 @@ Finish = Callable[[Any], Any]
 Split = Callable[[Call, Cause], bool]  # makes regions of the parts of a call's module, and returns whether it has any
 
 
+class _Failure(NamedTuple):
+    met: Reason  # as the dispatcher raised it
+    told: Reason  # what that amounts to, given the module's parts
+    streak: Streak
+
+
 class Region:
     """`entry`, if given, is what runs in place of the module's `forward`, compiled or eager."""
 
@@ -44,7 +50,7 @@ class Region:
         self._entry = entry or (lambda module, args, kwargs: module.forward(*args, **kwargs))
         self._passes_wrapper = entry is not None  # around the module's own `forward`
         self._dispatcher = Dispatcher(where, state, entry=entry)
-        self._failed: tuple[Reason, Reason, Streak] | None = None  # the latest call's reason, as met and as told
+        self._failed: _Failure | None = None  # of the latest call
         self._trained: Callable[[], torch.Tensor | None] = lambda: None  # a weight that has needed gradients
 
     @staticmethod
@@ -68,7 +74,7 @@ class Region:
     def _why_not_searched(self, args: Any, kwargs: Any) -> Reason | None:
         if (failed := self._failed) is not None:
             is_thorough = (outer := MODEL_CALL.value) is not None and outer.thorough
-            return failed[1] if not is_thorough and failed[2].skips(args, kwargs) else None
+            return failed.told if not is_thorough and failed.streak.skips(args, kwargs) else None
         streaks = list(self.state.fallen.values()) if is_small(self.weights, args, kwargs) else []
         return TOO_SMALL if any(streak.has_skipped and streak.stamp.holds() for streak in streaks) else None
 
@@ -142,14 +148,14 @@ class Region:
             if (outer := MODEL_CALL.value) is not None:
                 outer.unusual = True
         else:
-            if (failed := self._failed) is None or failed[0] is not met:
+            if (failed := self._failed) is None or failed.met is not met:
                 self.state.failures.remember(*traced, met)
-                failed = met, told, Streak()
+                failed = _Failure(met, told, Streak())
             if not (told.cause.is_fallback and self.state.compiler.options.strict):  # which raises at every call
                 self._failed = failed
-                failed[2].failed(*call)
+                failed.streak.failed(*call)
                 if told.cause.is_fallback:
-                    self.state.fallen[self] = failed[2]
+                    self.state.fallen[self] = failed.streak
         record_eager(self.state, self.where, told)
         return result
 

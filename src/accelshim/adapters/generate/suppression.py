@@ -32,9 +32,8 @@ PROCESSORS: dict[type, tuple[str, Callable[[Any, int], bool]]] = {
 
 def suppress(original: Callable[..., Tensor], processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
     """Wraps `__call__` of the `PROCESSORS`, within a `generate` that we serve."""
-    if SERVED.value is None or type(processor) not in PROCESSORS or not scores.is_cpu:
-        return original(processor, input_ids, scores)
-    if not are_stock([original], ("transformers.",)):
+    is_served = SERVED.value is not None and type(processor) in PROCESSORS and scores.is_cpu
+    if not is_served or not are_stock([original], ("transformers.",)):
         return original(processor, input_ids, scores)
     name, applies = PROCESSORS[type(processor)]
     if not applies(processor, input_ids.shape[-1]):
