@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from accelshim import AccelWarning, StrictError
-from accelshim.dispatch.dispatcher import modules_unchanged
+from accelshim.base.unchanged import modules_unchanged
 from tests.core.test_same_as_eager import Block, X, _no_grad, agree, enable, notes  # noqa: F401
 from tests.core.twins import finish, report, start
 

@@ -12,9 +12,14 @@ from accelshim.compiler.targets.native.declarations import SOURCES
 from accelshim.compiler.targets.native.library.checkout import local_toolchain
 from tests.native.harness import threads
 
-ROLL_CALL = """#include "team/team.h"
+ROLL_CALL = """#include "team/board.h"
 int64_t seen[64];
-void roll_call(const as_team *team, const void *args) { seen[team->id] = team->size; as_barrier(team); }
+static _Atomic int64_t present;
+static void answer(const as_team *team, const void *args, as_task task) {
+    seen[team->id] = team->size;
+    for (present++; present < task.count;) as_yield(); /* so that each thread takes one task */
+}
+void roll_call(const as_team *team, const void *args) { present = 0, as_share(team, answer, 0, team->size, 0); }
 const as_plan_step STEP = {roll_call, 0, 0};
 as_plan plan = {&STEP, 0, 0, 1};
 """
@@ -22,7 +27,7 @@ as_plan plan = {&STEP, 0, 0, 1};
 
 @pytest.fixture(scope="module")
 def roll_call(tmp_path_factory):
-    sources = {"run.c": (SOURCES / "team/run.c").read_text(), "roll_call.c": ROLL_CALL}
+    sources = {name: (SOURCES / "team" / name).read_text() for name in ("run.c", "board.c")} | {"roll_call.c": ROLL_CALL}
     local_toolchain().build(sources, [], path := tmp_path_factory.mktemp("roll_call") / "library.so")
     return ctypes.CDLL(str(path))
 

@@ -163,10 +163,14 @@ class ProgramLoader:
         return expression.function(self.program.symbols, arithmetic.formula(built))
 
     def _loaded(self, executable: Executable, flops: Flops, any_size: bool = False) -> Loaded:
-        binding = self.binding
+        binding, ledger = self.binding, self.compiler.ledger
 
         def run(args: Sequence[Any]) -> Sequence[torch.Tensor]:
-            return binding.restore(executable.run(binding.inputs(args)))
+            outputs = executable.run(binding.inputs(args))
+            for remark in list(executable.remarks):
+                executable.remarks.discard(remark)
+                ledger.note(self.target.name, remark)
+            return binding.restore(outputs)
 
         return Loaded(run, flops, [*self._on_aten, *executable.fallbacks], any_size=any_size)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from accelshim._torch_private.memory import read_address
 from accelshim.base.errors import CompileError
 from accelshim.compiler.executor import Compiled
 
@@ -15,7 +16,7 @@ from accelshim.compiler.executor import Compiled
 def check_overlap(compiled: Compiled, args: Sequence[Any]) -> None:
     """Compares address ranges, since two storages can lie over the same memory. Raises CompileError."""
     tensors = compiled.binding.inputs(args)
-    starts = list(map(torch.Tensor.data_ptr, tensors))
+    starts = list(map(read_address, tensors))
     order = sorted(range(len(starts)), key=starts.__getitem__)
     spans = [tensor.nbytes if tensor.is_contiguous() else _span(tensor) for tensor in tensors]
     reach = 0  # the highest end so far

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from accelshim.base.cpython import with_deep_stack
 from accelshim.base.errors import AccelError, CompileError, ForbiddenError
 from accelshim.base.reasons import Cause
 from accelshim.base.tensors import tensors_in
-from accelshim.base.thread_state import PerThread
+from accelshim.base.unchanged import once_while_unchanged
 from accelshim.compiler.backend import place_of
 from accelshim.compiler.capture import dynamo, explanations
 from accelshim.compiler.capture.guards import Change
@@ -35,8 +35,6 @@ _MOST_IN_VAIN = 6  # traces in a row, all for the same guard, of which none serv
 _FEW_CALLS = 4
 _MOST_COMPARED = 8  # stored traces, of which the nearest explains a miss
 
-_checked: PerThread[dict[Hashable, Any] | None] = PerThread(None)  # verdicts that `modules_unchanged` keeps
-
 
 class Call(NamedTuple):
     module: torch.nn.Module
@@ -50,37 +48,10 @@ class Match(NamedTuple):
     inputs: list[Any]
 
 
-def modules_unchanged() -> contextlib.AbstractContextManager[None]:
-    """A promise that no code which could change a module or a global runs in this block, such as a decoding loop.
-
-    Each region then checks its guards on those once, and the guards on its arguments at every call.
-    """
-    return _checked.set_to({})
-
-
-def modules_may_change() -> contextlib.AbstractContextManager[None]:
-    """Around code that `modules_unchanged` does not vouch for. What was checked before it is checked again after it."""
-    if checked := _checked.value:
-        checked.clear()
-    return _checked.set_to(None)
-
-
-def once_while_unchanged(key: Hashable, check: Callable[[Any], Any], subject: Any) -> Any:
-    """`check(subject)`. Within `modules_unchanged` its first answer is kept, be it a miss."""
-    if (checked := _checked.value) is None:
-        return check(subject)
-    if (answer := checked.get(key, ...)) is ...:
-        answer = checked[key] = check(subject)
-    return answer
-
-
 def refuse_overlap(match: Match) -> None:
     """`check_overlap`, once within `modules_unchanged`."""
-    compiled, checked = match.compiled, _checked.value
-    if compiled.updated and (checked is None or compiled not in checked):
-        check_overlap(compiled, match.inputs)
-        if checked is not None:
-            checked[compiled] = None
+    if match.compiled.updated:
+        once_while_unchanged(match.compiled, functools.partial(check_overlap, match.compiled), match.inputs)
 
 
 class Dispatcher:

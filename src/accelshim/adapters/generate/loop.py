@@ -24,7 +24,7 @@ from accelshim.adapters.generate.cache.beams import BEAMS, Beams
 from accelshim.adapters.generate.cache.layers import parts_of
 from accelshim.adapters.generate.decoder import Decoder
 from accelshim.adapters.stock import is_stock, is_wholly_stock
-from accelshim.dispatch.dispatcher import modules_may_change, modules_unchanged
+from accelshim.base.unchanged import modules_may_change, modules_unchanged
 from accelshim.dispatch.intercept import handler_of
 from accelshim.dispatch.model_call import ALL_EAGER, run_eager
 

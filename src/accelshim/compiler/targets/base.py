@@ -56,6 +56,7 @@ class Executable:
     arithmetic: Arithmetic | None = None
     notes: Sequence[tuple[Origin, str]] = ()
     case: int = 0
+    remarks: set[str] = dataclasses.field(default_factory=set)  # more notes, which a run adds and the report takes
 
 
 # From the values of a program's symbols to what runs it there; None for sizes that need a build of their own.

@@ -13,7 +13,8 @@ from accelshim.adapters.generate.step.runner import StepRunner
 from accelshim.adapters.generate.step.sites import CacheLayers
 from accelshim.compiler.program import Program
 from accelshim.compiler.program.paging import fuse_paged_attention
-from accelshim.dispatch.dispatcher import Call, modules_may_change
+from accelshim.base.unchanged import modules_may_change
+from accelshim.dispatch.dispatcher import Call
 from accelshim.dispatch.model_call import run_eager
 from accelshim.dispatch.model_state import ModelState
 from accelshim.dispatch.region import Region

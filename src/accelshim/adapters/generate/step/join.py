@@ -20,7 +20,8 @@ from accelshim.compiler.executor import Compiled
 from accelshim.compiler.program import Op, Output, Program, Sym, Value
 from accelshim.compiler.program.join import Joint, substituted
 from accelshim.compiler.program.sizes import dense_strides, inverse_permutation
-from accelshim.dispatch.dispatcher import Call, Match, once_while_unchanged
+from accelshim.base.unchanged import once_while_unchanged
+from accelshim.dispatch.dispatcher import Call, Match
 
 
 class _Block(NamedTuple):

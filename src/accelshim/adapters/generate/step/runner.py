@@ -18,7 +18,8 @@ from accelshim.base.reasons import Cause, Reason
 from accelshim.compiler.capture import dynamo
 from accelshim.compiler.program import Program
 from accelshim.dispatch import torch_state
-from accelshim.dispatch.dispatcher import Call, Match, once_while_unchanged, refuse_overlap
+from accelshim.base.unchanged import once_while_unchanged
+from accelshim.dispatch.dispatcher import Call, Match, refuse_overlap
 from accelshim.dispatch.failures import Streak
 from accelshim.dispatch.model_call import MODEL_CALL
 from accelshim.dispatch.model_state import ModelState

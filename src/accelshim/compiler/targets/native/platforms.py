@@ -19,6 +19,7 @@ WINDOWS = sys.platform == "win32"
 LARGE_BYTES = 4 << 20
 
 _OMP_PAUSE_SOFT = 1
+_MADV_PAGEOUT = 21
 _HUGE_PAGE = 2 << 20
 
 
@@ -64,7 +65,7 @@ def cpu_quota(root: Path = Path("/")) -> int:
 
 
 def team_size() -> int:
-    """As many threads as torch is given, but no more than can run at once: the rest would hold up each barrier."""
+    """As many threads as torch is given, but no more than can run at once: the rest would only take turns."""
     threads = torch.get_num_threads()
     return threads if threads == 1 else min(threads, cores())
 
@@ -86,6 +87,25 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
         length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         start = ctypes.c_void_p(tensor.data_ptr() + skipped)
         _torch_library().madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+def is_mapped_checkpoint(address: int) -> bool:
+    """Whether it lies in this process's private mapping of a safetensors file. Only Linux can tell."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, modes, *_, path = line.split(maxsplit=5)
+            start, end = (int(part, 16) for part in span.split(b"-"))
+            if start <= address < end and modes.endswith(b"p") and path.startswith(b"/"):
+                with open(path, "rb") as file:  # a hub's cache names its files by their hashes
+                    return file.read(10).endswith(b'{"')
+    return False
+
+
+def page_out(address: int, length: int) -> None:
+    """Tells Linux that it may take these pages away. They come back as they were if they are read."""
+    skipped = -address % mmap.PAGESIZE
+    length = max(length - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    _torch_library().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), _MADV_PAGEOUT)
 
 
 def return_free_memory() -> None:

@@ -96,7 +96,8 @@ def _plan(plan: Plan, binary: Binary) -> dict[str, Any]:
         run = list(steps)
         stages += [run] if native else [[step] for step in run]
     spans = _spans([[buffer for step in stage for buffer in step.buffers] for stage in stages])
-    locations = {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs, FIRST_INPUT)}
+    copies = [copy.step.writes[0] for copy in plan.copies]
+    locations = {buffer: (slot, 0) for slot, buffer in enumerate(plan.inputs + plan.outputs + copies, FIRST_INPUT)}
     entries: list[dict[str, Any]] = [{"allocate": [], "free": []} for _ in stages]
     literals, numbers = bytearray(), _Numbers()
     slots = FIRST_INPUT + len(locations)
@@ -126,7 +127,14 @@ def _plan(plan: Plan, binary: Binary) -> dict[str, Any]:
             natives = [step for step in stage if isinstance(step, NativeStep)]
             entry.update(_native_stage(natives, locations, slots, numbers, binary))
     fusions = (name for step in plan.steps if isinstance(step, NativeStep) for name in step.fusions)
+    written = {buffer for step in plan.steps for buffer in step.writes}
     return {
+        "written": [index for index, buffer in enumerate(plan.inputs) if buffer in written],
+        "copies": [
+            [locations[buffer][0], locations[source][0] - FIRST_INPUT, buffer.numel, key, is_needed]
+            for buffer, (_, source, key, is_needed) in zip(copies, plan.copies, strict=True)
+        ],
+        "copying": _native_stage([copy.step for copy in plan.copies], locations, slots, numbers, binary) if copies else None,
         "conditions": list(plan.conditions),
         "slots": slots,
         "stages": entries,
@@ -156,11 +164,15 @@ def _native_stage(
     binary: Binary,
 ) -> dict[str, Any]:
     """`as_run` is given the slots' addresses, and from `first_number` on, the words of `numbers`."""
-    offsets, arena = lay_out(_spans([[buffer for buffer in step.buffers if buffer not in slots] for step in steps]))
+    uses: list[list[Buffer]] = []
+    for step in steps:  # the buffers of two steps that run side by side all live at once
+        own = [buffer for buffer in step.buffers if buffer not in slots]
+        uses.append(uses.pop() + own if step.beside else own)
+    offsets, arena = lay_out(_spans(uses))
     words, relocations = array.array("q"), array.array("q")
     table, instances = [], []
     for step in steps:
-        table.append([step.kernel, len(words), step.label, str(step.flops)])
+        table.append([step.kernel, len(words), step.beside, step.label, str(step.flops)])
         for word in step.args.words:
             if type(word) is Address:
                 slot, start = slots.get(word.buffer) or (ARENA, offsets[word.buffer])

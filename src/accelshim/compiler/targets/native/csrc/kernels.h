@@ -1,6 +1,6 @@
 /* The kernel library's interface. declarations.py reads the structs and enums here, so keep them to plain declarations.
 
-   A plan is a list of steps that one team of threads runs in order, with a barrier after each. Every field is one
+   A plan is a list of steps that one team of threads runs in order; team/team.h says how they share each. Every field is one
    8-byte word. A dtype is an as_dtype of weight_formats.h. Strides count elements. Pointers need only their element's
    alignment, and a kernel touches nothing outside the tensors it is given. Any size may be 0.
    All arithmetic is float32, and a result does not depend on which thread computed it. */
@@ -10,12 +10,12 @@
 
 enum as_status { AS_OK, AS_NO_MEMORY, AS_OUT_OF_BOUNDS, AS_DIVISION_BY_ZERO, AS_UNKNOWN_FORMAT };
 
-/* One thread's view of its team. */
+/* One thread's view of its team. Work is divided for `size` threads, and `id` is below that. */
 typedef struct {
     int64_t id, size;
-    int64_t *status;        /* a step stores an as_status here to end the plan at the next barrier */
+    int64_t *status;        /* a step stores an as_status here to end the plan after itself */
     char *workspace;        /* 64-byte aligned, common to the team, as large as the step asked for */
-    struct as_sync *sync;
+    struct as_board *board;
 } as_team;
 
 typedef void as_step(const as_team *team, const void *args);
@@ -67,6 +67,7 @@ typedef struct {
     const void *b;
     int64_t n, b_dtype, b_k_stride, b_n_stride, b_group_stride;
     as_packing packing;
+    const char *panels; /* for a matmul in integers: null, or what as_quantize_panels has made of b */
     as_epilogue epilogue;
 } as_product;
 
@@ -173,6 +174,19 @@ typedef struct {
     float *out;
 } as_unpack_args;
 
+/* Both kernels write a copy of a weight in 8-bit integers to `out`, and do nothing if that is null. The weight is
+   `groups` times [k, n], and is not packed. Panels are of one group, for a matmul with these `integers`, and take
+   4 * (slices + lanes) bytes for each column, with n rounded up to 64. Blocks are Q8_0's, with k a multiple of 32. */
+typedef struct {
+    int64_t groups, k;
+    char *out;
+    as_integer_loops integers;
+    as_product weight;
+} as_quantize_args;
+
+as_step as_quantize_panels, as_quantize_blocks;
+as_workspace_bytes as_quantize_panels_workspace;
+
 /* With `variant` 0, a kernel chooses its form by shape. Tests force one with another number, where it suits. */
 as_step as_matmul, as_grouped_matmul, as_attention, as_group_stats, as_conv, as_depthwise, as_depthwise_planar, as_unpack;
 as_workspace_bytes as_matmul_workspace, as_grouped_matmul_workspace, as_attention_workspace;
@@ -261,6 +275,7 @@ typedef struct {
     as_step *run;
     as_workspace_bytes *workspace; /* may be null */
     int64_t first_word;            /* where its arguments start */
+    int64_t beside;                /* whether it may run at the same time as the step before, which then has a 0 here */
 } as_plan_step;
 
 /* Before the run, words[word] is increased by buffers[buffer]: an address, or a number that depends on the call's
@@ -290,6 +305,23 @@ void as_use_caches(int64_t l1_bytes, int64_t l2_bytes);
    threads may share it. The arena (64-byte aligned) and the workspace belong to the calling thread and serve its later
    calls. `seconds`, unless null, gets each step's time. */
 int64_t as_run(const as_plan *plan, void *const *buffers, int64_t arena_bytes, int64_t threads, double *seconds);
+
+/* A log's entry has the time since the entry before it. For AS_TASK that is a task's time. Any other marks the start
+   of a step or of a phase, and has the leader's time alone. */
+enum as_entry_kind { AS_STEP, AS_STEP_BESIDE, AS_PHASE, AS_TASK };
+typedef struct {
+    int64_t kind, bytes;
+    double seconds;
+} as_log_item;
+
+/* `count` goes on past `capacity`, but no more entries are written. */
+typedef struct {
+    as_log_item *entries;
+    int64_t capacity, count;
+} as_logbook;
+
+/* As as_run, with the work divided for `threads`, but all done by the caller, who logs it. For a model of more cores. */
+int64_t as_rehearse(const as_plan *plan, void *const *buffers, int64_t arena_bytes, int64_t threads, as_logbook *log);
 
 /* Frees the calling thread's arena and workspace. */
 void as_release(void);

@@ -71,13 +71,6 @@ typedef struct {
     int64_t begin, end;
 } as_range;
 
-/* This thread's part of [0, count). Parts are near equal, start at multiples of `grain`, and may be empty. */
-AS_INLINE as_range as_split(const as_team *team, int64_t count, int64_t grain) {
-    int64_t units = as_ceil_div(count, grain);
-    int64_t begin = as_ceil_div(units * team->id, team->size), end = as_ceil_div(units * (team->id + 1), team->size);
-    return (as_range){as_min(begin * grain, count), as_min(end * grain, count)};
-}
-
 AS_INLINE as_vec as_splat(float x) { return x - (as_vec){0}; } /* unlike a sum with zero, this keeps -0 and is free */
 AS_INLINE as_ivec as_lane_index(void) { return (as_ivec){AS_EACH_LANE(+)}; }
 AS_INLINE as_vec as_select(as_ivec mask, as_vec yes, as_vec no) {

@@ -17,7 +17,7 @@ from accelshim.compiler.program.polynomial import typical
 from accelshim.compiler.program.sizes import inverse_permutation
 from accelshim.compiler.targets.native.ir import loops
 from accelshim.compiler.targets.native.ir.expressions import Expression, Term, leaves, map_leaves, storage_of
-from accelshim.compiler.targets.native.ir.steps import Step
+from accelshim.compiler.targets.native.ir.steps import Copy, Step
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View, coalesce, common_axes
 
 
@@ -84,7 +84,9 @@ class Schedule:
         self.steps: list[Step] = []
         self.disabled = disabled
         self.overwritten: set[Buffer] = set()  # those in which some element is written twice
-        self._copies: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
+        self.read_only: set[Buffer] = set()  # the inputs that the program does not update
+        self.copies: dict[tuple[Buffer, str], Copy] = {}  # of weights, by their source and key
+        self._stored: dict[tuple[View, tuple[int, ...], torch.dtype], View] = {}
 
     def store(self, item: Item, out: View) -> None:
         """Write `item` to `out`, which has its shape."""
@@ -123,15 +125,15 @@ class Schedule:
             self.store(item, out := allocate(dtype or natural, item.shape, order))
             return out
         key = item, order, dtype or item.buffer.dtype
-        if key not in self._copies:
-            self._copies[key] = allocate(key[2], item.shape, order)
-            self.store(item, self._copies[key])
-        return self._copies[key]
+        if key not in self._stored:
+            self._stored[key] = allocate(key[2], item.shape, order)
+            self.store(item, self._stored[key])
+        return self._stored[key]
 
     def was_overwritten(self, buffer: Buffer) -> None:
         """Copies that were made of it no longer stand for it."""
         self.overwritten.add(buffer)
-        self._copies = {key: copy for key, copy in self._copies.items() if key[0].buffer is not buffer}
+        self._stored = {key: copy for key, copy in self._stored.items() if key[0].buffer is not buffer}
 
     def suited(self, item: Item, suits: Callable[[View], object], order: Sequence[int] | None = None) -> View:
         """`item` in a layout that `suits` accepts: where it is, if that will do, and else dense in `order`."""

@@ -65,6 +65,7 @@ class NativeStep:
     label: str
     flops: int = 0
     fusions: list[str] = dataclasses.field(default_factory=list)  # one name for each op folded into the kernel
+    beside: bool = False  # whether it may run at the same time as the step before it
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -94,6 +95,15 @@ class TorchStep:
 Step = NativeStep | TorchStep
 
 
+class Copy(NamedTuple):
+    """`step` makes it from the input `source`. Two with one `key` hold the same, if their sources do."""
+
+    step: NativeStep
+    source: Buffer
+    key: str
+    is_needed: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     inputs: list[Buffer]
@@ -103,7 +113,9 @@ class Plan:
     arithmetic: Arithmetic = dataclasses.field(default_factory=Arithmetic)
     notes: Sequence[tuple[int, str]] = ()  # for the report, each with the number of its op
     conditions: Sequence[str] = ()  # on the program's symbols: where this plan runs, and not another
+    copies: Sequence[Copy] = ()
 
     def __str__(self) -> str:
         heading = [f"if {' and '.join(self.conditions)}:"] * bool(self.conditions)
-        return "".join(f"{line}\n" for line in (*heading, *(step.label for step in self.steps)))
+        lines = (step.label + ", beside the step above" * getattr(step, "beside", False) for step in self.steps)
+        return "".join(f"{line}\n" for line in (*heading, *lines))

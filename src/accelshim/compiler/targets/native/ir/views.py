@@ -27,6 +27,7 @@ class Role(enum.Enum):
     OUTPUT = enum.auto()
     SCRATCH = enum.auto()
     RESULT = enum.auto()  # returned by an op that runs on torch
+    COPY = enum.auto()  # of a weight, in 8-bit integers, which may outlive the call
     LITERAL = enum.auto()
     COUNTER = enum.auto()  # no memory at all: element i is the number i
 

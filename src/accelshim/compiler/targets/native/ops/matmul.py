@@ -26,10 +26,12 @@ from accelshim.compiler.targets.native.ir.steps import address, dtype_code, weig
 from accelshim.compiler.targets.native.ir.views import View
 from accelshim.compiler.targets.native.library.systems import AVX512_BF16
 from accelshim.compiler.targets.native.library.templates import RUN, IntegerLoops
+from accelshim.compiler.targets.native.ops import quantizing
 from accelshim.compiler.targets.native.ops.epilogue import WithEpilogue
 from accelshim.compiler.targets.native.ops.packed import FLOAT_DOT_ROWS, INT8_DOT_ROWS, Unpack
 
 _GEMV_ROWS = 12  # up to here a matmul is bound by reading its weight, whatever the arithmetic
+_KEPT = "int8_copy"  # the report's name for reading a dense weight from its copy in Q8_0
 
 
 class Integers(enum.Enum):
@@ -85,10 +87,14 @@ class _Weight:
     packed: Unpack | None = None
     packing: Struct | None = None
     fusions: tuple[str, ...] = ()
+    panels: View | None = None  # a copy for the int8 GEMM
 
     @classmethod
     def of(cls, schedule: Schedule, b: Item, rows: int, in_integers: bool) -> _Weight:
         """`rows` is how many it is likely to be multiplied by."""
+        if in_integers and isinstance(b, View) and quantizing.is_dense_weight(schedule, b):
+            weight = cls.of(schedule, quantizing.as_blocks(schedule, b), rows, in_integers)
+            return dataclasses.replace(weight, fusions=(_KEPT, *weight.fusions[1:]))
         if not isinstance(b, Deferred) or not isinstance(packed := b.producer, Unpack):
             return cls(schedule.plain(b))
         unpacking, (_, k, _), (group_stride, k_stride, n_stride) = packed.unpacking, b.shape, b.view.strides
@@ -119,9 +125,9 @@ class _Weight:
         k_stride, n_stride = k_stride if k != 1 else 1, n_stride if n != 1 else k * k_stride
         fields = {"n": n, "b_k_stride": k_stride, "b_n_stride": n_stride, "b_group_stride": group_stride}
         if self.packed is None:
-            return pack(
-                "as_product", b=address(self.view), b_dtype=weight_format(self.view), **fields, epilogue=epilogue
-            )
+            data, panels = address(self.view), 0 if self.panels is None else address(self.panels)
+            dtype = weight_format(self.view)
+            return pack("as_product", b=data, b_dtype=dtype, panels=panels, **fields, epilogue=epilogue)
         data, dtype = address(self.packed.data), CONSTANTS["AS_PACKED"]
         return pack("as_product", b=data, b_dtype=dtype, packing=self.packing, **fields, epilogue=epilogue)
 
@@ -185,6 +191,8 @@ def matmul(schedule: Schedule, a: Item, b: Item, op: Op, integers: Integers | No
     if integers in (Integers.ROTATED, Integers.EXACT) and (dot := integer_dot()):
         loops, fusions = integer_loops(dot, integers is Integers.EXACT), (*fusions, integers.value)
         label += " in int8"
+        if integers is Integers.ROTATED and quantizing.is_dense_weight(schedule, right.view):
+            right = dataclasses.replace(right, panels=quantizing.as_panels(schedule, right.view, loops))
     elif pairs and right.takes_pairs and integers is None:
         a = as_pairs(schedule, a, -1)
     describe = (lambda view: grouped_matrix(view, groups)) if groups != 1 else _matrix

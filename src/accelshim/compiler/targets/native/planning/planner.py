@@ -25,6 +25,7 @@ from accelshim.compiler.targets.native.ops import conv, elementwise, layers, mat
 from accelshim.compiler.targets.native.ops.assembly import Cat, Gather, Overwrite, Pad
 from accelshim.compiler.targets.native.ops.support import has_kernel
 from accelshim.compiler.targets.native.planning import updates
+from accelshim.compiler.targets.native.planning.pairs import pair_up
 from accelshim.compiler.targets.native.planning.precision import Precision
 from accelshim.compiler.targets.native.planning.siblings import merge_siblings
 from accelshim.compiler.targets.native.planning.trials import LIBRARY_ROWS, rows_of
@@ -94,8 +95,10 @@ class _Planner:
         for value, strides in self.program.outputs:
             outputs.append(Buffer(value.dtype, math.prod(value.shape), Role.OUTPUT))
             self.outputs[value.id].append(View.strided(outputs[-1], value.shape, strides))
+        updated = {target.id for target, _ in self.program.updates}
         for value, strides, _ in self.program.inputs:
             inputs.append(Buffer(value.dtype, math.prod(value.shape), Role.INPUT))
+            self.schedule.read_only.update([] if value.id in updated else inputs[-1:])
             self._define(value, View.strided(inputs[-1], value.shape, strides))
         for index, op in enumerate(self.program.ops):
             operands = self._operands(op)
@@ -118,8 +121,10 @@ class _Planner:
         steps = self.schedule.steps
         if "native_siblings" not in self.schedule.disabled:
             steps = merge_siblings(steps, self.schedule.overwritten)
+        pair_up(steps)
         dot = cpu.integer_dot() if self.precision.integers else None
-        return Plan(inputs, outputs, steps, [dot] if dot else [], self._arithmetic(), self.precision.kept)
+        copies = list(self.schedule.copies.values())
+        return Plan(inputs, outputs, steps, [dot] if dot else [], self._arithmetic(), self.precision.kept, (), copies)
 
     def _library_won(self, index: int, op: Op) -> bool:
         """A race says nothing of the few rows that a symbolic op may get."""

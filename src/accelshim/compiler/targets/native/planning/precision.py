@@ -10,7 +10,7 @@ import torch
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.ops import VIEWS
 from accelshim.compiler.program.paging import reads_pages
-from accelshim.compiler.program.polynomial import typical
+from accelshim.compiler.program.polynomial import is_symbolic, typical
 from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.ir.cases import at_most
 from accelshim.compiler.targets.native.ir.expressions import FLOATS
@@ -66,12 +66,14 @@ class Precision:
             return "neither operand is a weight"
         has_codes = any(step.kind == "unpack" and Unpacking(step.attrs["format"]).has_codes for step in steps)
         has_codes = has_codes or self._cast_from_int8(weight) is not None
+        is_dense = all(step.kind in VIEWS for step in steps) and not is_symbolic(*weight.shape)
+        has_codes = has_codes or (is_dense and min(k, n) >= _LEAST_WIDTH and k % RUN == 0)  # it gets a copy in Q8_0
         if op.kind == "grouped_matmul":
             return Integers.BLOCKS if self._decodes and has_codes else "it serves a mixture of experts"
         if at_most(_rows(op), _FEW_ROWS):
             if self._decodes and has_codes and weight.shape[-2] % RUN == 0:
                 return Integers.BLOCKS
-            return "it has few rows, as modulation, time embeddings and decoding from dense weights do"
+            return "it has few rows, as modulation and time embeddings do, and no cache or no weight to suit"
         if min(k, n) < _LEAST_WIDTH or max(k, n) > _MOST_RATIO * min(k, n):
             return "one side is narrow, as in a model's first and last projections and in a LoRA"
         return Integers.ROTATED

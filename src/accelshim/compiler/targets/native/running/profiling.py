@@ -6,7 +6,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -21,8 +21,18 @@ class StepTime(NamedTuple):
         return self.label.partition(" ")[0]
 
 
+class NativeCall(NamedTuple):
+    """One that is about to run. The functions are `as_run` and `as_rehearse` of kernels.h, from `threads` on."""
+
+    key: Hashable  # equal for calls that do the same work
+    labels: list[str]
+    run: Callable[..., int]
+    rehearse: Callable[..., int]
+
+
 @dataclasses.dataclass
 class Profile:
+    instead: Callable[[NativeCall], None] | None = None  # if set, it gets each call to make
     _runs: list[Iterable[StepTime]] = dataclasses.field(default_factory=list)
 
     def add(self, steps: Iterable[StepTime]) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accelshim._torch_private.memory import read_address
 from accelshim.compiler.program import Op, Program, expression
 from accelshim.compiler.targets import torch_ops
 from accelshim.compiler.targets.base import AnySize, Arithmetic, Executable
@@ -22,9 +23,9 @@ from accelshim.compiler.targets.native.building.binary import FIRST_INPUT, Binar
 from accelshim.compiler.targets.native.declarations import CONSTANTS, SIZES, pack
 from accelshim.compiler.targets.native.library.systems import InstructionSet
 from accelshim.compiler.targets.native.running import libraries, profiling
+from accelshim.compiler.targets.native.running.copies import Copies, Wanted
 
 _CPU = torch.device("cpu")
-_data_ptr = torch.Tensor.data_ptr
 
 # By `as_status`. The types are those that eager raises.
 _ERRORS: dict[str, tuple[type[Exception], str]] = {
@@ -72,9 +73,10 @@ class _NativeStage:
         for word, library, name in entry["instances"]:
             words[word] = _symbol(open_library(library), name)
         table = array.array("q")
-        for kernel, first_word, *_ in self._steps:
+        for kernel, first_word, beside, *_ in self._steps:
             run, workspace = _entry_points(kernels, kernel)
-            table.extend(pack("as_plan_step", run=run, workspace=workspace, first_word=first_word).words)
+            step = pack("as_plan_step", run=run, workspace=workspace, first_word=first_word, beside=beside)
+            table.extend(step.words)
         fields = {"steps": _address(table), "words": _address(words), "relocations": _address(relocations)}
         fields.update(step_count=len(self._steps), word_count=len(words))
         fields.update(relocation_count=len(relocations) // SIZES["as_relocation"])
@@ -84,9 +86,14 @@ class _NativeStage:
         number, pointer = ctypes.c_int64, ctypes.c_void_p
         signature = ctypes.CFUNCTYPE(number, pointer, pointer, number, number, pointer)
         self._as_run = signature(_symbol(kernels, "as_run"))
+        self._as_rehearse = signature(_symbol(kernels, "as_rehearse"))
 
     def __call__(self, tensors: list[Any], addresses: array.array[int], at: _Sizes) -> None:
         profile = profiling.ACTIVE.get()
+        if profile and profile.instead:
+            given = self._plan, _address(addresses), at.numbers[self._arena]
+            run, rehearse = (functools.partial(function, *given) for function in (self._as_run, self._as_rehearse))
+            return profile.instead(profiling.NativeCall((self, at.sizes), [s[3] for s in self._steps], run, rehearse))
         seconds = (ctypes.c_double * len(self._steps))() if profile else None
         if status := self._as_run(
             self._plan, _address(addresses), at.numbers[self._arena], platforms.team_size(), seconds
@@ -95,7 +102,7 @@ class _NativeStage:
             raise error(message)
         if profile and seconds:
             timed = zip(self._steps, seconds, strict=True)
-            profile.add(profiling.StepTime(label, spent, at.evaluate(flops)) for (_, _, label, flops), spent in timed)
+            profile.add(profiling.StepTime(label, spent, at.evaluate(flops)) for (*_, label, flops), spent in timed)
 
 
 class _TorchStage:
@@ -171,6 +178,9 @@ class _Plan:
         self._pack = struct.Struct(stored["layout"]).pack
         self._case, self._symbols, self._fusions = case, symbols, stored["fusions"]
         self._notes = [(program.ops[index].origin, note) for index, note in stored["notes"]]
+        self._written, self._remarks = stored["written"], set[str]()
+        self._copies = Copies([Wanted(*each) for each in stored["copies"]], self._remarks) if stored["copies"] else None
+        self._copying = stored["copying"] and _NativeStage(stored["copying"], binary, kernels, open_library)
         self._literals = array.array("q", binary.blobs[stored["literals"]])
         self._spare = [0] * (stored["slots"] - FIRST_INPUT - len(program.inputs) - len(program.outputs))
         weakref.finalize(self, kernels.as_release)  # the scratch memory may have grown for this program alone
@@ -179,7 +189,8 @@ class _Plan:
         numbers, layouts, flops = self._evaluate(*sizes)
         at = _Sizes(self._symbols, sizes, array.array("Q", self._pack(*numbers)), layouts, {})
         run, split = functools.partial(self._run, at), Arithmetic(*flops)
-        return Executable(run, self._library_kernels, self._fallbacks, self._fusions, split, self._notes, self._case)
+        known = self._library_kernels, self._fallbacks, self._fusions
+        return Executable(run, *known, split, self._notes, self._case, self._remarks)
 
     def _run(self, at: _Sizes, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         outputs = []
@@ -190,8 +201,12 @@ class _Plan:
                 platforms.prefer_huge_pages(outputs[-1])
         tensors: list[Any] = [None, None, *inputs, *outputs, *self._spare]
         own = _address(self._literals), _address(at.numbers)
-        addresses = array.array("Q", [*own, *map(_data_ptr, inputs), *map(_data_ptr, outputs), *self._spare])
+        for index in self._written:  # torch must hear of a write: the memory may be shared until then, or watched
+            inputs[index].data_ptr()
+        addresses = array.array("Q", [*own, *map(read_address, inputs), *map(read_address, outputs), *self._spare])
         addresses += at.numbers
+        if self._copies is not None:
+            tensors[0] = self._copies.place(inputs, addresses, lambda: self._copying(tensors, addresses, at))
         for stage, allocations, freed in self._stages:
             for slot, dtype, numel in allocations:
                 tensors[slot] = torch.empty(at.numbers[numel], dtype=dtype, device=_CPU)

@@ -7,14 +7,13 @@
    neighbouring keys. */
 #include "attention/attention.h"
 
-#include "team/team.h"
 #include "vec_math.h"
 
 enum {
     KEY_BLOCK = 96,
     MOST_QUERIES = 768,
     TASK_FLOATS = AS_LANES * 8192,
-    TASKS_PER_THREAD = 4
+    TASKS_PER_THREAD = 8
 };
 
 /* Where things are in a thread's workspace, in floats. What belongs to a panel of queries repeats every `state`. */
@@ -310,24 +309,19 @@ void as_flash_task(const as_attention_args *args, int64_t threads, int64_t index
 
 int64_t as_attention_workspace(const void *pointer, int64_t threads) {
     const as_attention_args *args = pointer;
-    if (args->queries <= AS_DECODE_QUERIES) return 4 * threads * as_decode_floats(args);
+    if (args->queries <= AS_DECODE_QUERIES) return as_decode_bytes(args, threads);
     return 4 * threads * lay_out(args, threads).floats;
+}
+
+static void do_task(const as_team *team, const void *args, as_task given) {
+    layout at = lay_out(args, team->size);
+    task self = task_at(args, &at, given.index), following = task_at(args, &at, as_max(given.next, 0));
+    run_task(args, &at, (float *)team->workspace + team->id * at.floats, &self, given.next >= 0 ? &following : 0);
 }
 
 void as_attention(const as_team *team, const void *pointer) {
     const as_attention_args *args = pointer;
-    if (args->queries <= AS_DECODE_QUERIES) {
-        as_decode_attention(team, args);
-        return;
-    }
-    layout at = lay_out(args, team->size);
-    float *own = (float *)team->workspace + team->id * at.floats;
-    int64_t tasks = args->batch * args->heads * at.head_tasks;
-    for (int64_t index = team->id; index < tasks;) {
-        int64_t next = as_claim_early(team, index, tasks);
-        int known = next >= 0 && next < tasks;
-        task self = task_at(args, &at, index), following = task_at(args, &at, known ? next : index);
-        run_task(args, &at, own, &self, known ? &following : 0);
-        index = next >= 0 ? next : as_next_task(team);
-    }
+    int64_t query_bytes = 4 * args->batch * args->heads * args->queries * (args->depth + args->value_depth);
+    if (args->queries <= AS_DECODE_QUERIES) as_decode_attention(team, args);
+    else as_share(team, do_task, args, as_flash_tasks(args, team->size), as_key_bytes(args) + query_bytes);
 }

@@ -3,6 +3,7 @@
 
 #include "matmul/microkernel.h"
 #include "prefetch.h"
+#include "team/team.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -37,12 +38,18 @@ int64_t as_hidden_keys(const as_head *head, int64_t query, int64_t visible);
 /* What the mask adds to the scores of one query, for `count` keys from `key` on. Writes whole vectors. */
 void as_read_mask(float *to, const as_view *mask, int64_t query, int64_t key, int64_t count);
 
+/* The bytes of all the keys and values. */
+AS_INLINE int64_t as_key_bytes(const as_attention_args *args) {
+    return args->batch * args->kv_heads * args->keys * (args->depth + args->value_depth) * as_size_of(args->key.dtype);
+}
+
 /* Decode attention is for up to this many queries, as in a language model's step. Flash attention is for more. */
 enum { AS_DECODE_QUERIES = AS_NR / 8 };
 
 /* A thread's workspace, in floats. That for flash attention suffices for any fewer queries too. */
 int64_t as_decode_floats(const as_attention_args *args), as_flash_floats(const as_attention_args *args);
 
+int64_t as_decode_bytes(const as_attention_args *args, int64_t threads);
 void as_decode_attention(const as_team *team, const as_attention_args *args);
 
 /* Its rows are the queries of every head, a head after another. This does those in `share`. */

@@ -2,8 +2,6 @@
    result does not depend on who shares its batch, nor on where its pages lie. */
 #include "attention/attention.h"
 
-#include "team/team.h"
-
 static int is_in_bounds(const as_paged_attention_args *args) {
     const int64_t *queries = args->query_starts, *keys = args->key_starts, count = args->requests;
     int valid = count >= 0 && !queries[0] && !keys[0];
@@ -36,24 +34,37 @@ static int64_t own_floats(const as_paged_attention_args *args) {
     return as_max(as_decode_floats(&args->all), args->all.queries > AS_DECODE_QUERIES ? as_flash_floats(&args->all) : 0);
 }
 
-int64_t as_paged_attention_workspace(const void *args, int64_t threads) { return 4 * threads * own_floats(args); }
+/* The tasks are numbered through all the requests. The workspace starts with the first number of each, and the total. */
+static int64_t list_bytes(const as_paged_attention_args *args) {
+    return as_round_up(8 * (as_max(args->requests, 0) + 1), AS_LINE);
+}
+
+int64_t as_paged_attention_workspace(const void *args, int64_t threads) {
+    return list_bytes(args) + 4 * threads * own_floats(args);
+}
+
+static void do_task(const as_team *team, const void *args, as_task task) {
+    const int64_t *firsts = (const int64_t *)team->workspace;
+    int64_t index = 0;
+    while (firsts[index + 1] <= task.index) index++;
+    as_attention_args one = request_at(args, index);
+    as_task part = {task.index - firsts[index], firsts[index + 1] - firsts[index], -1};
+    float *own = (float *)(team->workspace + list_bytes(args)) + team->id * own_floats(args);
+    if (one.queries > AS_DECODE_QUERIES) as_flash_task(&one, team->size, part.index, own);
+    else as_decode_rows(&one, as_split(part, one.heads * one.queries, 1), own);
+}
 
 void as_paged_attention(const as_team *team, const void *pointer) {
     const as_paged_attention_args *args = pointer;
     if (!is_in_bounds(args)) {
-        if (team->id == 0) *team->status = AS_OUT_OF_BOUNDS;
+        *team->status = AS_OUT_OF_BOUNDS;
         return;
     }
-    float *own = (float *)team->workspace + team->id * own_floats(args);
-    int64_t task = team->id, first = 0; /* the tasks are numbered through all the requests */
+    int64_t *firsts = (int64_t *)team->workspace;
+    firsts[0] = 0;
     for (int64_t index = 0; index < args->requests; index++) {
         as_attention_args one = request_at(args, index);
-        int64_t count = tasks_of(args, &one, team->size), rows = one.heads * one.queries;
-        for (; task < first + count; task = as_next_task(team)) {
-            int64_t part = task - first;
-            if (one.queries > AS_DECODE_QUERIES) as_flash_task(&one, team->size, part, own);
-            else as_decode_rows(&one, (as_range){rows * part / count, rows * (part + 1) / count}, own);
-        }
-        first += count;
+        firsts[index + 1] = firsts[index] + tasks_of(args, &one, team->size);
     }
+    as_share(team, do_task, args, firsts[args->requests], as_key_bytes(&args->all));
 }

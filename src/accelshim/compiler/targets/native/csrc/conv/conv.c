@@ -2,7 +2,6 @@
 #include "conv/conv.h"
 
 #include "matmul/matmul.h"
-#include "team/team.h"
 #include "vec_math.h"
 
 enum { GATHER_CHANNELS = 64 };
@@ -133,7 +132,7 @@ static as_matmul_args matmul_of(const as_conv_args *args) {
         .a = {args->x.data, args->x.dtype, pixels, x[0], x[3], x[1]},
         .count = 1,
         .products = {{args->weight.data, args->filters, args->weight.dtype, 1, args->weight.strides[0], 0,
-                      args->packing, args->epilogue}},
+                      args->packing, 0, args->epilogue}},
     };
 }
 
@@ -151,9 +150,10 @@ static as_conv_args with_weight_at(as_conv_args args, void *copy) {
     return args;
 }
 
-static void copy_weight(const as_team *team, const as_conv_args *args) {
+static void copy_weight(const as_team *team, const void *pointer, as_task task) {
+    const as_conv_args *args = pointer;
     const int64_t *s = args->weight.strides;
-    as_range share = as_split(team, args->filters, 1);
+    as_range share = as_split(task, args->filters, 1);
     float *to = (float *)team->workspace + share.begin * args->channels * as_taps(args);
     for (int64_t f = share.begin; f < share.end; f++)
         for (int64_t tap = 0; tap < as_taps(args); tap++) {
@@ -162,7 +162,6 @@ static void copy_weight(const as_team *team, const as_conv_args *args) {
             for (int64_t c = 0; c < args->channels; c++)
                 *to++ = as_get(args->weight.data, first + c * s[1], args->weight.dtype);
         }
-    as_barrier(team);
 }
 
 enum { DIRECT = 1, WINOGRAD = 2 }; /* the variants */
@@ -182,9 +181,8 @@ int64_t as_conv_workspace(const void *pointer, int64_t threads) {
 
 void as_conv(const as_team *whole, const void *pointer) {
     const as_conv_args given[1] = {as_with_frames(pointer)}, args = with_weight_at(*given, whole->workspace);
-    as_team team = *whole;
-    team.workspace += copy_bytes(given);
-    if (copy_bytes(given)) copy_weight(whole, given);
+    as_team team = as_after(whole, copy_bytes(given));
+    if (copy_bytes(given)) as_share_evenly(whole, copy_weight, given, given->filters, copy_bytes(given));
     if (uses_winograd(&args)) {
         as_winograd(&team, &args);
         return;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "block.h"
+#include "team/team.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -31,6 +32,12 @@ AS_INLINE int64_t as_frame_at(const as_conv_args *args, int64_t frame, int64_t p
 }
 
 AS_INLINE int64_t as_taps(const as_conv_args *args) { return args->frames.planes * args->kernel_h * args->kernel_w; }
+
+/* What a depthwise convolution reads and writes, as floats. */
+AS_INLINE int64_t as_depthwise_bytes(const as_conv_args *args) {
+    int64_t pixels = args->frames.count * args->height * args->width + args->frames.out * args->out_h * args->out_w;
+    return 4 * args->batch * args->channels * pixels;
+}
 
 /* Some channels of these pixels as the convolution sees them: normalized, activated, upsampled and padded.
    Each pixel is written as whole vectors, `step` floats after the one before. */

@@ -45,15 +45,21 @@ static void convolve_line(const as_conv_args *args, int64_t line, int64_t first,
     }
 }
 
-void as_depthwise(const as_team *team, const void *pointer) {
+static void convolve_share(const as_team *team, const void *pointer, as_task part) {
     as_conv_args args = as_with_frames(pointer);
     int64_t lines = args.batch * args.frames.out * args.out_h, taps = as_taps(&args);
     float *weights = (float *)team->workspace + team->id * own_floats(&args);
-    as_range share = as_split(team, as_ceil_div(args.channels, CHANNELS) * lines, 1);
+    as_range share = as_split(part, as_ceil_div(args.channels, CHANNELS) * lines, 1);
     for (int64_t task = share.begin; task < share.end; task++) {
         int64_t first = task / lines * CHANNELS, channels = as_min(CHANNELS, args.channels - first);
         as_view filters = as_view_from((as_view){args.weight.data, args.weight.dtype, 1, taps}, 0, first);
         if (task == share.begin || task % lines == 0) as_read_block(weights, CHANNELS, &filters, taps, channels);
         convolve_line(&args, task % lines, first, channels, (as_vec *)weights);
     }
+}
+
+void as_depthwise(const as_team *team, const void *pointer) {
+    as_conv_args args = as_with_frames(pointer);
+    int64_t tasks = as_ceil_div(args.channels, CHANNELS) * args.batch * args.frames.out * args.out_h;
+    as_share_evenly(team, convolve_share, pointer, tasks, as_depthwise_bytes(&args));
 }

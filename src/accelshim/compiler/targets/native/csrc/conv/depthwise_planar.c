@@ -58,13 +58,13 @@ static void select_plane(as_matrix *matrix, const as_conv_args *args, int64_t it
     *matrix = (as_matrix){data, matrix->dtype, args->out_h, 0, args->out_w * matrix->row_stride, matrix->row_stride};
 }
 
-void as_depthwise_planar(const as_team *team, const void *pointer) {
+static void convolve_share(const as_team *team, const void *pointer, as_task part) {
     const as_conv_args *args = pointer;
     band b = band_of(args);
     float *image = (float *)team->workspace + team->id * own_floats(args, b);
     float *sums = image + b.image_floats, *weights = sums + b.sum_floats;
     int64_t bands = as_ceil_div(args->out_h, b.rows), taps = args->kernel_h * args->kernel_w;
-    as_range share = as_split(team, args->batch * args->channels * bands, 1);
+    as_range share = as_split(part, args->batch * args->channels * bands, 1);
     for (int64_t task = share.begin; task < share.end; task++) {
         int64_t item = task / bands / args->channels, channel = task / bands % args->channels;
         int64_t first = task % bands * b.rows, rows = as_min(b.rows, args->out_h - first);
@@ -78,4 +78,10 @@ void as_depthwise_planar(const as_team *team, const void *pointer) {
             if (as_has_operand(&epilogue.ops[i])) select_plane(&epilogue.ops[i].operand, args, item, channel);
         as_run_epilogue(&epilogue, sums, b.pitch, first, 0, rows, args->out_w);
     }
+}
+
+void as_depthwise_planar(const as_team *team, const void *pointer) {
+    as_conv_args args = as_with_frames(pointer);
+    int64_t tasks = args.batch * args.channels * as_ceil_div(args.out_h, band_of(&args).rows);
+    as_share_evenly(team, convolve_share, pointer, tasks, as_depthwise_bytes(&args));
 }

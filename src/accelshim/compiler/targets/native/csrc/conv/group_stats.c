@@ -133,20 +133,40 @@ static void normalize_group(const as_group_stats_args *args, int64_t item, int64
     }
 }
 
+static void normalize_groups(const as_team *team, const void *pointer, as_task task) {
+    const as_group_stats_args *args = pointer;
+    as_range groups = as_split(task, args->batch * args->groups, 1);
+    for (int64_t i = groups.begin; i < groups.end; i++) normalize_group(args, i / args->groups, i % args->groups);
+}
+
+static moments *all_pieces(const as_team *team, const as_group_stats_args *args) {
+    return (moments *)((float *)team->workspace + team->size * own_floats(args));
+}
+
+static void sum_pieces(const as_team *team, const void *pointer, as_task task) {
+    const as_group_stats_args *args = pointer;
+    float *own = (float *)team->workspace + team->id * own_floats(args);
+    int64_t per_image = image_pieces(args);
+    as_range share = as_split(task, args->batch * per_image, 1);
+    for (int64_t i = share.begin; i < share.end; i++)
+        sum_piece(args, i / per_image, i % per_image * piece_pixels(args), own, all_pieces(team, args) + i * args->groups);
+}
+
+static void fold_groups(const as_team *team, const void *pointer, as_task task) {
+    const as_group_stats_args *args = pointer;
+    as_range share = as_split(task, args->batch * args->groups, 1);
+    for (int64_t i = share.begin; i < share.end; i++)
+        fold_group(args, i / args->groups, i % args->groups, all_pieces(team, args));
+}
+
 void as_group_stats(const as_team *team, const void *pointer) {
     const as_group_stats_args *args = pointer;
+    int64_t groups = args->batch * args->groups;
+    int64_t bytes = args->batch * args->channels * args->height * args->width * as_size_of(args->x.dtype);
     if (args->out) {
-        as_range groups = as_split(team, args->batch * args->groups, 1);
-        for (int64_t i = groups.begin; i < groups.end; i++) normalize_group(args, i / args->groups, i % args->groups);
+        as_share_evenly(team, normalize_groups, args, groups, 2 * bytes);
         return;
     }
-    float *own = (float *)team->workspace + team->id * own_floats(args);
-    moments *pieces = (moments *)((float *)team->workspace + team->size * own_floats(args));
-    int64_t per_image = image_pieces(args);
-    as_range share = as_split(team, args->batch * per_image, 1);
-    for (int64_t i = share.begin; i < share.end; i++)
-        sum_piece(args, i / per_image, i % per_image * piece_pixels(args), own, pieces + i * args->groups);
-    as_barrier(team);
-    share = as_split(team, args->batch * args->groups, 1);
-    for (int64_t i = share.begin; i < share.end; i++) fold_group(args, i / args->groups, i % args->groups, pieces);
+    as_share_evenly(team, sum_pieces, args, args->batch * image_pieces(args), bytes);
+    as_share_evenly(team, fold_groups, args, groups, groups * image_pieces(args) * (int64_t)sizeof(moments));
 }

@@ -176,6 +176,8 @@ static layout lay_out(const as_conv_args *args, int64_t threads) {
     plan.stages.parts *= plan.planes;
     plan.stages.packed_floats = as_ceil_div(args->channels, plan.slice) * plan.planes * POINTS * plan.a_step;
     plan.stages.private_floats = as_weight_floats(&plan) + TASK_FILTERS / AS_NR * POINTS * plan.sum_step;
+    plan.stages.pack_bytes = 4 * plan.block_tiles * TILE * TILE * depth;
+    plan.stages.use_bytes = 4 * args->filters * (plan.block_tiles * TILE * TILE + depth * TAPS);
     return plan;
 }
 

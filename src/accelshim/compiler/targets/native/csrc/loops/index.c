@@ -218,20 +218,34 @@ static int walk(const as_index_args *args, as_range range, enum action action) {
     return 1;
 }
 
-void as_index_read(const as_team *team, const void *args) {
-    if (!walk(args, as_split(team, elements(args), WORTH_SHARING), READ)) *team->status = AS_OUT_OF_BOUNDS;
+/* One pass over the elements, of which a task takes a multiple of `grain`. */
+typedef struct {
+    const as_index_args *args;
+    int64_t grain;
+    enum action action;
+} pass;
+
+static void walk_share(const as_team *team, const void *context, as_task task) {
+    const pass *self = context;
+    if (!walk(self->args, as_split(task, elements(self->args), self->grain), self->action))
+        *team->status = AS_OUT_OF_BOUNDS;
 }
+
+static void run_pass(const as_team *team, pass self) {
+    int64_t count = elements(self.args);
+    as_share_evenly(team, walk_share, &self, as_ceil_div(count, self.grain), 8 * count);
+}
+
+void as_index_read(const as_team *team, const void *args) { run_pass(team, (pass){args, WORTH_SHARING, READ}); }
 
 /* Threads share only the outermost dimension, and only if the table has it too: with equal indices the last value wins
    and sums keep their order, whatever the number of threads. */
 static void change_table(const as_team *team, const as_index_args *args, enum action action) {
     int64_t count = elements(args), slab = count / args->words[0];
     int apart = as_operand_at(args->words, args->rank, TABLE)->strides[0] != 0;
-    as_range mine = as_split(team, count, apart ? as_round_up(WORTH_SHARING, slab) : count);
-    if (mine.begin < mine.end && !walk(args, mine, args->check_first ? CHECK : action)) *team->status = AS_OUT_OF_BOUNDS;
-    if (!args->check_first) return;
-    if (apart && count > WORTH_SHARING) as_barrier(team);
-    if (mine.begin < mine.end && *team->status == AS_OK) walk(args, mine, action);
+    int64_t grain = apart ? as_round_up(WORTH_SHARING, slab) : count;
+    if (args->check_first) run_pass(team, (pass){args, grain, CHECK});
+    if (*team->status == AS_OK) run_pass(team, (pass){args, grain, action});
 }
 
 void as_index_write(const as_team *team, const void *args) { change_table(team, args, WRITE); }

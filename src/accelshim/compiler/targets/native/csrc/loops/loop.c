@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "team/team.h"
+
 enum { FOLD_ROWS = 256 }; /* no tile has more rows */
 enum { SCAN_ROWS = 4 };
 enum { TEMPORARY_BYTES = AS_TEMPORARY_VECTORS * AS_WIDE_VECTOR_BYTES };
@@ -185,17 +187,26 @@ static void run_tile(const as_loop_args *loop, const tile_position *at, as_tile 
     else if (at->column + at->columns == loop->words[loop->rank - 1]) store_folds(loop, out, folds, stages);
 }
 
-void as_loop(const as_team *team, const void *args) {
+/* The tiles down and across the last two dimensions, in all, and of one reduction, which a single task must do. */
+typedef struct {
+    int64_t down, across, all, reduced;
+} tiling;
+
+static tiling tiling_of(const as_loop_args *loop) {
+    const int64_t *shape = loop->words, outer_rank = loop->rank - 2;
+    tiling tiles = {as_ceil_div(shape[outer_rank], loop->tile_rows), as_ceil_div(shape[outer_rank + 1], loop->tile_columns)};
+    tiles.all = tiles.down * tiles.across;
+    for (int64_t dim = 0; dim < outer_rank; dim++) tiles.all *= shape[dim];
+    tiles.reduced = loop->finish == AS_STORE ? 1 : loop->down ? tiles.down : tiles.across;
+    return tiles;
+}
+
+static void run_tiles(const as_team *team, const void *args, as_task task) {
     const as_loop_args *loop = args;
     const int64_t *shape = loop->words, outer_rank = loop->rank - 2;
-    int64_t rows = shape[outer_rank], columns = shape[outer_rank + 1];
-    if (rows == 0 || columns == 0) return;
-    int64_t down = as_ceil_div(rows, loop->tile_rows), across = as_ceil_div(columns, loop->tile_columns);
-    int64_t tiles = down * across;
-    for (int64_t dim = 0; dim < outer_rank; dim++) tiles *= shape[dim];
-    int64_t reduced = loop->finish == AS_STORE ? 1 : loop->down ? down : across;
-    as_range mine = as_split(team, tiles, reduced); /* the tiles of one reduction are one thread's */
-    if (mine.begin == mine.end) return;
+    tiling tiles = tiling_of(loop);
+    int64_t rows = shape[outer_rank], columns = shape[outer_rank + 1], down = tiles.down, across = tiles.across;
+    as_range mine = as_split(task, tiles.all, tiles.reduced);
 
     char *stages = team->workspace + team->id * thread_bytes(loop);
     as_tile tile;
@@ -219,4 +230,19 @@ void as_loop(const as_team *team, const void *args) {
         at.row = 0;
         for (int64_t dim = outer_rank - 1; dim >= 0 && ++at.outer[dim] == shape[dim]; dim--) at.outer[dim] = 0;
     }
+}
+
+void as_loop(const as_team *team, const void *args) {
+    const as_loop_args *loop = args;
+    if (loop->words[loop->rank - 2] == 0 || loop->words[loop->rank - 1] == 0) return;
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < loop->count; i++) {
+        const as_operand *x = as_operand_at(loop->words, loop->rank, i);
+        int64_t own = as_element_bytes(x->dtype);
+        for (int64_t dim = 0; dim < loop->rank; dim++) own *= x->strides[dim] ? loop->words[dim] : 1;
+        bytes += own;
+    }
+    tiling tiles = tiling_of(loop);
+    int64_t worked_on = 4 * tiles.all * loop->tile_rows * loop->tile_columns; /* more, where operands are broadcast */
+    as_share(team, run_tiles, args, as_tasks_for(team, tiles.all / tiles.reduced, as_max(bytes, worked_on)), bytes);
 }

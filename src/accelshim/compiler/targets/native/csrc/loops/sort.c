@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "loops/loop.h"
+#include "team/team.h"
 
 typedef struct {
     uint64_t key;
@@ -67,15 +68,20 @@ int64_t as_argsort_workspace(const void *args, int64_t threads) {
     return threads * own_entries(args) * (int64_t)sizeof(entry);
 }
 
-void as_argsort(const as_team *team, const void *pointer) {
+static void sort_rows(const as_team *team, const void *pointer, as_task task) {
     const as_argsort_args *args = pointer;
     entry *x = (entry *)team->workspace + team->id * own_entries(args);
     uint64_t flip = args->descending ? ~0ull : 0;
-    as_range rows = as_split(team, args->rows, 1);
+    as_range rows = as_split(task, args->rows, 1);
     for (int64_t row = rows.begin; row < rows.end; row++) {
         for (int64_t i = 0; i < args->length; i++) x[i] = (entry){key_of(args, row * args->length + i) ^ flip, i};
         if (args->count < args->length) select_entry(x, x + args->length, x + args->count - 1);
         sort(x, args->count, x + args->length);
         for (int64_t i = 0; i < args->count; i++) args->out[row * args->count + i] = x[i].index;
     }
+}
+
+void as_argsort(const as_team *team, const void *pointer) {
+    const as_argsort_args *args = pointer;
+    as_share_evenly(team, sort_rows, args, args->rows, args->rows * args->length * (int64_t)sizeof(entry));
 }

@@ -1,6 +1,7 @@
 /* GEMM with b packed into B panels. A task takes some columns through the whole depth: it copies a slice of b,
    multiplies all the rows of a block by it, and meanwhile fetches the next slice. So b is read once per block, in any
-   type or orientation, and its copy never leaves the core's own caches. */
+   type or orientation, and its copy never leaves the core's own caches. Where blocks are made small so that many
+   threads have work, they would all copy the same b. Then the team copies it once, and shares it. */
 #include "matmul/matmul.h"
 
 enum { BLOCK_ROWS = 528, PART_ROWS = 48, TASK_COLS = 64 };
@@ -52,19 +53,47 @@ static void pack_columns(float *panel, const as_blocking *plan, as_row_block spa
     }
 }
 
+/* Shared panels are [panel][depth], through all the products. */
+static float *shared_panel(const as_blocking *plan, const as_product *product, int64_t col, int64_t start) {
+    return plan->panels + (as_first_column(plan, product) + col) * plan->args->k + start * AS_NR;
+}
+
+static int64_t panel_count(const as_blocking *plan) {
+    return as_first_column(plan, plan->args->products + plan->args->count) / AS_NR;
+}
+
+int64_t as_shared_b_bytes(const as_blocking *plan) {
+    return plan->shares_b ? as_round_up(4 * panel_count(plan) * AS_NR * plan->args->k, AS_LINE) : 0;
+}
+
+static void pack_shared_slice(const as_team *team, const void *context, as_task task) {
+    const as_blocking *plan = context;
+    const as_product *product = plan->args->products;
+    int64_t col = task.index % panel_count(plan) * AS_NR, start = task.index / panel_count(plan) * plan->slice_depth;
+    for (; col >= product->n; product++) col -= as_round_up(product->n, AS_NR);
+    pack_columns(shared_panel(plan, product, col, start), plan, (as_row_block){0},
+                 (as_column_block){product, col, as_min(AS_NR, product->n - col)}, start,
+                 as_min(plan->slice_depth, plan->args->k - start));
+}
+
+void as_pack_shared_b(const as_team *team, const as_blocking *plan) {
+    int64_t slices = as_ceil_div(plan->args->k, plan->slice_depth);
+    as_share(team, pack_shared_slice, plan, slices * panel_count(plan), as_shared_b_bytes(plan));
+}
+
 static void multiply_columns(const as_stages *stages, int64_t block, int64_t task, int64_t next, const float *packed,
                              float *own) {
     const as_blocking *plan = (const as_blocking *)stages;
     as_row_block span = as_rows_of(plan, block);
     if (span.rows <= 0) return;
     as_column_block columns = as_columns_of(plan, task);
-    int64_t k = plan->args->k, width = as_round_up(columns.cols, AS_NR), start = 0;
+    int64_t k = plan->args->k, width = as_round_up(columns.cols, AS_NR), start = columns.depth.begin;
     int64_t strip = as_even_pieces(span.rows, strip_rows(), AS_MR);
     float *panels = own, *sums = own + plan->slice_depth * width;
     do {
         int64_t depth = as_min(plan->slice_depth, k - start);
-        int is_last = start + depth == k;
-        for (int64_t col = 0; col < width; col += AS_NR) {
+        int is_last = start + depth == columns.depth.end, adds = start > columns.depth.begin;
+        for (int64_t col = 0; !plan->shares_b && col < width; col += AS_NR) {
             as_column_block part = {columns.product, columns.col + col, as_min(AS_NR, columns.cols - col)};
             pack_columns(panels + col * depth, plan, span, part, start, depth);
         }
@@ -75,30 +104,32 @@ static void multiply_columns(const as_stages *stages, int64_t block, int64_t tas
             as_prefetch_nothing(&ahead);
             if (is_last) as_prefetch_finish(plan, &ahead, columns, span.row + row, rows);
             /* The next weights come last, or the rows would push them out of the cache again. */
-            if (is_bottom && !is_last) as_prefetch_weights(plan, &ahead, span, columns, start + depth);
-            if (is_bottom && is_last && next >= 0)
-                as_prefetch_weights(plan, &ahead, span, as_columns_of(plan, next), 0);
+            if (is_bottom && !plan->shares_b && (!is_last || next >= 0)) {
+                as_column_block coming = is_last ? as_columns_of(plan, next) : columns;
+                as_prefetch_weights(plan, &ahead, span, coming, is_last ? coming.depth.begin : start + depth);
+            }
             as_set_pace(&ahead, width / AS_NR * as_prefetch_calls(rows, depth));
             as_factors factors = {.count = rows, .depth = depth, .paired = plan->paired};
             for (int64_t col = 0; col < width; col += AS_NR) {
-                factors.panel = panels + col * depth;
+                factors.panel = plan->shares_b ? shared_panel(plan, columns.product, columns.col + col, start)
+                                               : panels + col * depth;
                 if (reads_source_unpacked(plan)) {
                     factors.rows = packed + row * source_step(plan) + start;
-                    as_multiply_unpacked(strip_sums + col, width, start > 0, &factors, source_step(plan),
+                    as_multiply_unpacked(strip_sums + col, width, adds, &factors, source_step(plan),
                                          columns.cols - col, &ahead);
                 } else if (stages->parts) {
                     factors.rows = packed + start * plan->block_rows + row * as_round_up(depth, AS_LANES);
-                    as_multiply(strip_sums + col, width, start > 0, &factors, &ahead);
+                    as_multiply(strip_sums + col, width, adds, &factors, &ahead);
                 } else {
                     as_view a = as_matrix_from(&plan->args->a, span.row + row, start, &rows);
                     factors.rows = a.data;
-                    as_multiply_unpacked(strip_sums + col, width, start > 0, &factors, a.row_stride, columns.cols - col,
+                    as_multiply_unpacked(strip_sums + col, width, adds, &factors, a.row_stride, columns.cols - col,
                                          &ahead);
                 }
             }
             if (is_last) as_finish_rows(plan, columns, strip_sums, width, span.row + row, rows);
         }
-    } while ((start += plan->slice_depth) < k);
+    } while ((start += plan->slice_depth) < columns.depth.end);
 }
 
 /* Rows can be read in place if in every block they are dense floats, evenly spaced. With narrower vectors, the slower
@@ -111,6 +142,7 @@ static int skips_packing_a(const as_blocking *plan) {
 
 void as_plan_gemm(as_blocking *plan, int64_t threads) {
     as_cut_blocks(plan, (as_block_limits){BLOCK_ROWS, AS_MR, TASK_COLS, AS_NR, as_gemm_depth()}, threads);
+    as_split_if_thin(plan, threads);
     plan->stages.pack = pack_rows, plan->stages.use = multiply_columns;
     plan->stages.private_floats = (plan->slice_depth + plan->block_rows) * TASK_COLS;
     if (skips_packing_a(plan)) return;

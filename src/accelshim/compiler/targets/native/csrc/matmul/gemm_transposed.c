@@ -60,8 +60,8 @@ static void multiply_columns(const as_stages *stages, int64_t block, int64_t tas
     if (span.rows <= 0) return;
     as_column_block columns = as_columns_of(plan, task);
     int64_t k = plan->args->k, height = panel_rows(span), panels = as_ceil_div(span.rows, height);
-    for (int64_t start = 0; start < k; start += plan->slice_depth) {
-        int64_t depth = as_min(plan->slice_depth, k - start), is_last = start + depth == k;
+    for (int64_t start = columns.depth.begin; start < columns.depth.end; start += plan->slice_depth) {
+        int64_t depth = as_min(plan->slice_depth, k - start), is_last = start + depth == columns.depth.end;
         as_view weights = as_floats(own, plan, span, columns, start, depth);
         as_column_block coming = !is_last ? columns : next >= 0 ? as_columns_of(plan, next) : (as_column_block){0};
         int64_t share = as_ceil_div(coming.cols, panels); /* of the next weights, fetched in each panel's turn */
@@ -72,10 +72,10 @@ static void multiply_columns(const as_stages *stages, int64_t block, int64_t tas
             as_lookahead ahead;
             as_prefetch_nothing(&ahead);
             if (is_last) as_prefetch_finish(plan, &ahead, columns, row, rows);
-            if (fetched.cols > 0) as_prefetch_weights(plan, &ahead, span, fetched, is_last ? 0 : start + depth);
+            if (fetched.cols > 0) as_prefetch_weights(plan, &ahead, span, fetched, is_last ? coming.depth.begin : start + depth);
             as_set_pace(&ahead, as_prefetch_calls(columns.cols, depth));
             as_factors factors = {weights.data, packed + (p * k + start) * AS_NR, columns.cols, depth, plan->paired};
-            as_multiply_unpacked(sums, AS_NR, start > 0, &factors, weights.row_stride, rows, &ahead);
+            as_multiply_unpacked(sums, AS_NR, start > columns.depth.begin, &factors, weights.row_stride, rows, &ahead);
             if (is_last) finish_panel(plan, sums, columns, row, rows);
         }
     }
@@ -83,6 +83,8 @@ static void multiply_columns(const as_stages *stages, int64_t block, int64_t tas
 
 void as_plan_transposed(as_blocking *plan, int64_t threads) {
     as_cut_blocks(plan, (as_block_limits){BLOCK_ROWS, AS_NR, WIDE_COLS, NARROW_COLS, slice_depth()}, threads);
+    as_split_if_thin(plan, threads);
+    plan->shares_b = 0; /* it packs none */
     plan->stages.pack = pack_rows, plan->stages.use = multiply_columns;
     plan->stages.parts = as_ceil_div(plan->block_rows, PART_ROWS);
     plan->stages.packed_floats = plan->block_rows * plan->args->k;

@@ -1,8 +1,6 @@
-/* GEMV: matmul of a few rows, as in a language model's decode step. Reading b is the whole cost, so each thread keeps
+/* GEMV: matmul of a few rows, as in a language model's decode step. Reading b is the whole cost, so each task makes
    its own copy of a, and reads its share of b straight into registers, in a few long streams. */
 #include "matmul/matmul.h"
-
-#include "team/team.h"
 
 enum { MOST_ROWS = AS_MOST_DOT_ROWS, ROW_TILE = AS_DOT_ROWS, SUM_FLOATS = 16384 };
 enum { SWEEP_STREAMS = 8, SWEEP_PARTS = 8, LONG_ROW = 16384 };
@@ -173,10 +171,9 @@ static void sweep_part(float *sums, int64_t step, const a_rows *x, const as_view
 }
 
 /* `partials` is [part][row][column]. */
-static void sweep_share(const as_team *team, const as_product *product, const a_rows *x, int64_t parts,
-                        float *partials) {
+static void sweep_share(as_task task, const as_product *product, const a_rows *x, int64_t parts, float *partials) {
     int64_t step = as_round_up(product->n, 16), depth = as_round_up(as_ceil_div(x->k, parts), SWEEP_STREAMS);
-    as_range share = as_split(team, parts * step, 16);
+    as_range share = as_split(task, parts * step, 16);
     for (int64_t at = share.begin, count; at < share.end; at += count) {
         int64_t part = at / step, col = at % step;
         count = as_min(as_min(share.end - at, step - col), 4 * SUM_FLOATS / x->m / 16 * 16);
@@ -186,9 +183,9 @@ static void sweep_share(const as_team *team, const as_product *product, const a_
     }
 }
 
-static void add_parts(const as_team *team, const as_product *product, int64_t m, int64_t parts, float *partials) {
+static void add_parts(as_task task, const as_product *product, int64_t m, int64_t parts, float *partials) {
     int64_t step = as_round_up(product->n, 16);
-    as_range share = as_split(team, product->n, 16);
+    as_range share = as_split(task, product->n, 16);
     for (int64_t row = m; row < parts * m; row++) {
         float *to = partials + row % m * step;
         for (int64_t col = share.begin; col < share.end; col += AS_LANES)
@@ -197,7 +194,12 @@ static void add_parts(const as_team *team, const as_product *product, int64_t m,
     as_run_epilogue(&product->epilogue, partials + share.begin, step, 0, share.begin, m, share.end - share.begin);
 }
 
-void as_gemv(const as_team *team, const as_matmul_args *args) {
+static float *first_partials(const as_team *team, const as_matmul_args *args) {
+    return (float *)team->workspace + team->size * own_floats(args);
+}
+
+static void multiply_share(const as_team *team, const void *pointer, as_task task) {
+    const as_matmul_args *args = pointer;
     const as_product *products = args->products, *end = products + args->count;
     float *sums = (float *)team->workspace + team->id * own_floats(args), *a = sums + SUM_FLOATS;
     a_rows x = {a, row_step(args), args->m, args->k, (char *)(a + a_floats(args))};
@@ -206,19 +208,33 @@ void as_gemv(const as_team *team, const as_matmul_args *args) {
 
     int64_t columns = 0, before = 0;
     for (const as_product *p = products; p < end; p++) columns += parts_of(args, p) ? 0 : as_round_up(p->n, 16);
-    as_range share = as_split(team, columns, 16);
-    float *first_partials = (float *)team->workspace + team->size * own_floats(args), *partials = first_partials;
+    as_range share = as_split(task, columns, 16);
+    float *partials = first_partials(team, args);
     for (const as_product *p = products; p < end; partials += partial_floats(args, p++)) {
         if (parts_of(args, p)) {
-            sweep_share(team, p, &x, parts_of(args, p), partials);
+            sweep_share(task, p, &x, parts_of(args, p), partials);
         } else {
             dot_columns(p, &x, (as_range){as_max(share.begin - before, 0), as_min(share.end - before, p->n)}, sums);
             before += as_round_up(p->n, 16);
         }
     }
-    if (partials == first_partials) return;
-    as_barrier(team);
-    partials = first_partials;
-    for (const as_product *p = products; p < end; partials += partial_floats(args, p++))
-        if (parts_of(args, p)) add_parts(team, p, x.m, parts_of(args, p), partials);
+}
+
+static void add_share(const as_team *team, const void *pointer, as_task task) {
+    const as_matmul_args *args = pointer;
+    float *partials = first_partials(team, args);
+    for (const as_product *p = args->products; p < args->products + args->count; partials += partial_floats(args, p++))
+        if (parts_of(args, p)) add_parts(task, p, args->m, parts_of(args, p), partials);
+}
+
+void as_gemv(const as_team *team, const as_matmul_args *args) {
+    int64_t units = 0, bytes = 0, partial_bytes = 0, sweeps = 0;
+    for (const as_product *p = args->products; p < args->products + args->count; p++) {
+        units += as_ceil_div(p->n, 16) * as_max(parts_of(args, p), 1), bytes += as_weight_bytes(p, args->k);
+        partial_bytes += 4 * partial_floats(args, p), sweeps |= parts_of(args, p);
+    }
+    int64_t tasks = as_tasks_for(team, units, bytes);
+    /* A part that is cut up is read in shorter runs. */
+    as_share(team, multiply_share, args, sweeps ? as_min(tasks, team->size) : tasks, bytes);
+    if (partial_bytes) as_share_evenly(team, add_share, args, units, partial_bytes);
 }

@@ -57,19 +57,24 @@ static as_blocking plan_blocks(as_matmul_args *copy, const as_matmul_args *args,
     if (args->integers.multiply) as_plan_int8(&plan, threads);
     else if (is_transposed(plan.args)) as_plan_transposed(&plan, threads);
     else as_plan_gemm(&plan, threads);
+    plan.shares_b &= !skips_rows;
     return plan;
 }
 
 int64_t as_gemm_bytes(const as_matmul_args *args, const as_row_source *source, int64_t threads) {
     as_matmul_args copy;
     as_blocking plan = plan_blocks(&copy, args, source, 0, threads);
-    return as_stages_bytes(&plan.stages, threads);
+    return as_partial_bytes(&plan) + as_shared_b_bytes(&plan) + as_stages_bytes(&plan.stages, threads);
 }
 
 void as_gemm(const as_team *team, const as_matmul_args *args, const as_row_source *source) {
     as_matmul_args copy;
     as_blocking plan = plan_blocks(&copy, args, source, 0, team->size);
-    as_run_stages(team, &plan.stages);
+    plan.partials = (float *)team->workspace, plan.panels = (float *)(team->workspace + as_partial_bytes(&plan));
+    as_team rest = as_after(team, as_partial_bytes(&plan) + as_shared_b_bytes(&plan));
+    if (plan.shares_b) as_pack_shared_b(team, &plan);
+    as_run_stages(&rest, &plan.stages);
+    if (plan.is_thin) as_add_partials(team, &plan);
 }
 
 /* The most rows for which GEMV is the faster. */
@@ -78,7 +83,7 @@ static int64_t gemv_rows(const as_matmul_args *args) {
     return args->products[0].b_k_stride != 1 ? 8 : can_pair(args) ? 12 : 24;
 }
 
-static int is_gemv(const as_matmul_args *args) {
+int as_takes_gemv(const as_matmul_args *args) {
     return as_gemv_suits(args) && (args->variant == GEMV || (!args->variant && args->m <= gemv_rows(args)));
 }
 
@@ -103,26 +108,24 @@ int64_t as_matmul_workspace(const void *pointer, int64_t threads) {
     const as_matmul_args *args = pointer;
     for (const as_product *p = args->products; p < args->products + args->count; p++)
         if (!as_is_weight_format(p->b_dtype)) return -AS_UNKNOWN_FORMAT;
-    if (is_gemv(args)) return as_gemv_bytes(args, threads);
+    if (as_takes_gemv(args)) return as_gemv_bytes(args, threads);
     int64_t bytes = as_gemm_bytes(args, 0, threads);
     return as_rows_may_repeat(args) ? as_repeats_bytes(args) + as_max(bytes, distinct_bytes(args, threads)) : bytes;
 }
 
 static void gemm_with_repeats(const as_team *team, const as_matmul_args *args) {
     as_repeats repeats = as_find_repeats(team, args);
-    as_team after_lists = *team;
-    after_lists.workspace += as_repeats_bytes(args);
+    as_team after_lists = as_after(team, as_repeats_bytes(args));
     if (!repeats.count) {
         as_gemm(&after_lists, args, 0);
         return;
     }
     multiply_distinct(&after_lists, args, &repeats);
-    as_barrier(team);
     as_copy_repeats(team, args, &repeats);
 }
 
 void as_matmul(const as_team *team, const void *args) {
-    if (is_gemv(args)) as_gemv(team, args); /* it is bound by reading b, and would gain nothing from repeats */
+    if (as_takes_gemv(args)) as_gemv(team, args); /* it is bound by reading b, and would gain nothing from repeats */
     else if (as_rows_may_repeat(args)) gemm_with_repeats(team, args);
     else as_gemm(team, args, 0);
 }

@@ -30,15 +30,20 @@ typedef struct {
     int64_t group_rows, block_rows, blocks_per_group; /* no block crosses into a group with another b */
     int64_t wide_cols, wide_tasks, narrow_cols;       /* the last tasks are narrow, so that threads finish together */
     int64_t slice_depth;
+    int64_t is_thin;      /* whether a task takes one slice of the depth, and leaves its sums in `partials` */
+    int64_t shares_b;     /* whether the team packs b once, into `panels`, for blocks that are small for its sake */
+    float *partials, *panels;
 } as_blocking;
 
 typedef struct {
     int64_t group, row, rows;
 } as_row_block;
 
+/* A task's columns of a product, and its part of the depth. */
 typedef struct {
     const as_product *product;
     int64_t col, cols;
+    as_range depth;
 } as_column_block;
 
 /* Each GEMM's bounds on the blocking. A block's rows are a multiple of `row_grain`, and `wide_cols` of
@@ -50,6 +55,19 @@ typedef struct {
 void as_cut_blocks(as_blocking *plan, as_block_limits limits, int64_t threads);
 as_row_block as_rows_of(const as_blocking *plan, int64_t block);
 as_column_block as_columns_of(const as_blocking *plan, int64_t task);
+
+/* Where a product's columns start among those of all products, each rounded up to whole panels. */
+int64_t as_first_column(const as_blocking *plan, const as_product *product);
+
+/* For too few rows and columns to occupy the team: makes each slice of the depth a task. The slices' sums are then
+   added in the order in which one task would have added them, so no bit changes. */
+void as_split_if_thin(as_blocking *plan, int64_t threads);
+int64_t as_partial_bytes(const as_blocking *plan);
+void as_add_partials(const as_team *team, const as_blocking *plan);
+
+/* For a plan that `shares_b`. */
+int64_t as_shared_b_bytes(const as_blocking *plan);
+void as_pack_shared_b(const as_team *team, const as_blocking *plan);
 
 /* Narrows a plan that `skips_rows` to `count` of them. Its blocks get no larger and no more, and its slices stay. */
 void as_keep_rows(as_blocking *plan, const int64_t *distinct, int64_t count);
@@ -79,24 +97,30 @@ void as_plan_int8(as_blocking *plan, int64_t threads);
 
 /* GEMV, for a few rows, which is bound by reading b. */
 int as_gemv_suits(const as_matmul_args *args);
+int as_takes_gemv(const as_matmul_args *args);
 int64_t as_gemv_bytes(const as_matmul_args *args, int64_t threads);
 void as_gemv(const as_team *team, const as_matmul_args *args);
 
-/* The `count` rows that must be multiplied, in order, and for every row the one of those whose result it gets. */
+/* The `count` rows that must be multiplied, in order. */
 typedef struct {
     int64_t count;
-    const int64_t *distinct, *originals;
+    const int64_t *distinct;
 } as_repeats;
 
 /* Whether the layouts let rows be compared and copied, and how much of the workspace's start that takes. */
 int as_rows_may_repeat(const as_matmul_args *args);
 int64_t as_repeats_bytes(const as_matmul_args *args);
 
-/* All the team must call these. The count is 0 if too few rows repeat. */
+/* The count is 0 if too few rows repeat. The copy needs the lists that the search has left in the workspace. */
 as_repeats as_find_repeats(const as_team *team, const as_matmul_args *args);
 void as_copy_repeats(const as_team *team, const as_matmul_args *args, const as_repeats *repeats);
 
 AS_INLINE int as_is_packed(const as_product *product) { return product->b_dtype == AS_PACKED; }
+
+AS_INLINE int64_t as_weight_bytes(const as_product *product, int64_t k) {
+    if (!as_is_packed(product)) return k * product->n * as_size_of(product->b_dtype);
+    return k * product->n / product->packing.block_values * product->packing.block_bytes;
+}
 
 /* Of a b that is not packed. */
 AS_INLINE as_view as_weights(const as_product *product, int64_t group) {

@@ -47,7 +47,7 @@ static int same_result(const as_matmul_args *args, int64_t row, int64_t other) {
 }
 
 /* Looks at a few rows, which is all that an ordinary input pays. They are the golden ratio of all rows apart, so as not
-   to fall in step with the batch's items. No output overlaps a, so every thread finds the same without a barrier. */
+   to fall in step with the batch's items. */
 static int seems_to_repeat(const as_matmul_args *args) {
     for (uint32_t probe = 1; probe <= as_min(PROBES, args->m / 2); probe++) {
         int64_t row = (int64_t)((uint64_t)args->m * (probe * 40503 % 65536) / 65536);
@@ -56,38 +56,42 @@ static int seems_to_repeat(const as_matmul_args *args) {
     return 0;
 }
 
-/* The workspace starts with the number of distinct rows, each row's original, and the list of distinct rows. */
-int64_t as_repeats_bytes(const as_matmul_args *args) { return as_round_up(8 * (1 + 2 * args->m), AS_LINE); }
+/* The workspace starts with each row's original, and the list of distinct rows. */
+int64_t as_repeats_bytes(const as_matmul_args *args) { return as_round_up(8 * 2 * args->m, AS_LINE); }
+
+static int64_t *originals_in(const as_team *team) { return (int64_t *)team->workspace; }
+
+static void compare_rows(const as_team *team, const void *pointer, as_task task) {
+    const as_matmul_args *args = pointer;
+    for (int64_t row = task.index * TASK_ROWS; row < as_min((task.index + 1) * TASK_ROWS, args->m); row++) {
+        int64_t above = row - 1, before = row - args->item_rows;
+        originals_in(team)[row] = same_result(args, row, above) ? above : same_result(args, row, before) ? before : row;
+    }
+}
 
 as_repeats as_find_repeats(const as_team *team, const as_matmul_args *args) {
     if (!seems_to_repeat(args)) return (as_repeats){0};
-    int64_t *count = (int64_t *)team->workspace, *originals = count + 1, *distinct = originals + args->m;
-    for (int64_t task = team->id; task * TASK_ROWS < args->m; task = as_next_task(team))
-        for (int64_t row = task * TASK_ROWS; row < as_min((task + 1) * TASK_ROWS, args->m); row++) {
-            int64_t above = row - 1, before = row - args->item_rows;
-            originals[row] = same_result(args, row, above) ? above : same_result(args, row, before) ? before : row;
-        }
-    as_barrier(team);
-    if (team->id == 0) {
-        int64_t found = 0;
-        for (int64_t row = 0; row < args->m; row++) {
-            if (originals[row] == row) distinct[found++] = row;
-            else originals[row] = originals[originals[row]];
-        }
-        *count = found;
+    int64_t count = 0, *originals = originals_in(team), *distinct = originals + args->m;
+    as_share(team, compare_rows, args, as_ceil_div(args->m, TASK_ROWS), args->m * args->k * as_size_of(args->a.dtype));
+    for (int64_t row = 0; row < args->m; row++) {
+        if (originals[row] == row) distinct[count++] = row;
+        else originals[row] = originals[originals[row]];
     }
-    as_barrier(team);
-    int pays = (args->m - *count) * LEAST_SHARE >= args->m;
-    return pays ? (as_repeats){*count, distinct, originals} : (as_repeats){0};
+    return (args->m - count) * LEAST_SHARE >= args->m ? (as_repeats){count, distinct} : (as_repeats){0};
+}
+
+static void copy_rows(const as_team *team, const void *pointer, as_task task) {
+    const as_matmul_args *args = pointer;
+    const int64_t *originals = originals_in(team);
+    for (const as_product *p = args->products; p < args->products + args->count; p++) {
+        const as_matrix *out = &p->epilogue.out;
+        size_t bytes = (size_t)(p->n * as_size_of(out->dtype));
+        for (int64_t row = task.index * TASK_ROWS; row < as_min((task.index + 1) * TASK_ROWS, args->m); row++)
+            if (bytes && originals[row] != row) memcpy(row_of(out, row), row_of(out, originals[row]), bytes);
+    }
 }
 
 void as_copy_repeats(const as_team *team, const as_matmul_args *args, const as_repeats *repeats) {
-    for (int64_t task = team->id; task * TASK_ROWS < args->m; task = as_next_task(team))
-        for (const as_product *p = args->products; p < args->products + args->count; p++) {
-            const as_matrix *out = &p->epilogue.out;
-            size_t bytes = (size_t)(p->n * as_size_of(out->dtype));
-            for (int64_t row = task * TASK_ROWS; row < as_min((task + 1) * TASK_ROWS, args->m); row++)
-                if (bytes && repeats->originals[row] != row)
-                    memcpy(row_of(out, row), row_of(out, repeats->originals[row]), bytes);
-        }
+    int64_t bytes = 4 * (args->m - repeats->count) * args->products[0].n * args->count;
+    as_share(team, copy_rows, args, as_ceil_div(args->m, TASK_ROWS), bytes);
 }

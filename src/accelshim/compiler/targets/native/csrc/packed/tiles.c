@@ -1,5 +1,6 @@
 /* Tiles of packed weights for the other kernels, and whole tensors for what is no matmul or convolution. */
 #include "packed/packed.h"
+#include "team/team.h"
 
 enum { PIECE = 256, PIECE_STEP = PIECE + AS_LINE / 4 }; /* floats; AS_LANES such rows fit the first-level cache */
 
@@ -23,9 +24,9 @@ void as_prefetch_packed(as_lookahead *ahead, as_packed_rows rows) {
     as_prefetch_later(ahead, &view, rows.count, as_ceil_div(rows.first % values + rows.length, values) * bytes);
 }
 
-void as_unpack(const as_team *team, const void *pointer) {
+static void unpack_share(const as_team *team, const void *pointer, as_task task) {
     const as_unpack_args *args = pointer;
-    as_range share = as_split(team, args->count, PIECE);
+    as_range share = as_split(task, args->count, PIECE);
     int64_t whole = (share.end - share.begin) / AS_RUN * AS_RUN;
     as_packed_rows part = {args->data, &args->packing, args->packing.first + share.begin, 0, 1, whole};
     if (whole) args->packing.unpack(&part, args->out + share.begin, 0, AS_F32);
@@ -35,4 +36,9 @@ void as_unpack(const as_team *team, const void *pointer) {
         args->packing.unpack(&part, last, 0, AS_F32);
         __builtin_memcpy(args->out + share.begin + whole, last, 4 * (uint64_t)part.length);
     }
+}
+
+void as_unpack(const as_team *team, const void *pointer) {
+    const as_unpack_args *args = pointer;
+    as_share_evenly(team, unpack_share, args, as_ceil_div(args->count, PIECE), 5 * args->count);
 }

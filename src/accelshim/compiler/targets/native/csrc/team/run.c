@@ -1,51 +1,7 @@
 /* Runs a plan: one team of threads for all of its steps, on scratch memory that the calling thread keeps. */
-#include "team/platform.h"
+#include "team/board.h"
 
-#include <stdatomic.h>
 #include <string.h>
-
-#include "team/team.h"
-
-enum { SPINS = 1 << 9, YIELDS = 1 << 12 };
-
-struct as_sync {
-    _Alignas(AS_CACHE_LINE) _Atomic int64_t arrived, tasks_taken;
-    _Alignas(AS_CACHE_LINE) _Atomic int64_t round;
-    int64_t status_at_barrier; /* the same for every thread, even once a quick one has failed in the next step */
-};
-
-/* Spins while the wait is likely to be short, then lets others have the core: the awaited thread may need it. */
-static void wait_a_little(int64_t attempt) {
-    if (attempt < SPINS) {
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        __asm__ volatile("yield");
-#endif
-    } else if (attempt < SPINS + YIELDS) {
-        as_yield();
-    } else {
-        as_nap();
-    }
-}
-
-void as_barrier(const as_team *team) {
-    struct as_sync *sync = team->sync;
-    int64_t round = atomic_load_explicit(&sync->round, memory_order_relaxed);
-    if (atomic_fetch_add_explicit(&sync->arrived, 1, memory_order_acq_rel) == team->size - 1) {
-        atomic_store_explicit(&sync->arrived, 0, memory_order_relaxed);
-        atomic_store_explicit(&sync->tasks_taken, 0, memory_order_relaxed);
-        sync->status_at_barrier = *team->status;
-        atomic_store_explicit(&sync->round, round + 1, memory_order_release);
-        return;
-    }
-    for (int64_t attempt = 0; atomic_load_explicit(&sync->round, memory_order_acquire) == round; attempt++)
-        wait_a_little(attempt);
-}
-
-int64_t as_next_task(const as_team *team) {
-    return team->size + atomic_fetch_add_explicit(&team->sync->tasks_taken, 1, memory_order_relaxed);
-}
 
 typedef struct {
     char *data;
@@ -97,57 +53,93 @@ static int reserve(block *memory, int64_t bytes) {
     return memory->data != NULL;
 }
 
+enum { NO_STEP = -1, ENDED = -2 };
+
 typedef struct {
-    struct as_sync sync;
+    struct as_board boards[2];                       /* the second is for a step that runs beside another */
+    _Alignas(AS_CACHE_LINE) _Atomic int64_t offered; /* a step that any thread may lead, or NO_STEP, or ENDED */
+    _Atomic int64_t pair_left;                       /* of two steps that run side by side, those that have not ended */
     _Alignas(AS_CACHE_LINE) int64_t status;
     const as_plan *plan;
     const int64_t *words;
-    block *workspace;
+    char *workspace;
+    int64_t threads, takes_pairs;
     double *seconds;
 } job;
 
-static int64_t workspace_bytes(const job *work, int64_t threads) {
+static int64_t step_bytes(const job *work, int64_t index) {
+    const as_plan_step *step = &work->plan->steps[index];
+    return step->workspace ? step->workspace(work->words + step->first_word, work->threads) : 0;
+}
+
+static int is_second(const job *work, int64_t index) {
+    return work->takes_pairs && index < work->plan->step_count && work->plan->steps[index].beside;
+}
+
+/* The second step of a pair has its workspace behind the first one's. */
+static int64_t workspace_start(const job *work, int64_t index) {
+    return is_second(work, index) ? as_round_up(step_bytes(work, index - 1), AS_CACHE_LINE) : 0;
+}
+
+static int64_t workspace_bytes(const job *work) {
     int64_t most = 0;
     for (int64_t i = 0; i < work->plan->step_count; i++) {
-        const as_plan_step *step = &work->plan->steps[i];
-        int64_t bytes = step->workspace ? step->workspace(work->words + step->first_word, threads) : 0;
+        int64_t bytes = step_bytes(work, i);
         if (bytes < 0) return bytes;
-        if (bytes > most) most = bytes;
+        most = as_max(most, workspace_start(work, i) + bytes);
     }
     return most;
 }
 
-/* The workspace is sized here because the pool may grant fewer threads than were asked for. */
-static void take_part(job *work, int64_t id, int64_t size) {
-    as_team team = {.id = id, .size = size, .status = &work->status, .sync = &work->sync};
-    int64_t bytes = id == 0 ? workspace_bytes(work, size) : 0;
-    if (id == 0 && !reserve(work->workspace, bytes)) work->status = bytes == -AS_UNKNOWN_FORMAT ? -bytes : AS_NO_MEMORY;
-    as_barrier(&team);
-    team.workspace = work->workspace->data;
-    double *seconds = id == 0 ? work->seconds : NULL;
-    for (int64_t i = 0; i < work->plan->step_count && work->sync.status_at_barrier == AS_OK; i++) {
-        const as_plan_step *step = &work->plan->steps[i];
-        double start = seconds ? as_seconds() : 0;
-        step->run(&team, work->words + step->first_word);
-        as_barrier(&team);
-        if (seconds) seconds[i] = as_seconds() - start;
+static void run_step(job *work, int64_t index, int64_t id) {
+    const as_plan_step *step = &work->plan->steps[index];
+    struct as_board *board = &work->boards[is_second(work, index)];
+    as_team team = {id, work->threads, &work->status, work->workspace + workspace_start(work, index), board};
+    double start = work->seconds ? as_seconds() : 0;
+    if (board->log) as_log_entry(board, step->beside ? AS_STEP_BESIDE : AS_STEP, 0);
+    step->run(&team, work->words + step->first_word);
+    if (work->seconds) work->seconds[index] = as_seconds() - start;
+}
+
+/* Leads the steps from this one on. The second step of a pair is offered to the others, and whoever ends its step of
+   the two last goes on. */
+static void lead(job *work, int64_t index, int64_t id) {
+    for (; index < work->plan->step_count && (is_second(work, index) || work->status == AS_OK); index++) {
+        int is_first = is_second(work, index + 1);
+        if (is_first) work->pair_left = 2, work->offered = index + 1;
+        run_step(work, index, id);
+        if ((is_first || is_second(work, index)) && --work->pair_left) return;
+        index += is_first;
+    }
+    work->offered = ENDED;
+}
+
+static void take_part(job *work, int64_t id) {
+    as_team self = {.id = id, .size = work->threads, .status = &work->status};
+    if (id == 0) lead(work, 0, id);
+    for (int64_t attempt = 0, offered; (offered = work->offered) != ENDED; attempt++) {
+        if (as_help(&work->boards[0], self) || as_help(&work->boards[1], self)) attempt = -1;
+        else if (offered == NO_STEP) as_wait_a_little(attempt);
+        else if (atomic_compare_exchange_strong(&work->offered, &offered, NO_STEP)) lead(work, offered, id), attempt = -1;
     }
 }
 
 /* The pool gives each of its threads an equal share of a range, and tells it nothing else. With a range this long,
-   rounding cannot hide the thread's number or the team's size. */
+   rounding cannot hide the thread's number. It may grant fewer threads than were asked for, which then do more tasks. */
 #define RANGE ((int64_t)1 << 40)
 
 static void take_share(int64_t begin, int64_t end, void *work) {
     int64_t share = end - begin;
-    take_part(work, (begin + share / 2) / share, (RANGE + share / 2) / share);
+    take_part(work, (begin + share / 2) / share);
 }
 
 static as_parallel_for *pool;
 
 void as_use_pool(as_parallel_for *parallel_for) { pool = parallel_for; }
 
-int64_t as_run(const as_plan *plan, void *const *buffers, int64_t arena_bytes, int64_t threads, double *seconds) {
+/* Gives the job its words and its workspace. Returns an as_status. */
+static int64_t prepare(job *work, void *const *buffers, int64_t arena_bytes) {
+    const as_plan *plan = work->plan;
     scratch *memory = own_scratch();
     int64_t word_bytes = plan->word_count * (int64_t)sizeof(int64_t);
     if (!memory || !reserve(&memory->words, word_bytes) || !reserve(&memory->arena, arena_bytes))
@@ -158,11 +150,27 @@ int64_t as_run(const as_plan *plan, void *const *buffers, int64_t arena_bytes, i
         as_relocation move = plan->relocations[i];
         words[move.word] += (int64_t)(intptr_t)(move.buffer < 0 ? memory->arena.data : buffers[move.buffer]);
     }
+    work->words = words;
+    int64_t bytes = workspace_bytes(work);
+    if (!reserve(&memory->workspace, bytes)) return bytes == -AS_UNKNOWN_FORMAT ? -bytes : AS_NO_MEMORY;
+    work->workspace = memory->workspace.data;
+    return AS_OK;
+}
 
-    job work = {.plan = plan, .words = words, .workspace = &memory->workspace, .seconds = seconds};
-    if (pool && threads > 1) /* one thread stays out of the pool, which does not survive a fork */
+int64_t as_run(const as_plan *plan, void *const *buffers, int64_t arena_bytes, int64_t threads, double *seconds) {
+    job work = {.offered = NO_STEP, .plan = plan, .threads = pool ? threads : 1, .seconds = seconds};
+    work.takes_pairs = work.threads > 1 && !seconds;
+    if ((work.status = prepare(&work, buffers, arena_bytes)) != AS_OK) return work.status;
+    if (work.threads > 1) /* one thread stays out of the pool, which does not survive a fork */
         pool(0, RANGE, (RANGE + threads - 1) / threads, take_share, &work);
     else
-        take_part(&work, 0, 1);
+        lead(&work, 0, 0);
+    return work.status;
+}
+
+int64_t as_rehearse(const as_plan *plan, void *const *buffers, int64_t arena_bytes, int64_t threads, as_logbook *log) {
+    job work = {.boards = {{.log = log, .logged_until = as_seconds()}}, .plan = plan, .threads = threads};
+    if ((work.status = prepare(&work, buffers, arena_bytes)) == AS_OK) lead(&work, 0, 0);
+    as_log_entry(work.boards, AS_STEP, 0);
     return work.status;
 }

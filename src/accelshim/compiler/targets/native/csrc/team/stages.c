@@ -29,36 +29,54 @@ static int64_t task_at(const as_stages *stages, int64_t turn, int64_t threads) {
     return turn < apart * threads ? turn % threads * apart + turn / threads : turn;
 }
 
-void as_run_stages(const as_team *team, const as_stages *stages) {
-    int64_t parts = stages->parts, tasks = stages->tasks;
-    if (!stages->blocks || !tasks) return;
-    int64_t own_floats = as_round_up(stages->private_floats, LINE_FLOATS);
-    int64_t floats = as_round_up(stages->packed_floats, LINE_FLOATS);
-    float *own = (float *)team->workspace + team->id * own_floats;
-    float *buffers = (float *)team->workspace + team->size * own_floats;
+/* The blocks from `first` on that a phase works on. */
+typedef struct {
+    const as_stages *stages;
+    int64_t first, count;
+} batch;
 
-    if (takes_whole_blocks(stages, team->size)) {
-        float *packed = buffers + team->id * floats;
-        for (int64_t block = team->id; block < stages->blocks; block = as_next_task(team)) {
-            for (int64_t part = 0; part < parts; part++) stages->pack(stages, block, part, packed, own);
-            for (int64_t task = 0; task < tasks; task++)
-                stages->use(stages, block, task, (task + 1) % tasks, packed, own);
-        }
-        return;
-    }
-    int64_t most = buffer_count(stages, team->size);
-    for (int64_t first = 0; first < stages->blocks; first += most) {
-        int64_t count = as_min(most, stages->blocks - first);
-        if (first) as_barrier(team);
-        for (int64_t i = team->id; i < count * parts; i = as_next_task(team))
-            stages->pack(stages, first + i / parts, i % parts, buffers + i / parts * floats, own);
-        if (parts) as_barrier(team);
-        for (int64_t i = team->id, total = count * tasks; i < total;) {
-            int64_t next = as_claim_early(team, i, total);
-            int64_t next_task = next >= 0 && next < total ? task_at(stages, next / count, team->size) : -1;
-            stages->use(stages, first + i % count, task_at(stages, i / count, team->size), next_task,
-                        buffers + i % count * floats, own);
-            i = next >= 0 ? next : as_next_task(team);
-        }
+static float *own_memory(const as_team *team, const as_stages *stages) {
+    return (float *)team->workspace + team->id * as_round_up(stages->private_floats, LINE_FLOATS);
+}
+
+static float *buffer(const as_team *team, const as_stages *stages, int64_t index) {
+    return (float *)team->workspace + team->size * as_round_up(stages->private_floats, LINE_FLOATS) +
+           index * as_round_up(stages->packed_floats, LINE_FLOATS);
+}
+
+static void do_whole_block(const as_team *team, const void *context, as_task block) {
+    const as_stages *stages = context;
+    float *own = own_memory(team, stages), *packed = buffer(team, stages, team->id);
+    for (int64_t part = 0; part < stages->parts; part++) stages->pack(stages, block.index, part, packed, own);
+    for (int64_t task = 0; task < stages->tasks; task++)
+        stages->use(stages, block.index, task, (task + 1) % stages->tasks, packed, own);
+}
+
+static void do_part(const as_team *team, const void *context, as_task task) {
+    const batch *blocks = context;
+    const as_stages *stages = blocks->stages;
+    int64_t block = task.index / stages->parts;
+    stages->pack(stages, blocks->first + block, task.index % stages->parts, buffer(team, stages, block),
+                 own_memory(team, stages));
+}
+
+static void do_task(const as_team *team, const void *context, as_task task) {
+    const batch *blocks = context;
+    const as_stages *stages = blocks->stages;
+    int64_t block = task.index % blocks->count;
+    int64_t next = task.next < 0 ? -1 : task_at(stages, task.next / blocks->count, team->size);
+    stages->use(stages, blocks->first + block, task_at(stages, task.index / blocks->count, team->size), next,
+                buffer(team, stages, block), own_memory(team, stages));
+}
+
+void as_run_stages(const as_team *team, const as_stages *stages) {
+    if (!stages->blocks || !stages->tasks) return;
+    int64_t whole = takes_whole_blocks(stages, team->size) ? stages->blocks / team->size * team->size : 0;
+    as_share(team, do_whole_block, stages, whole, whole * (stages->pack_bytes + stages->use_bytes));
+    int64_t most = as_even_pieces(stages->blocks - whole, buffer_count(stages, team->size), 1);
+    for (batch blocks = {stages, whole}; blocks.first < stages->blocks; blocks.first += most) {
+        blocks.count = as_min(most, stages->blocks - blocks.first);
+        as_share(team, do_part, &blocks, blocks.count * stages->parts, blocks.count * stages->pack_bytes);
+        as_share(team, do_task, &blocks, blocks.count * stages->tasks, blocks.count * stages->use_bytes);
     }
 }

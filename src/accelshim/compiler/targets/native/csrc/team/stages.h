@@ -1,7 +1,7 @@
 /* Schedules work that comes in blocks: each block is packed into a buffer, in parts, and then used by several tasks.
 
-   With many blocks a thread takes whole ones and nobody waits. With few, the team packs some together, meets at a
-   barrier, and shares out their tasks. Either way the buffers are bounded, however many blocks there are. */
+   With many blocks a thread takes whole ones and nobody waits. With few, and for those left over, the team packs some
+   in one phase, and shares out their tasks in the next. Either way the buffers are bounded, however many blocks there are. */
 #pragma once
 
 #include "team/team.h"
@@ -14,6 +14,7 @@ struct as_stages {
     int64_t blocks, parts, tasks;          /* parts and tasks of one block; there may be no parts */
     int64_t last_tasks;                    /* how many of them must come after all the others */
     int64_t packed_floats, private_floats; /* one block's buffer, and one thread's */
+    int64_t pack_bytes, use_bytes;         /* what one block's parts and tasks read and write, beside its buffer */
     void (*pack)(const as_stages *self, int64_t block, int64_t part, float *packed, float *own);
     /* `next` is the task that this thread does afterwards, or -1. */
     void (*use)(const as_stages *self, int64_t block, int64_t task, int64_t next, const float *packed, float *own);
