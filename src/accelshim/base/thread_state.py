@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import operator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -11,15 +12,10 @@ T = TypeVar("T")
 class PerThread(Generic[T]):
     def __init__(self, default: T) -> None:
         self._variable = contextvars.ContextVar("accelshim", default=default)
-        self.get = self._variable.get  # as `value`, with no call in Python
+        self.get, self.set = self._variable.get, self._variable.set
 
-    @property
-    def value(self) -> T:
-        return self._variable.get()
-
-    @value.setter
-    def value(self, value: T) -> None:
-        self._variable.set(value)
+    # It is read dozens of times in each model call, and this way no Python function runs.
+    value: T = property(operator.methodcaller("get"), lambda self, value: self.set(value))  # type: ignore[assignment]
 
     def set_to(self, value: T) -> _Setting[T]:
         """A context manager that sets the value, and restores the old one."""
@@ -35,7 +31,8 @@ class _Setting(Generic[T]):
         self._variable, self._other = variable, value
 
     def __enter__(self) -> None:
-        self._variable.value, self._other = self._other, self._variable.value
+        value, self._other = self._other, self._variable.get()
+        self._variable.set(value)
 
     def __exit__(self, *error: object) -> None:
-        self._variable.value = self._other
+        self._variable.set(self._other)

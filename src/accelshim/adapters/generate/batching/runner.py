@@ -59,7 +59,10 @@ class PagedRunner(StepRunner):
         traced = Call(block, args, {**without_indices(kwargs), LAYERS: given})
         return region.run_as(call, traced, self._dispatcher(region.where), finish)
 
-    def _layers(self, cache: Any, model: Any, added: int, known_kinds: list[Any] | None) -> CacheLayers:
+    def _stepped(self, held: CacheLayers) -> list[Any]:
+        return []
+
+    def _layers(self, cache: Any, model: Any, added: int, stepped: list[Any] | None) -> CacheLayers:
         return CacheLayers(cache, cache.kinds)
 
     def _fused(self, program: Program) -> Program:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,23 +36,31 @@ class Column(list[Tensor]):
         return Column(tensor.as_strided(*layout) for tensor in self)
 
 
+class Stepped(NamedTuple):
+    """Some like layers, and the keys and values that a step has left in the first of them, if those can grow."""
+
+    numbers: Sequence[int]
+    tensors: dict[str, weakref.ref[Tensor]]
+
+
 class Layers:
     """The layers with these `numbers`, which must be alike, so that the first can stand for all in a trace.
 
     `description` is that first one, as plain containers. `columns` has, by the id of each tensor in it, the same tensor
     of every layer. With `added`, keys and values that can grow are given room for that many tokens. With `replaces`, a
-    static layer gets new keys and values where its own code would write to the old ones. With `known_alike`, the
-    layers are not compared.
+    static layer gets new keys and values where its own code would write to the old ones. `stepped` is given if one
+    step has just changed the layers alike, with only stock code run since. Then they are not compared.
     """
 
     def __init__(
-        self, cache: Any, numbers: Sequence[int], added: int, replaces: bool = False, known_alike: bool = False
+        self, cache: Any, numbers: Sequence[int], added: int, replaces: bool = False, stepped: Stepped | None = None
     ) -> None:
         self.added, self._replaces = added, replaces
-        self._compares = len(numbers) > 1 and not known_alike
+        self._compares = len(numbers) > 1 and stepped is None
+        self._stepped = stepped
         self.numbers, self.columns = numbers, dict[int, list[Tensor]]()
         self._caches, self._is_updated = parts_of(cache), getattr(cache, "is_updated", {})
-        self._layers = [[_layer(part, number) for number in numbers] for part in self._caches]
+        self._layers = [_layers(part, numbers) for part in self._caches]
         flags = list(map(self._is_updated.get, numbers))
         self._gather(flags)
         # The encoder's keys do not grow.
@@ -65,13 +74,18 @@ class Layers:
                 value = torch.device(value) if kind == "device" else getattr(torch, value) if kind == "dtype" else value
                 for row, own in zip(rows, value if type(value) is Column else [value] * len(rows), strict=True):
                     if key is None:
-                        vars(layers[row])[name] = own
+                        layers[row].__dict__[name] = own
                     else:
-                        vars(layers[row])[name][key] = own
+                        layers[row].__dict__[name][key] = own
             if assignments and (number := self.numbers[rows[0]]) >= len(cache.layers):
                 cache.layers += [*(_layer(cache, skipped) for skipped in range(len(cache.layers), number)), layers[0]]
         if changes["is_updated"] != self.description["is_updated"]:
             self._is_updated.update((self.numbers[row], changes["is_updated"]) for row in rows)
+
+    def stepped(self) -> Stepped:
+        """Call it once a step has assigned to all the layers."""
+        state = vars(self._layers[0][0]) if self.description["layers"][0]["room"] else {}
+        return Stepped(self.numbers, {name: weakref.ref(state[name]) for name in room.HALVES if state.get(name) is not None})
 
     def _describe(self, layers: list[Any], added: int) -> dict[str, Any]:
         states: list[Any] = list(map(vars, layers))
@@ -89,7 +103,8 @@ class Layers:
     def _grow(self, states: list[dict[str, Any]], name: str, added: int) -> Tensor:
         if self._compares and not _are_alike([state[name] for state in states], _LAYOUT):
             raise UnlikeError
-        rooms = room.grown(states, name, added)
+        left = self._stepped and self._stepped.tensors.get(name)  # beam search puts others in their place
+        rooms = room.grown(states, name, added, left is not None and left() is states[0][name])
         self.columns[id(rooms[0])] = rooms
         return rooms[0]
 
@@ -137,6 +152,12 @@ def _are_alike(values: list[Any], *properties: Any) -> bool:
 def _all_equal(values: Iterable[Any]) -> bool:
     found = list(values)
     return found.count(found[0]) == len(found)
+
+
+def _layers(cache: Any, numbers: Sequence[int]) -> list[Any]:
+    if max(numbers) < len(cache.layers):
+        return list(map(cache.layers.__getitem__, numbers))
+    return [_layer(cache, number) for number in numbers]
 
 
 def _layer(cache: Any, number: int) -> Any:

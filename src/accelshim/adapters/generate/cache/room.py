@@ -28,15 +28,16 @@ def can_grow(layer: Any) -> bool:
     return all(type(half) is Tensor and half.ndim == 4 and half.numel() for half in (layer.keys, layer.values))
 
 
-def grown(states: Sequence[dict[str, Any]], name: str, added: int) -> list[Tensor]:
+def grown(states: Sequence[dict[str, Any]], name: str, added: int, just_stepped: bool = False) -> list[Tensor]:
     """For each layer, by its `__dict__`: a view of its tensor `name` that goes on for `added` more tokens.
 
     The tensors have one shape. If they lack the room, or if anyone else holds their memory and would see later
-    writes to it, the layers first get copies in new buffers.
+    writes to it, the layers first get copies in new buffers. With `just_stepped`, the tensors are what the last step
+    has left in all the layers alike, and nobody has had the chance to take one. So the first speaks for all.
     """
-    halves = held_alone(states, name)
+    halves = [state[name] for state in states] if just_stepped else held_alone(states, name)
     batch, heads, length, width = states[0][name].shape
-    if halves is None or not _has_room(halves, length + added):
+    if halves is None or not _has_room(halves[:1] if just_stepped else halves, length + added):
         halves = []
         for state in states:  # one at a time, so that the cache is never held twice
             state[name] = _in_new_buffer(state[name], length + added)

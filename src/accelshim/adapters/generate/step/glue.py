@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import functools
 import itertools
 import sys
 from collections.abc import Callable
@@ -75,7 +78,18 @@ def plain_output(output: Any, cache: Any) -> Any:
 def model_output(result: Any, cache: Any) -> ModelOutput:
     """A program returns only tensors, in plain containers. This makes the model's own kind of output of them."""
     module, name, fields, of_cache = result
-    return getattr(sys.modules[module], name)(**fields, **dict.fromkeys(of_cache, cache))
+    kind, values = getattr(sys.modules[module], name), fields | dict.fromkeys(of_cache, cache)
+    output = kind.__new__(kind)  # its constructor is slow, and has run in the trace
+    vars(output).update(_blank(kind) | values)
+    for field, value in vars(output).items():
+        if value is not None:
+            collections.OrderedDict.__setitem__(output, field, value)
+    return output
+
+
+@functools.cache
+def _blank(kind: type) -> dict[str, None]:
+    return dict.fromkeys(field.name for field in dataclasses.fields(kind))
 
 
 def _moved(value: Any, place: torch.device) -> Any:

@@ -80,7 +80,8 @@ class Join:
         sizes = {symbol: fetched[group][index] for group, index, symbol in self._own_sizes}
         if self._equal and numbers(list(self._equal), scope) != numbers(list(self._equal.values()), scope | sizes):
             return None
-        tensors = [t for group, values in zip(groups, fetched, strict=True) for i in group.of_cache for t in values[i]]
+        columns = [values[index] for group, values in zip(groups, fetched, strict=True) for index in group.of_cache]
+        tensors = list(itertools.chain.from_iterable(columns))
         if self._shared:
             tensors = [tensor for index, tensor in enumerate(tensors) if index not in self._shared]
         return [*glue.inputs, *sizes.values(), *tensors, *weights], fetched

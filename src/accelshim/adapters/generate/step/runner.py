@@ -9,7 +9,7 @@ from typing import Any
 from accelshim.adapters.compat.transformers import GIVEN_BY_USER
 from accelshim.adapters.generate import gate
 from accelshim.adapters.generate.blocks import run_block
-from accelshim.adapters.generate.cache.layers import Layers, UnlikeError, kinds_of_layer, parts_of
+from accelshim.adapters.generate.cache.layers import Layers, Stepped, UnlikeError, kinds_of_layer, parts_of
 from accelshim.adapters.generate.step.glue import GlueDispatcher, glue_call, model_output, new_tokens, run_glue
 from accelshim.adapters.generate.step.join import Join
 from accelshim.adapters.generate.step.sites import CacheLayers, Site
@@ -69,19 +69,22 @@ class StepRunner:
         def finish(result: Any) -> Any:
             join.assign(held, fetched, result[1])
             if len(fetched) == len(held.kinds):
-                stepped[id(held.cache)] = [layers.numbers for layers in held.kinds]
+                stepped[id(held.cache)] = self._stepped(held)
             return model_output(result[0], held.cache)
 
         return functools.partial(self._region.run_match, Call(model, args, kwargs), match, loaded, finish)
 
-    def _layers(self, cache: Any, model: Any, added: int, known_kinds: list[Any] | None) -> CacheLayers:
-        if any(len(set(map(id, part.layers))) < len(part.layers) for part in parts_of(cache)):
+    def _stepped(self, held: CacheLayers) -> list[Stepped]:
+        return [layers.stepped() for layers in held.kinds]
+
+    def _layers(self, cache: Any, model: Any, added: int, stepped: list[Stepped] | None) -> CacheLayers:
+        if stepped is None and any(len(set(map(id, part.layers))) < len(part.layers) for part in parts_of(cache)):
             raise CompileError("its cache holds one layer in two places")
         # A tensor that is written in place cannot be padded. In a cache that `generate` made, nobody else holds one.
         replaces = self._pads and gate.SERVED.value is model and not hasattr(cache, GIVEN_BY_USER)
         describe = functools.partial(Layers, cache, added=added, replaces=replaces)
-        if known_kinds is not None:
-            return CacheLayers(cache, [describe(numbers, known_alike=True) for numbers in known_kinds])
+        if stepped is not None:
+            return CacheLayers(cache, [describe(each.numbers, stepped=each) for each in stepped])
         for kinds in (self._kinds, None):  # the latest cache's kinds are likely this one's too
             kinds = kinds_of_layer(cache) if kinds is None else kinds
             if sum(map(len, kinds)) == len(cache):

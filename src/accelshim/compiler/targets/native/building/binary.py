@@ -131,7 +131,7 @@ def _plan(plan: Plan, binary: Binary) -> dict[str, Any]:
     return {
         "written": [index for index, buffer in enumerate(plan.inputs) if buffer in written],
         "copies": [
-            [locations[buffer][0], locations[source][0] - FIRST_INPUT, buffer.numel, key, is_needed]
+            [locations[buffer][0], locations[source][0], buffer.numel, key, is_needed]
             for buffer, (_, source, key, is_needed) in zip(copies, plan.copies, strict=True)
         ],
         "copying": _native_stage([copy.step for copy in plan.copies], locations, slots, numbers, binary) if copies else None,

@@ -30,6 +30,8 @@ class Precision:
     def __init__(self, program: Program, precision: str) -> None:
         self._producers = {result: op for op in program.ops for result in op.results}
         self._decodes = bool(program.updates) or any(map(reads_pages, program.ops))  # it keeps a cache
+        queries = (op.operands[0].shape for op in program.ops if op.kind == "attention")
+        self._token_counts = [batch * count for batch, _, count, _ in queries if count != 1]
         self.integers: dict[int, Integers] = {}
         self.in_bfloat16: set[int] = set()
         self.kept: list[tuple[int, str]] = []
@@ -71,9 +73,9 @@ class Precision:
         if op.kind == "grouped_matmul":
             return Integers.BLOCKS if self._decodes and has_codes else "it serves a mixture of experts"
         if at_most(_rows(op), _FEW_ROWS):
-            if self._decodes and has_codes and weight.shape[-2] % RUN == 0:
+            if (self._decodes or _rows(op) in self._token_counts) and has_codes and weight.shape[-2] % RUN == 0:
                 return Integers.BLOCKS
-            return "it has few rows, as modulation and time embeddings do, and no cache or no weight to suit"
+            return "it has few rows, as modulation and time embeddings do"
         if min(k, n) < _LEAST_WIDTH or max(k, n) > _MOST_RATIO * min(k, n):
             return "one side is narrow, as in a model's first and last projections and in a LoRA"
         return Integers.ROTATED

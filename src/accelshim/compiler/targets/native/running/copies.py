@@ -34,7 +34,7 @@ class Wanted(NamedTuple):
     """One copy that a plan can use. Without one that is not needed, the kernel quantizes as it goes."""
 
     slot: int
-    source: int  # which input
+    source: int  # the weight's slot
     size: int
     key: str
     is_needed: bool
@@ -49,9 +49,9 @@ class Copies:
         self._storages = weakref.WeakSet[torch.UntypedStorage]()
         weakref.finalize(self, _forget, self._storages)
 
-    def place(self, inputs: Sequence[Tensor], addresses: array.array[int], fill: Callable[[], None]) -> object:
+    def place(self, tensors: Sequence[Tensor], addresses: array.array[int], fill: Callable[[], None]) -> object:
         """Put their addresses in their slots. The result keeps them alive. `fill` writes those that have an address."""
-        weights = [inputs[wanted.source] for wanted in self._wanted]
+        weights = [tensors[wanted.source] for wanted in self._wanted]
         if self._wanted[0].is_needed:  # the same for every token of a `generate`
             found = once_while_unchanged((self, *map(id, weights)), self._find, (weights, addresses, fill))
         else:
@@ -68,7 +68,7 @@ class Copies:
                     copy = torch.empty(wanted.size, dtype=torch.uint8, device="cpu")
                     if wanted.size >= platforms.LARGE_BYTES:
                         platforms.prefer_huge_pages(copy)
-                    addresses[wanted.slot] = copy.data_ptr()
+                    addresses[wanted.slot], addresses[wanted.source] = copy.data_ptr(), key[1]  # it may have moved
                     new.append((kept, key, copy))
                 copies.append(copy)
             if new:
