@@ -31,7 +31,7 @@ help:
 	@echo "make test-arm       the kernels' tests under qemu; test-windows runs them under Wine"
 	@echo "make lint           ruff, mypy and the import rules"
 	@echo "make sanitize       the C kernels and the loops under AddressSanitizer"
-	@echo "make edits          1,000 seeded edits between two starts; none may give a stale result"
+	@echo "make edits          1,000 seeded edits between two starts, and 1,000 writes to weights under int8; none may give a stale result"
 	@echo "make serve-memory   2,000 requests to accelshim serve; its memory must stay flat"
 	@echo "make architectures  every model class that transformers can generate with, shrunk, against an eager twin"
 	@echo "make diffusers-models  the same for the model classes of diffusers"
@@ -140,6 +140,7 @@ sanitize-kernels sanitize-native: sanitize-%: | $(VENV)/.dev
 
 edits: | $(VENV)/.dev
 	$(RUN) $(BIN)/python -m tests.core.edits --count 1000 $(ARGS)
+	$(RUN) $(BIN)/python -m tests.core.weight_edits --count 1000 $(ARGS)
 
 serve-memory: | $(VENV)/.dev
 	$(RUN) $(BIN)/python -m tests.cli.serve_memory $(ARGS)

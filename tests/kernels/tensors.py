@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 FLOATS = (torch.float32, torch.float32, torch.bfloat16, torch.float16)
 THREADS = (1, 2, 3, 7)
+ALL_THREADS = (*THREADS, 8, 16, 33, 64)
 ACTIVATIONS = {"relu": F.relu, "silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
 

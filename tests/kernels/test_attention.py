@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.kernels import calls
-from tests.kernels.tensors import THREADS, assert_matches, noise
+from tests.kernels.tensors import ALL_THREADS, THREADS, assert_matches, noise
 
 
 def tensors(rng, batch, heads, kv_heads, queries, keys, depth, value_depth):
@@ -139,10 +139,13 @@ def test_empty_sizes(run, sizes):
     assert_matches(out, torch.zeros(out.shape, dtype=torch.float64))
 
 
-@pytest.mark.parametrize("queries", [1, 300])
-def test_the_threads_do_not_change_a_bit(run, queries):
-    *inputs, _ = tensors(random.Random(0), 1, 3, 1, queries, 300, 40, 40)
-    outs = [torch.empty(1, 3, queries, 40) for _ in THREADS]
-    for threads, out in zip(THREADS, outs, strict=True):
-        run(calls.attention(*inputs, out, 0.2, causal=queries > 1), threads)
+@pytest.mark.parametrize(("heads", "queries", "keys"), [(3, 1, 300), (3, 300, 300), (11, 2, 1100)])
+def test_the_threads_do_not_change_a_bit(run, heads, queries, keys):
+    *inputs, _ = tensors(random.Random(0), 1, heads, 1, queries, keys, 40, 40)
+    mask = (torch.arange(keys) // 100 % 7 > 2) if keys > 300 else None  # it hides whole segments of the keys
+    outs = [torch.empty(1, heads, queries, 40) for _ in ALL_THREADS]
+    for threads, out in zip(ALL_THREADS, outs, strict=True):
+        run(calls.attention(*inputs, out, 0.2, mask, causal=queries > 2), threads)
+        wide = (x.double().expand(1, heads, -1, -1) for x in inputs)
+        assert_matches(out, torch.nn.functional.scaled_dot_product_attention(*wide, mask if mask is None else mask[None], 0, queries > 2, scale=0.2))
         assert torch.equal(out, outs[0])

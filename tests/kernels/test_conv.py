@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.kernels import calls
-from tests.kernels.tensors import THREADS, apply_epilogue, assert_matches, noise, some_epilogue
+from tests.kernels.tensors import ALL_THREADS, THREADS, apply_epilogue, assert_matches, noise, some_epilogue
 
 LAYOUTS = [(0, 1, 2, 3), (0, 2, 3, 1)]
 
@@ -71,7 +71,7 @@ def test_long_and_empty_sizes(run, image, threads):
 def test_the_threads_do_not_change_a_bit(run):
     rng = random.Random(0)
     x, weight = noise(rng, (2, 80, 30, 30)), noise(rng, (40, 80, 3, 3))
-    outs = [torch.empty(2, 40, 28, 28) for _ in THREADS]
-    for threads, out in zip(THREADS, outs, strict=True):
+    outs = [torch.empty(2, 40, 28, 28) for _ in ALL_THREADS]
+    for threads, out in zip(ALL_THREADS, outs, strict=True):
         run(calls.conv(x, weight, out), threads)
         assert torch.equal(out, outs[0])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels import calls
-from tests.kernels.tensors import ACTIVATIONS, THREADS, apply_epilogue, assert_matches, noise, some_epilogue
+from tests.kernels.tensors import ACTIVATIONS, ALL_THREADS, THREADS, apply_epilogue, assert_matches, noise, some_epilogue
 
 GEMM, TRANSPOSED, GEMV = 1, 2, 3  # as in matmul.c
 
@@ -85,14 +85,15 @@ def test_bfloat16_on_both_sides(run, shape):
     check(run, a, [(b, noise(rng, (groups, rows, b.shape[2])), [("silu",)]) for b in weights], 2)
 
 
-@pytest.mark.parametrize("m", [1, 8, 64, 130, 600])
+@pytest.mark.parametrize(("m", "k", "n"), [*((m, 300, 333) for m in (1, 8, 64, 130, 600)), (40, 1700, 50), (2100, 600, 20)])
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["gpt2", "linear"])
-def test_the_threads_do_not_change_a_bit(run, m, order):
+def test_the_threads_do_not_change_a_bit(run, m, k, n, order):
+    """Many threads share the depth of a thin one, and the packed weights of a tall one."""
     rng = random.Random(0)
-    a, b = noise(rng, (1, m, 300)), noise(rng, (300, 333), order)
-    outs = [torch.empty(1, m, 333) for _ in THREADS]
-    for threads, out in zip(THREADS, outs, strict=True):
-        run(calls.matmul(a, [(b, out, [])]), threads)
+    a, b, bias = noise(rng, (1, m, k)), noise(rng, (k, n), order), noise(rng, (n,))
+    outs = [torch.empty(2, 1, m, n) for _ in ALL_THREADS]
+    for threads, out in zip(ALL_THREADS, outs, strict=True):
+        run(calls.matmul(a, [(b, out[0], []), (b, out[1], [("add", bias), ("silu",)])]), threads)
         assert torch.equal(out, outs[0])
 
 
