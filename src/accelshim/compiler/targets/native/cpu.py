@@ -8,6 +8,7 @@ import platform
 
 import torch
 
+from accelshim.compiler.targets.native.library.microkernels import INT8, Microkernel
 from accelshim.compiler.targets.native.library.systems import AVX2, AVX512_BF16, InstructionSet, this_system
 
 _ARITHMETIC_IN = {
@@ -15,7 +16,10 @@ _ARITHMETIC_IN = {
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
 _MOST_EXTENSIONS = {"AVX2": AVX2.extensions, "AVX512": AVX512_BF16.extensions}  # by torch's level
-_NEEDED_FOR_DOT = {"avx512vnni": "avx512_vnni", "avxvnni": "avx_vnni", "avx2": "avx2", "dotprod": "dot"}
+
+
+def _runs(microkernel: Microkernel | None) -> bool:
+    return microkernel is None or all(map(torch.cpu.get_capabilities().get, microkernel.features))
 
 
 @functools.cache
@@ -23,7 +27,8 @@ def instruction_sets() -> tuple[InstructionSet, ...]:
     """Those whose kernels run here, the best last. `ATEN_CPU_CAPABILITY` lowers that for us as it does for torch."""
     allowed = _MOST_EXTENSIONS.get(torch.backends.cpu.get_cpu_capability(), {})
     present = set(filter(torch.cpu.get_capabilities().get, allowed))
-    return tuple(each for each in this_system().instruction_sets if each.extensions.keys() <= present)
+    built = this_system().instruction_sets
+    return tuple(each for each in built if each.extensions.keys() <= present and _runs(each.pairs))
 
 
 def instruction_set() -> InstructionSet:
@@ -32,13 +37,13 @@ def instruction_set() -> InstructionSet:
 
 
 def dots(instructions: InstructionSet) -> list[str]:
-    """Those of its ways to multiply in integers that this CPU has, the best first."""
-    return [dot for dot in instructions.dots if torch.cpu.get_capabilities().get(_NEEDED_FOR_DOT[dot])]
+    """The names of those of its int8 microkernels that this CPU runs, the best first."""
+    return [dot for dot in instructions.dots if _runs(INT8[dot])]
 
 
 @functools.cache
 def integer_dot() -> str | None:
-    """The instruction that int8 matmuls use, as csrc/int8/dot.h names it. None where they would not beat floats."""
+    """The name of the microkernel that int8 matmuls use. None where they would not beat floats."""
     return next(iter(dots(instruction_set())), None)
 
 

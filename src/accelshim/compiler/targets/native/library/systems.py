@@ -7,21 +7,28 @@ import sys
 import sysconfig
 from typing import NamedTuple
 
+from accelshim.compiler.targets.native.library.microkernels import INT8, MICROKERNELS, Bfloat16
+
 
 class InstructionSet(NamedTuple):
-    """One build of the kernels.
-
-    `extensions` maps torch's name for each to the compiler's. `dots` are the instructions with which it can multiply in
-    8-bit integers, the best first, as csrc/int8/dot.h names them.
-    """
+    """One build of the kernels. `extensions` maps torch's name for each to the compiler's."""
 
     name: str
     extensions: dict[str, str]
-    dots: tuple[str, ...] = ()
+
+    @property
+    def dots(self) -> tuple[str, ...]:
+        """The names of its int8 microkernels, the best first."""
+        return tuple(name for name, each in INT8.items() if self.name in each.built_for)
+
+    @property
+    def pairs(self) -> Bfloat16 | None:
+        """Its bfloat16 microkernel."""
+        return next((each for each in MICROKERNELS if isinstance(each, Bfloat16) and self.name in each.built_for), None)
 
     @property
     def flags(self) -> list[str]:
-        return [f"-m{name}" for name in self.extensions.values()]
+        return [*(f"-m{name}" for name in self.extensions.values()), *(self.pairs.flags if self.pairs else ())]
 
 
 def _avx512(*names: str) -> dict[str, str]:
@@ -29,12 +36,10 @@ def _avx512(*names: str) -> dict[str, str]:
 
 
 BASELINE = InstructionSet("baseline", {})
-NEON = InstructionSet("neon", {}, ("dotprod",))
-AVX2 = InstructionSet(
-    "avx2", {"avx2": "avx2", "fma3": "fma", "f16c": "f16c", "bmi": "bmi", "bmi2": "bmi2"}, ("avxvnni", "avx2")
-)
-AVX512 = InstructionSet("avx512", AVX2.extensions | _avx512("f", "vl", "bw", "dq"), ("avx512vnni", "avx2"))
-AVX512_BF16 = InstructionSet("avx512bf16", AVX512.extensions | _avx512("vnni", "bf16"), ("avx512vnni",))
+NEON = InstructionSet("neon", {})
+AVX2 = InstructionSet("avx2", {"avx2": "avx2", "fma3": "fma", "f16c": "f16c", "bmi": "bmi", "bmi2": "bmi2"})
+AVX512 = InstructionSet("avx512", AVX2.extensions | _avx512("f", "vl", "bw", "dq"))
+AVX512_BF16 = InstructionSet("avx512bf16", AVX512.extensions | _avx512("vnni", "bf16"))
 _X86 = (BASELINE, AVX2, AVX512, AVX512_BF16)
 
 

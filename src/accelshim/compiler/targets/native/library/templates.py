@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from accelshim.compiler.program.formats import FORMATS
+from accelshim.compiler.targets.native.library.microkernels import INT8
 
 RUN = 32  # AS_RUN
 _BYTE_TYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
@@ -69,15 +70,14 @@ class Unpacking:
         return self._instance(f"codes_{rows}", "packed/gemv_codes.h", rows=rows, integers=False)
 
     def integer_dot(self, rows: int, depth: int, dot: str) -> Instance:
-        """`dot` is as `cpu.integer_dot` gives it."""
-        rows, record = _tile_rows(rows), FORMATS.get(self.name)
+        """`dot` names an int8 microkernel."""
+        rows, record, kernel = _tile_rows(rows), FORMATS.get(self.name), INT8[dot]
         is_linear = record is not None and record.values == RUN and not record.codes.levels
         bits = 8 if record is None or record.codes.levels else sum(part.width for part in record.codes.parts)
-        is_wide = dot == "avx512vnni" and is_linear and depth >= _WIDE_DEPTH and rows <= 2
-        if rows > 2 and dot == "avx2" and bits < 8:
-            dot = "short_sums"
-        elif rows <= 2 and not is_wide and dot != "dotprod":  # gemv_codes.h is the same on every x86 CPU
-            dot = "avx2"
+        is_wide = kernel.decodes_wide and is_linear and depth >= _WIDE_DEPTH and rows <= 2
+        if rows > 2 and bits < 8:
+            kernel = kernel.for_small_values or kernel
+        dot = kernel.dot if rows > 2 or is_wide else kernel.decoding_dot
         choice: dict[str, int | str] = {"dot": f"AS_DOT_{dot.upper()}", "code_bits": bits, "suits_wide": is_wide}
         return self._instance(f"{dot}_{rows}", "packed/gemv_integers.h", rows=rows, **choice)
 
@@ -109,14 +109,12 @@ class IntegerLoops(NamedTuple):
 
     @classmethod
     def of(cls, dot: str, exact: bool) -> IntegerLoops:
-        """`dot` is as `cpu.integer_dot` gives it. With `exact`, both operands are int8 already."""
-        if dot == "avx2" and not exact:  # the limits of short sums would change exact operands
-            dot, header, lanes = "short_sums", "int8/short_sums_quantize.h", (4, 24)
-        else:
-            header, lanes = "int8/quantize.h", (2, 32) if dot == "avx2" else (4, 16)
-        macro = f"AS_DOT_{dot.upper()}"
-        quantize = _instance("integers", f"{dot}_quantize{'_exact' * exact}", header, dot=macro, exact=exact)
-        return cls(quantize, _instance("integers", f"{dot}_multiply", "int8/multiply.h", dot=macro), *lanes)
+        """`dot` names an int8 microkernel. With `exact`, both operands are int8 already, and may not be made small."""
+        kernel = INT8[dot] if exact else INT8[dot].for_small_values or INT8[dot]
+        macro, rounding = f"AS_DOT_{kernel.dot.upper()}", f"{kernel.dot}_quantize{'_exact' * exact}"
+        quantize = _instance("integers", rounding, kernel.quantize, dot=macro, exact=exact)
+        multiply = _instance("integers", f"{kernel.name}_multiply", kernel.multiply, dot=macro)
+        return cls(quantize, multiply, kernel.lane_values, kernel.token_lanes)
 
 
 def instances(dots: Sequence[str]) -> list[Instance]:

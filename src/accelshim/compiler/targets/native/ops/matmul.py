@@ -24,7 +24,6 @@ from accelshim.compiler.targets.native.ir.schedule import (
 )
 from accelshim.compiler.targets.native.ir.steps import address, dtype_code, weight_format
 from accelshim.compiler.targets.native.ir.views import View
-from accelshim.compiler.targets.native.library.systems import AVX512_BF16
 from accelshim.compiler.targets.native.library.templates import RUN, IntegerLoops
 from accelshim.compiler.targets.native.ops.epilogue import WithEpilogue
 from accelshim.compiler.targets.native.ops.packed import FLOAT_DOT_ROWS, INT8_DOT_ROWS, Unpack
@@ -160,7 +159,7 @@ class _GroupedMatmul(WithEpilogue):
 
 def prefers_pairs(dtype: torch.dtype, rows: int) -> bool:
     """Whether the CPU's bfloat16 dot product would serve. It needs both operands stored as bfloat16 pairs."""
-    return dtype is torch.bfloat16 and typical(rows) > _GEMV_ROWS and instruction_set() is AVX512_BF16
+    return dtype is torch.bfloat16 and typical(rows) > _GEMV_ROWS and instruction_set().pairs is not None
 
 
 def is_paired(view: View, depth: int) -> bool:
