@@ -47,9 +47,12 @@ def install() -> None:
 
 
 def _best_for_this_cpu() -> InstructionSet:
-    """An install has no torch to ask, so the compiler's macros say which extensions there are."""
+    """An install has no torch to ask, so the compiler's macros say which extensions there are.
+
+    They say nothing of a set that has no extensions of its own, which is left until it is first needed.
+    """
     best, *others = this_system().instruction_sets
-    if others:
+    if others := [each for each in others if each.extensions]:
         FOLDER.mkdir(exist_ok=True)
         macros = local_toolchain().run(FOLDER, "-march=native", "-dM", "-E", "-x", "c", os.devnull)
         for each in others:

@@ -50,11 +50,14 @@ _SHORT_SUMS = Int8(
 # Of those that a CPU has for one type, the first is used.
 MICROKERNELS = (
     Bfloat16("vdpbf16ps", ("avx512_bf16",), ("avx512bf16",)),
+    Bfloat16("bfdot", ("bf16",), ("neonbf16",), flags=("-DAS_BFDOT",)),
     Int8("avx512vnni", ("avx512_vnni",), ("avx512", "avx512bf16"), dot="avx512vnni", decoding_dot="avx2",
          decodes_wide=True),
     Int8("avxvnni", ("avx_vnni",), ("avx2",), dot="avxvnni", decoding_dot="avx2"),
     Int8("avx2", ("avx2",), ("avx2", "avx512"), dot="avx2", decoding_dot="avx2", lane_values=2, token_lanes=32,
          for_small_values=_SHORT_SUMS),
-    Int8("dotprod", ("dot",), ("neon",), dot="dotprod", decoding_dot="dotprod"),
+    Int8("i8mm", ("i8mm", "dot"), ("neonbf16",), dot="dotprod", decoding_dot="dotprod",
+         multiply="int8/multiply_i8mm.h"),
+    Int8("dotprod", ("dot",), ("neon", "neonbf16"), dot="dotprod", decoding_dot="dotprod"),
 )  # fmt: skip
 INT8 = {each.name: each for each in MICROKERNELS if isinstance(each, Int8)}

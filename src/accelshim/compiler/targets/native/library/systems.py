@@ -37,6 +37,7 @@ def _avx512(*names: str) -> dict[str, str]:
 
 BASELINE = InstructionSet("baseline", {})
 NEON = InstructionSet("neon", {})
+NEON_BF16 = InstructionSet("neonbf16", {})  # for Armv8.6, which brought bf16 and i8mm together
 AVX2 = InstructionSet("avx2", {"avx2": "avx2", "fma3": "fma", "f16c": "f16c", "bmi": "bmi", "bmi2": "bmi2"})
 AVX512 = InstructionSet("avx512", AVX2.extensions | _avx512("f", "vl", "bw", "dq"))
 AVX512_BF16 = InstructionSet("avx512bf16", AVX512.extensions | _avx512("vnni", "bf16"))
@@ -55,7 +56,8 @@ class System(NamedTuple):
 # By `sys.platform` and `platform.machine()`. torch's own wheels need glibc 2.28 too.
 SYSTEMS = {
     ("linux", "x86_64"): System("manylinux_2_28_x86_64", "x86_64-linux-gnu.2.28", _X86),
-    ("linux", "aarch64"): System("manylinux_2_28_aarch64", "aarch64-linux-gnu.2.28", (NEON,)),
+    ("linux", "aarch64"): System("manylinux_2_28_aarch64", "aarch64-linux-gnu.2.28", (NEON, NEON_BF16)),
+    # In published measurements, Apple's cores do no more work with those two than with float32 and the dot product.
     ("darwin", "arm64"): System("macosx_11_0_arm64", "aarch64-macos.11.0", (NEON,)),
     ("win32", "AMD64"): System("win_amd64", "x86_64-windows-gnu", _X86, ".dll"),
 }

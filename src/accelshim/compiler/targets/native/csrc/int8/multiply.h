@@ -1,10 +1,5 @@
 /* The template of an as_integer_multiplier: a lane of each token is broadcast, and meets a lane of each column. */
-#include "int8/dot.h"
-#include "matmul/accumulators.h"
-
-enum { LOOKAHEAD_BYTES = 1536, LINE_LANES = AS_LINE / 4 };
-
-typedef as_ivec accumulators[AS_MR][AS_NR_VECTORS];
+#include "int8/tile.h"
 
 #if AS_DOT == AS_DOT_SHORT_SUMS
 #include "int8/short_sums_tile.h"
@@ -27,10 +22,6 @@ AS_INLINE void add_chunk(accumulators tile, const int32_t *tokens, const as_ivec
 }
 #endif
 
-AS_INLINE void fetch_tokens(const int32_t *tokens) {
-    __builtin_prefetch((const void *)((uintptr_t)tokens + LOOKAHEAD_BYTES));
-}
-
 /* With AVX-512 the weights stream in from the second-level cache, and a burst of prefetches would hold them up. */
 AS_INLINE void fetch_and_add_chunk(accumulators tile, const int32_t *tokens, const as_ivec *weights, int rows,
                                    as_lookahead *ahead) {
@@ -52,25 +43,13 @@ AS_INLINE void fetch_and_add_chunk(accumulators tile, const int32_t *tokens, con
 AS_INLINE void microkernel(float *sums, int64_t row_step, int add, const as_token_panel *tokens,
                            const as_weight_panel *weights, int64_t chunks, as_lookahead *ahead, int rows) {
     accumulators tile;
-    float *row = sums;
-    AS_UNROLL for (int i = 0; i < rows; i++, row += row_step) {
-        AS_FORGET(row);
-        AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++)
-            tile[i][j] = (as_ivec){0} + (IS_BIASED && !HAS_SHORT_SUMS ? tokens->offsets[i] : 0);
-        AS_UNROLL for (int j = 0; j < AS_NR; j += LINE_LANES) __builtin_prefetch(row + j, 1);
-    }
+    start_tile(tile, sums, row_step, tokens, rows);
     const int32_t *a = tokens->lanes;
     const as_ivec *b = (const as_ivec *)weights->lanes;
     /* If gcc knows that this loop is entered, it may keep the tile on the stack. test_registers.py checks for that. */
     for (; chunks > 0; chunks--, a += AS_MR * TOKEN_LANES, b += CHUNK_LANES * AS_NR_VECTORS)
         fetch_and_add_chunk(tile, a, b, rows, ahead);
-    AS_UNROLL for (int i = 0; i < rows; i++, sums += row_step) {
-        __asm__ volatile("" : "+r"(sums) : : "memory"); /* or all rows' loads are gathered here, and sums spill */
-        AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) {
-            as_vec product = __builtin_convertvector(tile[i][j], as_vec) * weights->scales[j], *sum = (as_vec *)sums + j;
-            *sum = add ? product * tokens->scales[i] + *sum : product * tokens->scales[i];
-        }
-    }
+    store_tile(sums, row_step, add, tile, tokens, weights, rows);
 }
 
 void AS_NAME(float *sums, int64_t row_step, int add, const as_integer_factors *factors) {

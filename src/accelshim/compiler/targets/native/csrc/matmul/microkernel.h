@@ -27,9 +27,11 @@ AS_INLINE int64_t as_gemm_depth(void) {
                           : AS_CLAMP(as_l1_bytes / 2 / (4 * AS_NR), 128, 512) / 64 * 64;
 }
 
-/* Whether one instruction multiplies two bfloat16s by two others and adds both products to a float. */
+/* Whether one instruction multiplies two bfloat16s by two others and adds both products to a float. Both x86's
+   and Arm's take subnormal numbers for 0. Arm's rounds its sums to odd, which has no bias, and at most twice the error
+   of rounding to the nearest float. */
 #ifndef AS_PAIRS
-#if defined(__AVX512BF16__) && AS_X86
+#if (defined(__AVX512BF16__) && AS_X86) || defined(AS_BFDOT)
 #define AS_PAIRS 1
 #else
 #define AS_PAIRS 0
@@ -40,6 +42,11 @@ AS_INLINE int64_t as_gemm_depth(void) {
 AS_INLINE as_vec as_multiply_add(as_vec sum, as_vec a, as_vec b, int paired) {
 #if AS_PAIRS && defined(__AVX512BF16__)
     if (paired) __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif AS_PAIRS && defined(AS_BFDOT)
+    if (paired) {
+        __asm__(".arch armv8.2-a+bf16\n bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+        return sum;
+    }
 #elif AS_PAIRS /* so that tests reach the paired paths on any CPU */
     as_uvec x = (as_uvec)a, y = (as_uvec)b;
     if (paired) return sum + (as_vec)(x << 16) * (as_vec)(y << 16) + (as_vec)(x >> 16 << 16) * (as_vec)(y >> 16 << 16);
