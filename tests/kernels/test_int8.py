@@ -1,24 +1,29 @@
 """The int8 matmul with each instruction. One that this CPU lacks is spelt portably, with the same layout and bias."""
 
+import os
 import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.declarations import pack
+from accelshim.compiler.targets.native.library.microkernels import INT8
 from accelshim.compiler.targets.native.ops.matmul import integer_loops
 from tests.kernels import calls
 from tests.kernels.tensors import THREADS, noise
 from tests.kernels.test_packed import multiply, weight
 
-DOTS = ("avx512vnni", "avxvnni", "avx2", "dotprod")
-_FEATURES = {"avx512vnni": "avx512_vnni", "avxvnni": "avx_vnni"}
+DOTS = tuple(INT8)
+FEATURES = torch.cpu.get_capabilities()
+if "-cpu max" in os.environ.get("KERNEL_TEST_EMULATOR", ""):
+    FEATURES = {"dot": True, "i8mm": True}
 
 
 def loops(dot, exact=False):
     fields = integer_loops(dot, exact).fields
-    if dot in _FEATURES and not torch.cpu.get_capabilities().get(_FEATURES[dot]):
+    if not all(map(FEATURES.get, INT8[dot].features)):
         for name in ("quantize", "multiply"):
             fields[name] = fields[name]._replace(source="#define AS_PORTABLE_DOT\n" + fields[name].source)
     return pack("as_integer_loops", **fields)
@@ -41,7 +46,8 @@ def test_any_layout_is_near_the_product_and_the_same_with_each_dot_product(run, 
         a, b = noise(rng, (groups, rows, k), order), noise(rng, (1, k, n), order)[0]
         found = {dot: product(run, dot, a, b, rng.choice(THREADS)) for dot in DOTS}
         assert all(error(each, a.float() @ b.float()) < 1.3e-2 for each in found.values())
-        assert torch.equal(found["avx512vnni"], found["avxvnni"]) and torch.equal(found["avxvnni"], found["dotprod"])
+        assert all(torch.equal(found[dot], found["dotprod"]) for dot in ("avx512vnni", "avxvnni", "i8mm"))
+        assert error(found["dotprod"], in_plain_torch(a, b)) < 1e-3
 
 
 def rotation():
@@ -51,6 +57,18 @@ def rotation():
         is_subtracted = (index >> bit if bit % 2 else index >> bit ^ index >> bit + 1) & 1
         matrix = matrix[:, index ^ 1 << bit] + matrix * (1 - 2 * is_subtracted)
     return matrix / 8
+
+
+def in_plain_torch(a, b):
+    """The product as csrc/int8/int8.h describes it, with one scale for each slice of a row."""
+
+    def rounded(rows):
+        chunks = F.pad(rows, (0, -rows.shape[-1] % 64)).unflatten(-1, (-1, 64)) @ rotation()
+        slices = [part.flatten(-2) for part in chunks.chunk(-(-rows.shape[-1] // 1536), -2)]
+        scales = [part.abs().amax(-1, keepdim=True) / 127 for part in slices]
+        return torch.cat([(part / scale).round() * scale for part, scale in zip(slices, scales, strict=True)], -1)
+
+    return rounded(a.float()) @ rounded(b.T.float()).T
 
 
 @pytest.mark.parametrize("dot", DOTS)

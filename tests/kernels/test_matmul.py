@@ -85,6 +85,13 @@ def test_bfloat16_on_both_sides(run, shape):
     check(run, a, [(b, noise(rng, (groups, rows, b.shape[2])), [("silu",)]) for b in weights], 2)
 
 
+def test_long_sums_of_bfloat16_do_not_drift(run):
+    """Arm's instruction does not round to the nearest. Products of one sign would add up any bias that it had."""
+    rng = random.Random(0)
+    a, b = (noise(rng, (1, rows, 8192), dtype=torch.bfloat16, gaps=False).abs_() for rows in (14, 20))
+    check(run, a, [(b[0].T, torch.empty(1, 14, 20), [])], 2)
+
+
 @pytest.mark.parametrize("m", [1, 8, 64, 130, 600])
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["gpt2", "linear"])
 def test_the_threads_do_not_change_a_bit(run, m, order):

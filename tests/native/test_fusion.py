@@ -11,7 +11,7 @@ from accelshim.compiler.targets.native import NativeTarget
 from accelshim.compiler.targets.native.cpu import instruction_set
 from tests.native.harness import FLOATS, check, kinds, load, sample, trace
 
-HAS_PAIRS = instruction_set().name == "avx512bf16"
+HAS_PAIRS = instruction_set().pairs is not None
 
 
 def linear(b, x, weight, bias=None):

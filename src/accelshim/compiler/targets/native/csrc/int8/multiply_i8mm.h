@@ -1,8 +1,8 @@
 /* The template of an as_integer_multiplier for Arm's i8mm. It reads the panels of AS_DOT_DOTPROD, and gives its bits.
 
    One instruction multiplies two tokens by two columns, over two lanes of the depth. So four lanes of an operand hold
-   two lanes of each of two rows, and four sums are a 2 x 2 block. For the tests, the same is spelt portably for each
-   four lanes of any vector. */
+   two lanes of each of two rows, and four sums are a 2 x 2 block. For the tests, the same is spelt for each four lanes
+   of any vector on other CPUs, and with AS_PORTABLE_DOT. */
 #include "int8/tile.h"
 
 enum { MOST_LANES = AS_INT8_SLICE / LANE_VALUES };
@@ -14,7 +14,7 @@ enum { MOST_LANES = AS_INT8_SLICE / LANE_VALUES };
 
 /* Sum 2 * i + j gains the product of token i and column j. */
 AS_INLINE as_ivec add_block(as_ivec sums, as_ivec tokens, as_ivec columns) {
-#if defined(__aarch64__) && AS_LANES == 4
+#if defined(__aarch64__) && AS_LANES == 4 && !defined(AS_PORTABLE_DOT)
     __asm__ volatile(".arch armv8.2-a+i8mm\n smmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(tokens), "w"(columns));
     return sums;
 #else
@@ -45,9 +45,11 @@ AS_INLINE void add_products(accumulators tile, const int32_t *tokens, const as_i
     as_ivec pairs[AS_MR / 2];
     AS_UNROLL for (int i = 0; i < rows; i += 2) pairs[i / 2] = two_tokens(tokens + i * CHUNK_LANES);
     AS_UNROLL for (int half = 0; half < 2; half++)
-        AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++)
+        AS_UNROLL for (int j = 0; j < AS_NR_VECTORS; j++) {
+            as_ivec two_columns = columns[half * AS_NR_VECTORS + j];
             AS_UNROLL for (int i = 0; i < rows; i += 2)
-                tile[i + half][j] = add_block(tile[i + half][j], pairs[i / 2], columns[half * AS_NR_VECTORS + j]);
+                tile[i + half][j] = add_block(tile[i + half][j], pairs[i / 2], two_columns);
+        }
 }
 
 AS_INLINE void blocks_to_rows(accumulators tile, int rows) {
