@@ -13,6 +13,7 @@ import torch
 
 from accelshim.compiler.targets.native.cpu import instruction_set, integer_dot
 from accelshim.compiler.targets.native.library import checkout
+from accelshim.compiler.targets.native.library.microkernels import INT8
 from accelshim.compiler.targets.native.running import libraries
 
 _ROUNDS = 5_000_000
@@ -22,8 +23,8 @@ _ATTEMPTS = 10
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    fastest = "short_sums" if integer_dot() == "avx2" else integer_dot() or "dotprod"
-    dot = f"#define AS_DOT AS_DOT_{fastest.upper()}\n"
+    kernel = INT8[integer_dot() or "dotprod"]  # with i8mm, the peak is still that of the dot product
+    dot = f"#define AS_DOT AS_DOT_{(kernel.for_small_values or kernel).dot.upper()}\n"
     sources, instructions = {"machine.c": dot + Path(__file__).with_suffix(".c").read_text()}, instruction_set()
     checkout.local_toolchain().build(sources, instructions.flags, path := checkout.path("machine", instructions))
     return libraries.load(path)
