@@ -121,9 +121,9 @@ def test_without_matrix_units_nothing_is_timed_and_two_empty_caches_give_the_sam
 def test_a_symbolic_op_is_raced_only_against_matrix_units_and_keeps_its_few_rows(matrix_units, tmp_path, monkeypatch):
     raced = []
 
-    def race(self, trial, precision):
+    def race(self, trial, precision, routes):
         raced.append(trial.inputs[0].value.shape)
-        return True
+        return routes[0]
 
     monkeypatch.setattr(autotune, "has_matrix_units", lambda: matrix_units)
     monkeypatch.setattr(autotune.Tuner, "_race", race)

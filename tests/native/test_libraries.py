@@ -18,8 +18,9 @@ from accelshim.compiler.targets.native import NativeTarget, cpu, describe
 from accelshim.compiler.targets.native.building.binary import Binary
 from accelshim.compiler.targets.native.library import checkout, systems, toolchain
 from accelshim.compiler.targets.native.library.contents import KERNELS, contents
-from accelshim.compiler.targets.native.library.templates import Unpacking, instances
-from accelshim.compiler.targets.native.ops.matmul import integer_loops
+from accelshim.compiler.targets.native.library.microkernels import MICROKERNELS
+from accelshim.compiler.targets.native.library.templates import Unpacking, instances, signed_quantizer
+from accelshim.compiler.targets.native.ops.matmul import integer_loops, prefers_pairs
 from accelshim.compiler.targets.native.ops.packed import FLOAT8, INT8_DOT_ROWS
 from accelshim.compiler.targets.native.running import libraries
 from tests.native.harness import assert_close, context, sample, trace
@@ -39,7 +40,9 @@ def test_each_instance_that_a_plan_can_ask_for_is_built(instructions):
         for depth, dot in itertools.product((32, 96, 128, 4096), instructions.dots * unpacking.has_codes):
             asked.add(unpacking.integer_dot(rows, depth, dot))
     for dot, exact in itertools.product(instructions.dots, (False, True)):
-        asked |= {integer_loops(dot, exact).fields[name] for name in ("quantize", "multiply")}
+        asked |= {integer_loops(dot, exact).fields[name] for name in ("quantize", "multiply")} | {
+            signed_quantizer(exact)
+        }
     assert sorted(asked) == instances(instructions.dots)
     built = contents(instructions)
     assert all(built[library][f"{name}.c"].endswith(source) for library, name, source in asked)
@@ -62,6 +65,28 @@ def test_the_choice_on_a_simulated_cpu(level, has, name, dot, monkeypatch):
     monkeypatch.setattr(cpu, "this_system", lambda: systems.SYSTEMS["linux", "x86_64"])
     monkeypatch.setattr(cpu, "instruction_sets", cpu.instruction_sets.__wrapped__)
     assert (cpu.instruction_set().name, cpu.integer_dot.__wrapped__()) == (name, dot)
+
+
+@pytest.mark.parametrize(
+    ("system", "has", "name", "dot"),
+    [
+        (("linux", "aarch64"), "dot i8mm bf16", "neonbf16", "i8mm"),
+        (("linux", "aarch64"), "dot bf16", "neonbf16", "dotprod"),
+        (("linux", "aarch64"), "dot", "neon", "dotprod"),
+        (("linux", "aarch64"), "", "neon", None),
+        (("darwin", "arm64"), "dot i8mm bf16", "neon", "dotprod"),
+    ],
+)
+def test_the_choice_on_a_simulated_arm_cpu(system, has, name, dot, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(has.split(), True))
+    monkeypatch.setattr(cpu, "this_system", lambda: systems.SYSTEMS[system])
+    monkeypatch.setattr(cpu, "instruction_sets", cpu.instruction_sets.__wrapped__)
+    assert (cpu.instruction_set().name, cpu.integer_dot.__wrapped__()) == (name, dot)
+    assert prefers_pairs(torch.bfloat16, 100) == (name == "neonbf16")
+
+
+def test_each_microkernel_is_in_a_build():
+    assert all(each.built_for and set(each.built_for) <= SETS.keys() for each in MICROKERNELS)
 
 
 @on_x86

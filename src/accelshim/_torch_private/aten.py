@@ -30,6 +30,7 @@ NAMES = {
     "enter_autocast": "torch.amp.autocast_mode:_enter_autocast",
     "exit_autocast": "torch.amp.autocast_mode:_exit_autocast",
     "fake_log": "torch._subclasses.fake_tensor:log",
+    "int_mm": "torch:_int_mm",
     "has_kernel": "torch._C:_dispatch_has_kernel_for_dispatch_key",
     "safe_softmax": "torch:_safe_softmax",
     "sdpa_backends": "torch.nn.attention:_cur_sdpa_kernel_backends",

@@ -57,6 +57,11 @@ def has_matrix_units() -> bool:
     return any(map(torch.cpu.get_capabilities().get, ("amx_bf16", "sme")))
 
 
+def has_integer_matrix_units() -> bool:
+    """Whether torch's int8 matmul has matrix units to use."""
+    return bool(torch.cpu.get_capabilities().get("amx_int8"))
+
+
 def computes_in(dtype: torch.dtype) -> bool:
     """Whether the CPU has arithmetic in this type. Where it has not, torch's kernels are many times slower."""
     return dtype not in _ARITHMETIC_IN or any(map(torch.cpu.get_capabilities().get, _ARITHMETIC_IN[dtype]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from accelshim.base.errors import CompileError, UnavailableError
 from accelshim.compiler.program import Program
@@ -11,6 +11,7 @@ from accelshim.compiler.targets.native import cpu, platforms
 from accelshim.compiler.targets.native.building.binary import Binary, encode
 from accelshim.compiler.targets.native.ir import loops
 from accelshim.compiler.targets.native.ir.steps import Plan
+from accelshim.compiler.targets.native.ops.torch_matmul import Route
 from accelshim.compiler.targets.native.planning import autotune
 from accelshim.compiler.targets.native.planning.planner import make_plan, make_plans
 from accelshim.compiler.targets.native.planning.symbols import resolve
@@ -83,12 +84,12 @@ class NativeTarget(AnySizeTarget):
     def _encode(self, plans: Sequence[Plan], conditions: Sequence[str], context: Context) -> Binary:
         return encode(plans, conditions, cpu.instruction_set().name)
 
-    def _torch_faster(self, program: Program, context: Context) -> Collection[int]:
-        def prepare(trial: Program, on_torch: Collection[int], precision: str) -> Executable:
+    def _torch_faster(self, program: Program, context: Context) -> Mapping[int, Route]:
+        def prepare(trial: Program, on_torch: Mapping[int, Route], precision: str) -> Executable:
             binary = self._encode([make_plan(trial, (), on_torch, precision)], (), context)
             return self.load(binary.to_bytes(), trial, context)
 
         if not autotune.is_wanted(context.options.disable):
-            return ()
+            return {}
         kernels, key = libraries.open_kernels(), self.fingerprint(context)
         return autotune.Tuner(context.cache, key, kernels, prepare).torch_faster(program, context.precision)

@@ -102,6 +102,20 @@ typedef struct {
     as_product product;
 } as_grouped_matmul_args;
 
+/* Writes a matrix, which may be AS_PACKED, to dense rows of `out_dtype`. With `quantize`, which must give bytes with a
+   sign, the matrix is one slice of int8/int8.h: each row is filled up to whole chunks, and has one of `scales`. */
+typedef struct {
+    int64_t rows, cols;
+    const void *data;
+    int64_t dtype, row_stride, col_stride;
+    as_packing packing;
+    as_quantizer *quantize;
+    float *scales;
+    void *out;
+    int64_t out_dtype;
+} as_operand_args;
+as_step as_write_operand;
+
 typedef struct {
     void *data;
     int64_t dtype, strides[4];

@@ -73,7 +73,10 @@ class NativeStep:
 
 @dataclasses.dataclass(eq=False)
 class TorchStep:
-    """The program's op number `index`, run by torch. It is a `fallback` if we would rather have built it."""
+    """The program's op number `index`, run by torch. It is a `fallback` if we would rather have built it.
+
+    With `in_integers` it is a part of that op: a product of int8 matrices, in int32.
+    """
 
     index: int
     operands: list[View]
@@ -81,6 +84,7 @@ class TorchStep:
     label: str
     fallback: bool = False
     mutates: list[Buffer] = dataclasses.field(default_factory=list)
+    in_integers: bool = False
 
     @property
     def writes(self) -> list[Buffer]:

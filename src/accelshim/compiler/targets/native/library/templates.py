@@ -117,6 +117,11 @@ class IntegerLoops(NamedTuple):
         return cls(quantize, multiply, kernel.lane_values, kernel.token_lanes)
 
 
+def signed_quantizer(exact: bool) -> Instance:
+    """One whose lanes are plain int8s, as torch takes them. It uses no special instruction, so it runs on any CPU."""
+    return IntegerLoops.of("dotprod", exact).quantize
+
+
 def instances(dots: Sequence[str]) -> list[Instance]:
     """All that a plan can ask for, on CPUs that multiply integers with one of these."""
     return sorted(set(_with_repeats(dots)))
@@ -132,4 +137,4 @@ def _with_repeats(dots: Sequence[str]) -> Iterator[Instance]:
                 yield from (unpacking.integer_dot(rows, depth, dot) for depth in (RUN, _WIDE_DEPTH) for dot in dots)
     for dot in dots:
         for exact in (False, True):
-            yield from IntegerLoops.of(dot, exact)[:2]
+            yield from (*IntegerLoops.of(dot, exact)[:2], signed_quantizer(exact))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -11,6 +11,7 @@ from accelshim.compiler import arithmetic
 from accelshim.compiler.program import Op, Program, Value
 from accelshim.compiler.program.builder import Builder
 from accelshim.compiler.program.expression import evaluate
+from accelshim.compiler.program.formats import FORMATS
 from accelshim.compiler.program.ops import VIEWS
 from accelshim.compiler.program.polynomial import is_symbolic
 from accelshim.compiler.program.sizes import dense_strides
@@ -22,14 +23,21 @@ _MOST_MULTIPLY_ADDS = 1 << 31
 _LEAST_ROWS = 16  # with fewer, reading the other operand is the whole cost
 LIBRARY_ROWS = 128  # a symbolic op with fewer stays ours, whoever won its race
 _TRIAL_ROWS = 512
+_INTEGER_RATIO = 16  # between the sides of a weight; precision.py keeps a narrower one in floats
 
 
-def trials(program: Program) -> Iterator[tuple[int, Op, Program]]:
-    """The number of each op that is worth timing, it with numbers for sizes, and a program that ends in its like."""
+def trials(program: Program, in_integers: Collection[int] = ()) -> Iterator[tuple[int, Op, Program]]:
+    """The number of each op that is worth timing, it with numbers for sizes, and a program that ends in its like.
+
+    That program's first input stands for the op's activations, and its second for the weight.
+    """
     permuted = {op.results[0].id for op in program.ops if op.kind == "permute"}
     packed = _packed(program)
     for index, op in enumerate(program.ops):
-        if op.kind not in ("matmul", "conv", "attention") or not has_kernel(op) or op.operands[1] in packed:
+        if op.kind not in ("matmul", "conv", "attention") or not has_kernel(op):
+            continue
+        sources = [packed.get(value) for value in op.operands[:2]]
+        if sources[1] is not None and (op.kind != "matmul" or len(op.operands[1].shape) > 2):
             continue
         if any(is_symbolic(*item) for item in op.attrs.values() if isinstance(item, tuple)):
             continue
@@ -42,7 +50,7 @@ def trials(program: Program) -> Iterator[tuple[int, Op, Program]]:
             continue
         b = Builder()
         if op.kind == "matmul":
-            result = _matmul(b, op, transposed=op.operands[1].id in permuted)
+            result = _matmul(b, op, sources, op.operands[1].id in permuted, index in in_integers)
         else:
             result = _conv(b, op) if op.kind == "conv" else _attention(b, op)
         if result is not None:
@@ -71,18 +79,35 @@ def _evaluated(value: Value, scope: dict[str, int]) -> Value:
     return value._replace(shape=tuple(evaluate(repr(size), scope) for size in value.shape))
 
 
-def _packed(program: Program) -> set[Value]:
-    """The quantized weights. Torch's kernels would need a dense copy of one, and a trial would not show unpacking."""
-    found: set[Value] = set()
+def _packed(program: Program) -> dict[Value, Op]:
+    """The quantized values, each with the op that unpacks it."""
+    found: dict[Value, Op] = {}
     for op in program.ops:
         widens = op.kind == "cast" and op.operands[0].dtype.itemsize == 1 and op.operands[0].dtype is not torch.bool
-        if widens or op.kind == "unpack" or (op.kind in VIEWS and op.operands[0] in found):
-            found.add(op.results[0])
+        if widens or op.kind == "unpack":
+            found[op.results[0]] = op
+        elif op.kind in VIEWS and op.operands[0] in found:
+            found[op.results[0]] = found[op.operands[0]]
     return found
 
 
 def _input(b: Builder, dtype: torch.dtype, *shape: int) -> Value:
     return b.input(dtype, shape, dense_strides(shape))
+
+
+def _stored(b: Builder, source: Op | None, dtype: torch.dtype, *shape: int) -> Value | None:
+    """An operand that is stored as the one which `source` unpacks, so that both sides of a race pay for reading it."""
+    if source is None:
+        return _input(b, dtype, *shape)
+    if source.kind == "cast":
+        return b.cast(_input(b, source.operands[0].dtype, *shape), dtype)
+    record, (data, *scales) = FORMATS[source.attrs["format"]], source.operands
+    span = math.prod(source.results[0].shape) // scales[0].shape[0] if scales else record.values
+    if not has_kernel(source) or shape[-1] % record.values or math.prod(shape) % span:
+        return None
+    operands = [_input(b, data.dtype, *shape[:-1], shape[-1] // record.values * record.bytes)]
+    operands += [_input(b, torch.float32, math.prod(shape) // span) for _ in scales]
+    return b.emit("unpack", operands, dtype, shape, **source.attrs)
 
 
 def _rounded(size: int) -> int:
@@ -97,19 +122,22 @@ def _halved(size: int, most: float, least: int = 1) -> int:
     return size
 
 
-def _matmul(b: Builder, op: Op, transposed: bool) -> Value | None:
+def _matmul(b: Builder, op: Op, sources: list[Op | None], transposed: bool, in_integers: bool) -> Value | None:
     left, right = op.operands
     *groups, k, n = right.shape
     m = math.prod(left.shape[len(groups) : -1])
     if m < _LEAST_ROWS:
         return None
-    n = _halved(n, _MOST_WEIGHT_BYTES / (k * left.dtype.itemsize))
+    fewest = math.ceil(k / _INTEGER_RATIO) if in_integers else 1
+    n = _halved(n, _MOST_WEIGHT_BYTES / (k * left.dtype.itemsize), least=fewest)
     m = _rounded(_halved(m, _MOST_MULTIPLY_ADDS / (k * n), least=512))
-    n = _halved(n, _MOST_MULTIPLY_ADDS / (m * k), least=256)
+    n = _halved(n, _MOST_MULTIPLY_ADDS / (m * k), least=max(256, fewest))
     batch = [_halved(math.prod(groups), _MOST_MULTIPLY_ADDS / (m * k * n))] if groups else []
-    x = _input(b, left.dtype, *batch, m, k)
-    weight = b.transpose(_input(b, left.dtype, *batch, n, k)) if transposed else _input(b, left.dtype, *batch, k, n)
-    return b.matmul(x, weight)
+    x = _stored(b, sources[0] if sources[0] and sources[0].kind == "cast" else None, left.dtype, *batch, m, k)
+    weight = _stored(b, sources[1], left.dtype, *batch, *((n, k) if transposed else (k, n)))
+    if x is None or weight is None:
+        return None
+    return b.matmul(x, b.transpose(weight) if transposed else weight)
 
 
 def _conv(b: Builder, op: Op) -> Value | None:
