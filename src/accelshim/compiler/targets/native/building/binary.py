@@ -122,6 +122,7 @@ def _plan(plan: Plan, binary: Binary) -> dict[str, Any]:
             ]
             results = [locations[buffer][0] for buffer in call.results]
             entry.update(op=call.index, operands=operands, results=results, fallback=call.fallback, label=call.label)
+            entry.update(in_integers=call.in_integers)
         else:
             natives = [step for step in stage if isinstance(step, NativeStep)]
             entry.update(_native_stage(natives, locations, slots, numbers, binary))

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -21,7 +21,7 @@ from accelshim.compiler.targets.native.ir.expressions import filled, literal
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate, defer, memory_order
 from accelshim.compiler.targets.native.ir.steps import DTYPE_CODES, Plan, TorchStep
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
-from accelshim.compiler.targets.native.ops import conv, elementwise, layers, matmul, packed, resampling
+from accelshim.compiler.targets.native.ops import conv, elementwise, layers, matmul, packed, resampling, torch_matmul
 from accelshim.compiler.targets.native.ops.assembly import Cat, Gather, Overwrite, Pad
 from accelshim.compiler.targets.native.ops.support import has_kernel
 from accelshim.compiler.targets.native.planning import updates
@@ -30,18 +30,17 @@ from accelshim.compiler.targets.native.planning.siblings import merge_siblings
 from accelshim.compiler.targets.native.planning.trials import LIBRARY_ROWS, rows_of
 
 _MOST_PLANS = 64
+Winners = Mapping[int, torch_matmul.Route]
 
 
 def make_plan(
-    program: Program, disabled: Collection[str] = (), torch_faster: Collection[int] = (), precision: str = "full"
+    program: Program, disabled: Collection[str] = (), torch_faster: Winners | None = None, precision: str = "full"
 ) -> Plan:
-    """`torch_faster` holds the numbers of the ops for which torch's kernel won a race."""
-    return _Planner(program, disabled, torch_faster, Precision(program, precision)).plan()
+    """`torch_faster` has, by op number, the route on which torch's kernel won a race."""
+    return _Planner(program, disabled, torch_faster or {}, Precision(program, precision)).plan()
 
 
-def make_plans(
-    program: Program, disabled: Collection[str], torch_faster: Collection[int], precision: str
-) -> list[Plan]:
+def make_plans(program: Program, disabled: Collection[str], torch_faster: Winners, precision: str) -> list[Plan]:
     """For a program whose sizes may be polynomials: a plan for each case. Raises NeedsSizesError."""
     cases = every_case(lambda: make_plan(program, disabled, torch_faster, precision))
     try:
@@ -76,7 +75,7 @@ def _only_multiplied_in_pairs(program: Program) -> set[Value]:
 
 class _Planner:
     def __init__(
-        self, program: Program, disabled: Collection[str], torch_faster: Collection[int], precision: Precision
+        self, program: Program, disabled: Collection[str], torch_faster: Winners, precision: Precision
     ) -> None:
         self.program = program
         self.torch_faster = torch_faster
@@ -103,6 +102,9 @@ class _Planner:
                 self._define(op.results[0], allocate(op.results[0].dtype, op.results[0].shape))
             elif op.kind == "call":
                 self._call(index, op, operands)
+            elif self._library_won(index, op) and self.torch_faster[index] is torch_matmul.Route.INTEGERS:
+                (a, b), integers = operands, self.precision.integers[index]
+                self._define(op.results[0], torch_matmul.in_integers(self.schedule, a, b, index, integers))
             elif self._library_won(index, op) or not has_kernel(op):
                 self._on_torch(index, op, operands, fallback=False)
             elif packed.is_widening(op) or op.results[0] in self.precision.byte_weights:
@@ -177,6 +179,8 @@ class _Planner:
             self.schedule.store(item, target)
 
     def _on_torch(self, index: int, op: Op, operands: list[Item], fallback: bool) -> None:
+        if op.kind == "matmul" and index in self.torch_faster:
+            operands[1] = torch_matmul.unpacked(self.schedule, operands[1], op.operands[1].dtype)
         views = [self._tensor(item, value) for item, value in zip(operands, op.operands, strict=True)]
         self._emit_torch(TorchStep(index, views, [], f"torch {op.kind}", fallback), op.results)
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accelshim._torch_private import aten
 from accelshim.compiler.program import Op, Program, expression
 from accelshim.compiler.targets import torch_ops
 from accelshim.compiler.targets.base import AnySize, Arithmetic, Executable
@@ -104,13 +105,14 @@ class _TorchStage:
         if op.kind == "call":
             torch_ops.kernel(op, _CPU)  # raises if its operator is not registered
         self._operands = expression.function(symbols, entry["operands"])
-        self._results, self._label = entry["results"], entry["label"]
+        self._results, self._label, self._in_integers = entry["results"], entry["label"], entry.get("in_integers")
 
     def __call__(self, tensors: list[Any], addresses: array.array[int], at: _Sizes) -> None:
         start = time.perf_counter()
         if self not in at.kernels:
             op = self._op.with_sizes(at.evaluate)
-            at.kernels[self] = torch_ops.kernel(op, _CPU, in_place=op.kind == "call"), self._operands(*at.sizes)
+            kernel = aten.int_mm if self._in_integers else torch_ops.kernel(op, _CPU, in_place=op.kind == "call")
+            at.kernels[self] = kernel, self._operands(*at.sizes)
         kernel, layouts = at.kernels[self]
         operands = [_view(tensors[slot], *layout) for slot, *layout in layouts]
         with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the program has its casts written out
