@@ -73,6 +73,12 @@ def matmul(a, products, variant=0, **fields):
     return Call("matmul", pack("as_matmul_args", **sizes, **fields, variant=variant, a=matrix(a), products=packed))
 
 
+def quantize(form, b, out, **fields):
+    """`b` is [groups, k, n]."""
+    weight = product(b, b, [])
+    return Call(f"quantize_{form}", pack("as_quantize_args", groups=len(b), k=b.shape[1], out=out, weight=weight, **fields))
+
+
 def conv(
     x, weight, out, ops=(), *, stride=(1, 1), padding=(0, 0), dilation=(1, 1), affine=(0, 0), upsample=1, **fields
 ):

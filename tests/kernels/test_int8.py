@@ -1,24 +1,31 @@
 """The int8 matmul with each instruction. One that this CPU lacks is spelt portably, with the same layout and bias."""
 
+import os
 import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.declarations import pack
+from accelshim.compiler.targets.native.library.microkernels import INT8
 from accelshim.compiler.targets.native.ops.matmul import integer_loops
+from accelshim.compiler.targets.native.declarations import pack
+from accelshim.compiler.targets.native.ops.quantizing import panel_bytes
 from tests.kernels import calls
 from tests.kernels.tensors import THREADS, noise
 from tests.kernels.test_packed import multiply, weight
 
-DOTS = ("avx512vnni", "avxvnni", "avx2", "dotprod")
-_FEATURES = {"avx512vnni": "avx512_vnni", "avxvnni": "avx_vnni"}
+DOTS = tuple(INT8)
+FEATURES = torch.cpu.get_capabilities()
+if "-cpu max" in os.environ.get("KERNEL_TEST_EMULATOR", ""):
+    FEATURES = {"dot": True, "i8mm": True}
 
 
 def loops(dot, exact=False):
     fields = integer_loops(dot, exact).fields
-    if dot in _FEATURES and not torch.cpu.get_capabilities().get(_FEATURES[dot]):
+    if not all(map(FEATURES.get, INT8[dot].features)):
         for name in ("quantize", "multiply"):
             fields[name] = fields[name]._replace(source="#define AS_PORTABLE_DOT\n" + fields[name].source)
     return pack("as_integer_loops", **fields)
@@ -41,7 +48,34 @@ def test_any_layout_is_near_the_product_and_the_same_with_each_dot_product(run, 
         a, b = noise(rng, (groups, rows, k), order), noise(rng, (1, k, n), order)[0]
         found = {dot: product(run, dot, a, b, rng.choice(THREADS)) for dot in DOTS}
         assert all(error(each, a.float() @ b.float()) < 1.3e-2 for each in found.values())
-        assert torch.equal(found["avx512vnni"], found["avxvnni"]) and torch.equal(found["avxvnni"], found["dotprod"])
+        assert all(torch.equal(found[dot], found["dotprod"]) for dot in ("avx512vnni", "avxvnni", "i8mm"))
+        assert error(found["dotprod"], in_plain_torch(a, b)) < 1e-3
+
+
+@pytest.mark.parametrize("dot", DOTS)
+def test_kept_panels_give_the_same_bits(run, dot):
+    rng, (k, n), integers = random.Random(0), (1700, 77), loops(dot)
+    a, b, out = noise(rng, (1, 40, k)), noise(rng, (1, k, n), (0, 2, 1)), torch.empty(1, 40, n)
+    panels = torch.empty(panel_bytes(k, n, integers), dtype=torch.uint8)
+    run(calls.quantize("panels", b, panels, integers=integers), 3)
+    expected, unread = product(run, dot, a, b[0]), calls.product(torch.full((k, n), torch.nan), out, [])
+    fields = calls.matmul(a, [], integers=integers).args.fields | {"count": 1}
+    fields["products"] = [pack("as_product", **unread.fields, panels=panels)]
+    for threads in (1, 64):
+        run(calls.Call("matmul", pack("as_matmul_args", **fields)), threads)
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)], ids=["gpt2", "linear"])
+@pytest.mark.parametrize("size", [1e-5, 1.0, 1e4])
+def test_blocks_are_within_half_a_step_of_the_weight(run, order, size):
+    b = noise(random.Random(0), (2, 288, 21), order, torch.float32, size)
+    b[0, :32, 0], b[1, 40, 3] = 0, torch.inf
+    run(calls.quantize("blocks", b, blocks := torch.empty(2, 21, 9, 34, dtype=torch.uint8)), 3)
+    scales, values = blocks[..., :2].contiguous().view(torch.float16).float(), b.mT.unflatten(-1, (9, 32))
+    assert scales.isnan().nonzero().tolist() == [[1, 3, 1, 0]]
+    assert not ((blocks[..., 2:].view(torch.int8) * scales - values).abs() > 0.501 * scales).any()
+    assert not (scales > values.abs().amax(-1, keepdim=True) / 126.8 + 2**-24).any()
 
 
 def rotation():
@@ -51,6 +85,18 @@ def rotation():
         is_subtracted = (index >> bit if bit % 2 else index >> bit ^ index >> bit + 1) & 1
         matrix = matrix[:, index ^ 1 << bit] + matrix * (1 - 2 * is_subtracted)
     return matrix / 8
+
+
+def in_plain_torch(a, b):
+    """The product as csrc/int8/int8.h describes it, with one scale for each slice of a row."""
+
+    def rounded(rows):
+        chunks = F.pad(rows, (0, -rows.shape[-1] % 64)).unflatten(-1, (-1, 64)) @ rotation()
+        slices = [part.flatten(-2) for part in chunks.chunk(-(-rows.shape[-1] // 1536), -2)]
+        scales = [part.abs().amax(-1, keepdim=True) / 127 for part in slices]
+        return torch.cat([(part / scale).round() * scale for part, scale in zip(slices, scales, strict=True)], -1)
+
+    return rounded(a.float()) @ rounded(b.T.float()).T
 
 
 @pytest.mark.parametrize("dot", DOTS)

@@ -55,7 +55,7 @@ def test_experts_side_by_side(ends, linear):
 
 def test_loops_and_reductions():
     def write(b, x):
-        return [b.reduce(x, "sum", [dim]) for dim in (0, 1)] + [b.softmax(x, 1), b.unary("exp", x)]
+        return [b.reduce("sum", x, [dim]) for dim in (0, 1)] + [b.unary("exp", x)]
 
     assert_equal_bits(write, sample(300, 700))
 

@@ -35,10 +35,12 @@ def as_blocks(schedule: Schedule, b: View) -> Item:
 
 def as_panels(schedule: Schedule, b: View, integers: Struct) -> View:
     """The weight as the int8 GEMM quantizes it. Where there is no such copy, its address is null."""
-    _, k, n = b.shape
+    return _copy(schedule, b, "panels", panel_bytes(b.shape[1], b.shape[2], integers), integers)
+
+
+def panel_bytes(k: int, n: int, integers: Struct) -> int:
     lanes = math.ceil(k / _ROTATED) * _ROTATED // integers.fields["lane_values"]
-    columns = math.ceil(n / _WIDEST_PANEL) * _WIDEST_PANEL
-    return _copy(schedule, b, "panels", 4 * (math.ceil(k / _SLICE) + lanes) * columns, integers)
+    return 4 * (math.ceil(k / _SLICE) + lanes) * math.ceil(n / _WIDEST_PANEL) * _WIDEST_PANEL
 
 
 def _copy(schedule: Schedule, b: View, form: str, size: int, integers: Struct) -> View:
