@@ -2,7 +2,6 @@
 
 import functools
 import re
-from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -29,8 +28,15 @@ from tests.devices.remote import on
 from tests.releases import needs
 
 ALL = {name.removesuffix("Scheduler") for name in dir(diffusers.schedulers) if name.endswith("Scheduler")}
-_DOCS = (Path(__file__).parents[2] / "docs/emulation.md").read_text().partition("## Schedulers")[2]
-LEFT_OUT = {name for row in re.findall(r"^\| `.*? \|", _DOCS, re.MULTILINE) for name in re.findall(r"`(\w+)`", row)}
+# These fit no tiny pipeline.
+LEFT_OUT = {
+    *("Amused", "VQDiffusion", "BlockRefinement", "DiscreteDDIM", "EntropyBound"),  # they step on discrete tokens
+    "DDPMWuerstchen",  # it takes a batch of timestep ratios, as only the Würstchen and Stable Cascade pipelines give
+    *("Helios", "HeliosDMD"),  # they need the stages of Helios's pyramid pipelines
+    "Piflow",  # it needs a denoiser that predicts a grid of outputs
+    "RFD4Proteina",  # it steps on protein structures
+    "ScoreSdeVp",  # it has no `step`, and no pipeline uses it
+}
 SWEPT = sorted(ALL - LEFT_OUT - more_pipelines.SCHEDULERS)
 VARIANTS = [
     ("DPMSolverMultistep", {"thresholding": True}),

@@ -1,4 +1,13 @@
-"""From a functional ATen graph to a program, by one rule for each overload."""
+"""From a functional ATen graph to a program, by one rule for each overload.
+
+To add an op, write a `@rule` in its family's file; `activations.py` has short ones. A rule gets every argument of the
+schema by position, and may raise `Decline(reason)` to leave one call on ATen. Then add a row to tests/lowering/rows.py,
+and the op's OpInfo name to tests/lowering/op_infos.txt: a test fails until both are there.
+
+The tests compare `native`, `torch` and `stablehlo` with eager, on torch's own samples and on each row at odd sizes:
+strided, with infinities and NaN, broadcast in bfloat16, and empty. CI takes a seeded share of the samples, and for
+`stablehlo` of the rows. `TEST_ALL_SAMPLES=1 pytest tests/lowering` takes every row and every float32 sample.
+"""
 
 from __future__ import annotations
 

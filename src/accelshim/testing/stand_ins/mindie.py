@@ -1,4 +1,9 @@
-"""The stand-in for `mindiesd` 3.1.0."""
+"""The stand-in for `mindiesd` 3.1.0.
+
+Its backend takes no `mode` or `options`, and raises on torch 2.14. Freezing and fast GELU are on and change results,
+and the switches are read once. From 4,000 tokens its default attention kernel ignores the mask and computes in fp16.
+As an Ascend 310 it lacks the fused kernel, and in float32 its default attends across heads if given them first.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The stand-in for `torch_neuronx`."""
+"""The stand-in for `torch_neuronx`.
+
+It refuses dynamic shapes, custom ops, grouped matmuls, and a sort or a top-k past the size limit. It reads the name of
+its cache folder once.
+"""
 
 from __future__ import annotations
 

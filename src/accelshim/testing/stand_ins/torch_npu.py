@@ -1,4 +1,8 @@
-"""The stand-in for `torch_npu`: its attention kernel, torchair, and its take-over of Inductor."""
+"""The stand-in for `torch_npu`: its attention kernel, torchair, and its take-over of Inductor.
+
+A true mask entry hides a key, the layout and the number of heads must agree, and torchair takes no custom op. As an
+Ascend 310 it lacks the fused attention kernel.
+"""
 
 from __future__ import annotations
 
