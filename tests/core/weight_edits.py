@@ -125,7 +125,9 @@ def failures(count, seed):
         config = LlamaConfig(**CONFIG, num_hidden_layers=2, eos_token_id=None)
         LlamaForCausalLM(config).save_pretrained(Path(folder, "model"))
         models, twin = [enabled(folder), enabled(folder)], enabled(folder)
-        for kind, decodes in [case for _ in range(0, count, len(cases)) for case in rng.sample(cases, len(cases))][:count]:
+        for kind, decodes in [case for _ in range(0, count, len(cases)) for case in rng.sample(cases, len(cases))][
+            :count
+        ]:
             try:
                 check(models[decodes], twin, kind, decodes, rng)
             except AssertionError as error:

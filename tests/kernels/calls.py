@@ -76,7 +76,9 @@ def matmul(a, products, variant=0, **fields):
 def quantize(form, b, out, **fields):
     """`b` is [groups, k, n]."""
     weight = product(b, b, [])
-    return Call(f"quantize_{form}", pack("as_quantize_args", groups=len(b), k=b.shape[1], out=out, weight=weight, **fields))
+    return Call(
+        f"quantize_{form}", pack("as_quantize_args", groups=len(b), k=b.shape[1], out=out, weight=weight, **fields)
+    )
 
 
 def conv(

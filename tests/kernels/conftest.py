@@ -20,7 +20,16 @@ from accelshim.compiler.targets.native.library.toolchain import FLAGS, local_com
 from tests.kernels.calls import is_address
 
 # In the order of runner.c.
-KERNELS = ("matmul", "conv", "attention", "group_stats", "unpack", "paged_attention", "quantize_panels", "quantize_blocks")
+KERNELS = (
+    "matmul",
+    "conv",
+    "attention",
+    "group_stats",
+    "unpack",
+    "paged_attention",
+    "quantize_panels",
+    "quantize_blocks",
+)
 # The best instruction set of each width.
 _WIDTH_OF = {"baseline": "portable", "avx512bf16": "avx512"}
 WIDTHS = {_WIDTH_OF.get(each.name, each.name): each.flags for each in cpu.instruction_sets()}

@@ -147,5 +147,10 @@ def test_the_threads_do_not_change_a_bit(run, heads, queries, keys):
     for threads, out in zip(ALL_THREADS, outs, strict=True):
         run(calls.attention(*inputs, out, 0.2, mask, causal=queries > 2), threads)
         wide = (x.double().expand(1, heads, -1, -1) for x in inputs)
-        assert_matches(out, torch.nn.functional.scaled_dot_product_attention(*wide, mask if mask is None else mask[None], 0, queries > 2, scale=0.2))
+        assert_matches(
+            out,
+            torch.nn.functional.scaled_dot_product_attention(
+                *wide, mask if mask is None else mask[None], 0, queries > 2, scale=0.2
+            ),
+        )
         assert torch.equal(out, outs[0])

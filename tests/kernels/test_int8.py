@@ -11,7 +11,6 @@ from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.declarations import pack
 from accelshim.compiler.targets.native.library.microkernels import INT8
 from accelshim.compiler.targets.native.ops.matmul import integer_loops
-from accelshim.compiler.targets.native.declarations import pack
 from accelshim.compiler.targets.native.ops.quantizing import panel_bytes
 from tests.kernels import calls
 from tests.kernels.tensors import THREADS, noise

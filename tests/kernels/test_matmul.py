@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from tests.kernels import calls
-from tests.kernels.tensors import ACTIVATIONS, ALL_THREADS, THREADS, apply_epilogue, assert_matches, noise, some_epilogue
+from tests.kernels.tensors import (
+    ACTIVATIONS,
+    ALL_THREADS,
+    THREADS,
+    apply_epilogue,
+    assert_matches,
+    noise,
+    some_epilogue,
+)
 
 GEMM, TRANSPOSED, GEMV = 1, 2, 3  # as in matmul.c
 
@@ -92,7 +100,9 @@ def test_long_sums_of_bfloat16_do_not_drift(run):
     check(run, a, [(b[0].T, torch.empty(1, 14, 20), [])], 2)
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [*((m, 300, 333) for m in (1, 8, 64, 130, 600)), (40, 1700, 50), (2100, 600, 20)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [*((m, 300, 333) for m in (1, 8, 64, 130, 600)), (40, 1700, 50), (2100, 600, 20)]
+)
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["gpt2", "linear"])
 def test_the_threads_do_not_change_a_bit(run, m, k, n, order):
     """Many threads share the depth of a thin one, and the packed weights of a tall one."""

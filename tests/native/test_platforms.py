@@ -27,7 +27,9 @@ as_plan plan = {&STEP, 0, 0, 1};
 
 @pytest.fixture(scope="module")
 def roll_call(tmp_path_factory):
-    sources = {name: (SOURCES / "team" / name).read_text() for name in ("run.c", "board.c")} | {"roll_call.c": ROLL_CALL}
+    sources = {name: (SOURCES / "team" / name).read_text() for name in ("run.c", "board.c")} | {
+        "roll_call.c": ROLL_CALL
+    }
     local_toolchain().build(sources, [], path := tmp_path_factory.mktemp("roll_call") / "library.so")
     return ctypes.CDLL(str(path))
 

@@ -16,9 +16,9 @@ from accelshim.adapters.generate.batching.runner import PagedRunner
 from accelshim.adapters.generate.cache.layers import parts_of
 from accelshim.adapters.generate.step.glue import new_tokens
 from accelshim.adapters.generate.step.runner import StepRunner
+from accelshim.base.unchanged import modules_may_change, once_while_unchanged
 from accelshim.compiler.targets.base import Target
 from accelshim.dispatch import torch_state
-from accelshim.base.unchanged import modules_may_change, once_while_unchanged
 from accelshim.dispatch.model import Entry
 from accelshim.dispatch.model_call import ALL_EAGER, run_eager
 

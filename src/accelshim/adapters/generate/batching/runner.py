@@ -11,9 +11,9 @@ from accelshim.adapters.generate.batching.traced import run_paged_block, run_pag
 from accelshim.adapters.generate.blocks import LAYERS, PAGED_STEP, CacheDispatcher, Place, layer_numbers
 from accelshim.adapters.generate.step.runner import StepRunner
 from accelshim.adapters.generate.step.sites import CacheLayers
+from accelshim.base.unchanged import modules_may_change
 from accelshim.compiler.program import Program
 from accelshim.compiler.program.paging import fuse_paged_attention
-from accelshim.base.unchanged import modules_may_change
 from accelshim.dispatch.dispatcher import Call
 from accelshim.dispatch.model_call import run_eager
 from accelshim.dispatch.model_state import ModelState

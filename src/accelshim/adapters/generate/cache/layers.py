@@ -85,7 +85,9 @@ class Layers:
     def stepped(self) -> Stepped:
         """Call it once a step has assigned to all the layers."""
         state = vars(self._layers[0][0]) if self.description["layers"][0]["room"] else {}
-        return Stepped(self.numbers, {name: weakref.ref(state[name]) for name in room.HALVES if state.get(name) is not None})
+        return Stepped(
+            self.numbers, {name: weakref.ref(state[name]) for name in room.HALVES if state.get(name) is not None}
+        )
 
     def _describe(self, layers: list[Any], added: int) -> dict[str, Any]:
         states: list[Any] = list(map(vars, layers))

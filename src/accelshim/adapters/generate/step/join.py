@@ -15,12 +15,12 @@ from accelshim.adapters.generate.step.groups import Arguments, Group, has_room, 
 from accelshim.adapters.generate.step.opaque import is_block
 from accelshim.adapters.generate.step.sites import CacheLayers, NewTensor, Site, block_result, getter, own_layer
 from accelshim.base.errors import CompileError
+from accelshim.base.unchanged import once_while_unchanged
 from accelshim.compiler.capture.binding import Binding
 from accelshim.compiler.executor import Compiled
 from accelshim.compiler.program import Op, Output, Program, Sym, Value
 from accelshim.compiler.program.join import Joint, substituted
 from accelshim.compiler.program.sizes import dense_strides, inverse_permutation
-from accelshim.base.unchanged import once_while_unchanged
 from accelshim.dispatch.dispatcher import Call, Match
 
 

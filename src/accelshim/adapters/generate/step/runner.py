@@ -15,10 +15,10 @@ from accelshim.adapters.generate.step.join import Join
 from accelshim.adapters.generate.step.sites import CacheLayers, Site
 from accelshim.base.errors import CompileError
 from accelshim.base.reasons import Cause, Reason
+from accelshim.base.unchanged import once_while_unchanged
 from accelshim.compiler.capture import dynamo
 from accelshim.compiler.program import Program
 from accelshim.dispatch import torch_state
-from accelshim.base.unchanged import once_while_unchanged
 from accelshim.dispatch.dispatcher import Call, Match, refuse_overlap
 from accelshim.dispatch.failures import Streak
 from accelshim.dispatch.model_call import MODEL_CALL

@@ -135,7 +135,9 @@ def _plan(plan: Plan, binary: Binary) -> dict[str, Any]:
             [locations[buffer][0], locations[source][0], buffer.numel, key, is_needed]
             for buffer, (_, source, key, is_needed) in zip(copies, plan.copies, strict=True)
         ],
-        "copying": _native_stage([copy.step for copy in plan.copies], locations, slots, numbers, binary) if copies else None,
+        "copying": _native_stage([copy.step for copy in plan.copies], locations, slots, numbers, binary)
+        if copies
+        else None,
         "conditions": list(plan.conditions),
         "slots": slots,
         "stages": entries,
