@@ -3,6 +3,8 @@
    A request is a header, the step's words, its relocations, the words that are to hold a template's function, and each
    buffer's size and bytes. The reply is the status and the buffers. Each buffer is allocated at
    its exact size, so a sanitizer sees any overrun. */
+#include "team/platform.h"
+
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,7 +32,7 @@ static const as_plan_step KERNELS[] = {{as_matmul, as_matmul_workspace, 0},
                                        {as_quantize_blocks, 0, 0}};
 
 static void *receive(int64_t bytes) {
-    void *data = malloc(bytes);
+    void *data = as_allocate(bytes);
     if (fread(data, 1, bytes, stdin) != (size_t)bytes) exit(2);
     return data;
 }
@@ -85,9 +87,9 @@ int main(void) {
         as_release(); /* so that the next workspace is of its exact size too */
 
         fwrite(reply, sizeof reply, 1, stdout);
-        for (int64_t i = 0; i < header.buffers; i++) fwrite(buffers[i], 1, sizes[i], stdout), free(buffers[i]);
+        for (int64_t i = 0; i < header.buffers; i++) fwrite(buffers[i], 1, sizes[i], stdout), as_free(buffers[i]);
         fflush(stdout);
-        free(words), free(relocations), free(functions), free(sizes);
+        as_free(words), as_free(relocations), as_free(functions), as_free(sizes);
     }
     return 0;
 }

@@ -189,7 +189,8 @@ typedef struct {
 } as_unpack_args;
 
 /* Both kernels write a copy of a weight in 8-bit integers to `out`, and do nothing if that is null. The weight is
-   `groups` times [k, n], and is not packed. Panels are of one group, for a matmul with these `integers`, and take
+   `groups` times [k, n], and is not packed. Panels are 64-byte aligned and of one
+   group, for a matmul with these `integers`, and take
    4 * (slices + lanes) bytes for each column, with n rounded up to 64. Blocks are Q8_0's, with k a multiple of 32. */
 typedef struct {
     int64_t groups, k;
