@@ -17,7 +17,7 @@ int64_t seen[64];
 static _Atomic int64_t present;
 static void answer(const as_team *team, const void *args, as_task task) {
     seen[team->id] = team->size;
-    for (present++; present < task.count;) as_yield(); /* so that each thread takes one task */
+    for (present++; present < task.count;) as_nap(); /* so that each thread takes one task */
 }
 void roll_call(const as_team *team, const void *args) { present = 0, as_share(team, answer, 0, team->size, 0); }
 const as_plan_step STEP = {roll_call, 0, 0};

@@ -1,19 +1,23 @@
 #include "team/board.h"
 
-enum { SPINS = 1 << 9, YIELDS = 1 << 12 };
+enum { SPINS_PER_LOOK = 64 }; /* at the clock */
+static const double SPIN_SECONDS = 250e-6;
 
-/* Spins while the wait is likely to be short, then lets others have the core: the awaited thread may need it. */
-void as_wait_a_little(int64_t attempt) {
-    if (attempt < SPINS) {
+/* A long wait may mean that the awaited thread has lost its core to another process. Sleeping then keeps this thread's
+   claim to its own core, which spinning would use up and yielding would give away. */
+void as_wait_a_little(as_wait *wait) {
+    if (wait->is_long) {
+        as_nap();
+    } else if (++wait->spins % SPINS_PER_LOOK) {
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #elif defined(__aarch64__)
         __asm__ volatile("yield");
 #endif
-    } else if (attempt < SPINS + YIELDS) {
-        as_yield();
+    } else if (wait->spins == SPINS_PER_LOOK) {
+        wait->start = as_seconds();
     } else {
-        as_nap();
+        wait->is_long = as_seconds() - wait->start > SPIN_SECONDS;
     }
 }
 
@@ -68,6 +72,5 @@ void as_share(const as_team *team, as_work *work, const void *context, int64_t t
     atomic_store_explicit(&board->unfinished, tasks, memory_order_relaxed);
     atomic_store_explicit(&board->untaken, tasks - 1, memory_order_release);
     work_from(board, team, 0);
-    for (int64_t attempt = 0; atomic_load_explicit(&board->unfinished, memory_order_acquire); attempt++)
-        as_wait_a_little(attempt);
+    for (as_wait wait = {0}; atomic_load_explicit(&board->unfinished, memory_order_acquire);) as_wait_a_little(&wait);
 }

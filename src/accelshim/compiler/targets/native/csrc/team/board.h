@@ -24,8 +24,12 @@ struct as_board {
 /* Does tasks until none is left to take. Returns whether there was any. */
 int as_help(struct as_board *board, as_team self);
 
-/* Call it once for each look that has found nothing to do, with the number of those in a row. */
-void as_wait_a_little(int64_t attempt);
+/* A wait starts as zeros. Call this after each look that has found nothing to do. */
+typedef struct {
+    int64_t spins, is_long;
+    double start;
+} as_wait;
+void as_wait_a_little(as_wait *wait);
 
 /* Logs the time since the last entry. */
 void as_log_entry(struct as_board *board, enum as_entry_kind kind, int64_t bytes);

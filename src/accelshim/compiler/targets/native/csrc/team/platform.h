@@ -15,8 +15,7 @@ enum { AS_CACHE_LINE = 64 };
 static inline void *as_allocate(size_t bytes) { return _aligned_malloc(bytes, AS_CACHE_LINE); }
 static inline void as_free(void *data) { _aligned_free(data); }
 
-static inline void as_yield(void) { SwitchToThread(); }
-static inline void as_nap(void) { Sleep(1); }
+static inline void as_nap(void) { SwitchToThread(); } /* the shortest sleep here takes milliseconds */
 
 static inline double as_seconds(void) {
     LARGE_INTEGER ticks, per_second;
@@ -33,7 +32,6 @@ static inline int as_set_key(as_thread_key key, void *value) { return FlsSetValu
 
 #else
 #include <pthread.h>
-#include <sched.h>
 #include <sys/mman.h>
 #include <time.h>
 
@@ -50,9 +48,8 @@ static inline void *as_allocate(size_t bytes) {
 }
 static inline void as_free(void *data) { free(data); }
 
-/* Lets another thread have the core: one that is ready now, or any for a short while. */
-static inline void as_yield(void) { sched_yield(); }
-static inline void as_nap(void) { nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL); }
+/* Lets other threads have the core for a short while. */
+static inline void as_nap(void) { nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL); }
 
 static inline double as_seconds(void) {
     struct timespec time;

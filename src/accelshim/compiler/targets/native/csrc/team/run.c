@@ -117,10 +117,13 @@ static void lead(job *work, int64_t index, int64_t id) {
 static void take_part(job *work, int64_t id) {
     as_team self = {.id = id, .size = work->threads, .status = &work->status};
     if (id == 0) lead(work, 0, id);
-    for (int64_t attempt = 0, offered; (offered = work->offered) != ENDED; attempt++) {
-        if (as_help(&work->boards[0], self) || as_help(&work->boards[1], self)) attempt = -1;
-        else if (offered == NO_STEP) as_wait_a_little(attempt);
-        else if (atomic_compare_exchange_strong(&work->offered, &offered, NO_STEP)) lead(work, offered, id), attempt = -1;
+    as_wait wait = {0};
+    for (int64_t offered; (offered = work->offered) != ENDED;) {
+        int has_worked = as_help(&work->boards[0], self) || as_help(&work->boards[1], self);
+        if (!has_worked && offered != NO_STEP && atomic_compare_exchange_strong(&work->offered, &offered, NO_STEP))
+            lead(work, offered, id), has_worked = 1;
+        if (has_worked) wait = (as_wait){0};
+        else as_wait_a_little(&wait);
     }
 }
 
