@@ -5,6 +5,7 @@ The path of one token:
 1. `decoder.py` gets the model's call, and asks `gate.py` whether it is to be compiled.
 2. `step/runner.py` describes the cache's layers (`cache/layers.py`), and gives their keys room (`cache/room.py`).
 3. It checks the guards of the joined program (`step/join.py`), runs that, and assigns the results to the layers.
+4. `choice/` turns the logits into the next token, and says whether to stop.
 
 A prompt runs the model's own Python instead, with each block a region (`blocks.py`). `loop.py` wraps `generate`.
 `continuous.py` and `batching/` compile the steps of continuous batching.
@@ -26,6 +27,7 @@ from accelshim.adapters.compat.transformers import AUTO_COMPILE_GATE
 from accelshim.adapters.generate import continuous, host, loop, suppression
 from accelshim.adapters.generate.blocks import CacheRegion
 from accelshim.adapters.generate.cache import beams, room
+from accelshim.adapters.generate.choice import lists
 from accelshim.adapters.generate.decoder import Decoder
 from accelshim.adapters.stock import are_stock
 from accelshim.dispatch.intercept import handler_of, intercept
@@ -35,6 +37,7 @@ from accelshim.dispatch.model_state import ModelState
 _FOR_GENERATE: list[tuple[type, str, interception.Around]] = [
     (GenerationMixin, "generate", loop.generate),
     (GenerationMixin, AUTO_COMPILE_GATE, loop.auto_compiles),
+    (GenerationMixin, "_sample", lists.sample),
     *((kind, "reorder_cache", beams.reorder) for kind in (Cache, EncoderDecoderCache)),
     *((processor, "__call__", suppression.suppress) for processor in suppression.PROCESSORS),
 ]

@@ -40,3 +40,13 @@ def suppress(original: Callable[..., Tensor], processor: Any, input_ids: Tensor,
         return scores.clone()
     tokens = getattr(processor, name).cpu().long()
     return scores.index_fill(-1, tokens[(tokens >= 0) & (tokens < scores.shape[-1])], -torch.inf)
+
+
+def suppress_in_place(processor: Any, input_ids: Tensor, scores: Tensor) -> bool:
+    """The same as a shortcut of `choice/processors.py`."""
+    name, applies = PROCESSORS[type(processor)]
+    if applies(processor, input_ids.shape[-1]):
+        values, tokens = scores.numpy(), getattr(processor, name).numpy(force=True).ravel().tolist()
+        size = values.shape[1]
+        values[:, [int(token) for token in tokens if 0 <= token < size]] = -torch.inf
+    return True

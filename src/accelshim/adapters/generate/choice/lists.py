@@ -1,0 +1,122 @@
+"""Quicker lists of logits processors and stopping criteria, for one run of transformers' greedy or sampling loop.
+
+What is stock is decided once, as that run begins. The settings of a processor or a criterion are read at every token.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import BuiltinFunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
+
+from accelshim._torch_private import capture as private
+from accelshim.adapters import interception
+from accelshim.adapters.generate import suppression
+from accelshim.adapters.generate.choice import picking, processors
+from accelshim.adapters.generate.decoder import Decoder
+from accelshim.adapters.generate.gate import SERVED
+from accelshim.dispatch.intercept import handler_of
+from accelshim.dispatch.model_call import ALL_EAGER
+
+# What the shortcuts pass by, as functions of `torch` and as a tensor's methods.
+_SKIPPED = ("argmax", "multinomial", "softmax", "sort", "topk", "cumsum", "gather", "scatter", "masked_fill", "isin")
+_GENERATION = "transformers.generation."
+
+
+def sample(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the loop, within a `generate` that we serve."""
+    decoder = handler_of(model, Decoder) if SERVED.value is model and not ALL_EAGER.value else None
+    if decoder is None or len(args) != 1 or not _is_plain(args[0], torch.int64) or private.function_mode_count():
+        return original(model, *args, **kwargs)
+
+    def note(reason: str) -> None:
+        decoder.state.compiler.ledger.note(f"{decoder.where}.generate", f"choosing a token is slower, because {reason}")
+
+    if not _is_from(original, _GENERATION) or _torch_is_patched():
+        note("transformers' loop, or a function of torch that it uses, is patched")
+        return original(model, *args, **kwargs)
+    config: Any = kwargs.get("generation_config")
+    steps, criteria = kwargs.get("logits_processor", ()), kwargs.get("stopping_criteria", ())
+    if _is_stock(steps, LogitsProcessorList) and all(map(_takes_two, steps)):
+        is_seen = config.return_dict_in_generate and config.output_scores
+        kwargs["logits_processor"] = _Processors(steps, stands_in=not is_seen)
+        if config.do_sample and not picking.can_draw():
+            note("the kernels did not load, or cannot use this torch's generator")
+    if _is_stock(criteria, StoppingCriteriaList) and all(
+        _is_stock(each, MaxLengthCriteria, EosTokenCriteria) for each in criteria
+    ):
+        kwargs["stopping_criteria"] = _Criteria(criteria)
+    return original(model, *args, **kwargs)
+
+
+class _Processors(LogitsProcessorList):
+    """With `stands_in`, the result is a `picking.Scores`, which nothing but the loop may see."""
+
+    def __init__(self, steps: Any, stands_in: bool) -> None:
+        super().__init__(steps)
+        self._steps = [(step, _shortcut_for(step)) for step in steps]
+        self._stands_in = stands_in
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:  # type: ignore[override]
+        is_ours = False  # whether `scores` is a dense copy that nothing else refers to
+        for processor, shortcut in self._steps:
+            if shortcut and not is_ours and _is_plain(scores, torch.float32):
+                scores, is_ours = scores.clone(memory_format=torch.contiguous_format), True
+            if not (shortcut and is_ours and shortcut(processor, input_ids, scores)):
+                scores, is_ours = processor(input_ids, scores), False
+        if self._stands_in and (is_ours or _is_plain(scores, torch.float32)):
+            return picking.Scores.of(scores)
+        return scores
+
+
+class _Criteria(StoppingCriteriaList):
+    """Of `MaxLengthCriteria` and `EosTokenCriteria` alone."""
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:  # type: ignore[override]
+        ids, ends = input_ids.numpy(), []
+        length = ids.shape[1]
+        for each in self:
+            if type(each) is EosTokenCriteria:
+                ends += each.eos_token_id.numpy(force=True).ravel().tolist()
+            elif length >= each.max_length or length > (each.max_position_embeddings or length):  # it stops, or warns
+                return super().__call__(input_ids, scores)
+        return torch.from_numpy(np.array([token in ends for token in ids[:, -1].tolist()]))
+
+
+def _shortcut_for(processor: Any) -> processors.Shortcut | None:
+    if _is_stock(processor, *suppression.PROCESSORS):
+        return suppression.suppress_in_place
+    return processors.shortcut_for(type(processor)) if _is_stock(processor, *processors.SHORTCUTS) else None
+
+
+def _is_plain(value: Any, dtype: torch.dtype) -> bool:
+    """Whether it is a matrix that numpy can read, and is not empty."""
+    is_readable = type(value) is Tensor and value.is_cpu and value.dtype is dtype and not value.requires_grad
+    return is_readable and value.ndim == 2 and value.numel() > 0
+
+
+def _takes_two(processor: Any) -> bool:
+    """transformers' list raises for one that takes more."""
+    return len(inspect.signature(processor.__call__).parameters) <= 2
+
+
+def _is_stock(value: Any, *kinds: type) -> bool:
+    return type(value) in kinds and _is_from(type(value).__call__, _GENERATION)
+
+
+def _is_from(function: Any, package: str) -> bool:
+    """Whether it is that package's own function, with no wrapper but ours. A mock is not."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return _is_from(function.__wrapped__, package) if home == interception.__name__ else home.startswith(package)
+
+
+def _torch_is_patched() -> bool:
+    return not _is_from(torch.nn.functional.softmax, "torch.nn.") or any(
+        type(getattr(torch, name)) is not BuiltinFunctionType or name in vars(Tensor) for name in _SKIPPED
+    )
