@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from accelshim._torch_private import generators
-from accelshim.adapters.generate.choice import kernels, lists, picking, processors
+from accelshim.adapters.generate.choice import kernels, picking, processors, shortcuts
 from tests.generate.models import compiled, generate, pair, prompt, report
 
 SHAPES = [(1, 1), (3, 2), (2, 31), (5, 97), (2, 313), (2, 49_153)]
@@ -91,10 +91,10 @@ def test_bad_scores_and_ids_get_what_the_processor_gives():
     ids = torch.tensor([[5, 6], [5, 6]])
     for scores in bad_scores():
         for processor in some_processors():
-            ours = lists._Processors([processor], stands_in=False)(ids, scores)
+            ours = shortcuts._Processors([processor])(ids, scores)
             torch.testing.assert_close(ours, processor(ids, scores), atol=0, rtol=0, equal_nan=True)
     with pytest.raises(RuntimeError, match="out of bounds"):
-        lists._Processors([RepetitionPenaltyLogitsProcessor(1.3)], stands_in=False)(-ids, scores)
+        shortcuts._Processors([RepetitionPenaltyLogitsProcessor(1.3)])(-ids, scores)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -108,19 +108,28 @@ def test_a_draw_is_multinomials(shape):
         assert torch.rand(1, generator=ours) == torch.rand(1, generator=theirs)  # so that a pair of words is split
 
 
-def test_a_stand_in_acts_as_its_tensor():
+def test_argmax_takes_the_first_maximum_or_nan():
     for scores in (*kinds_of_scores((3, 97)), *bad_scores()):
-        stand_in = picking.Scores.of(scores)
-        assert torch.equal(torch.argmax(stand_in, dim=-1), scores.argmax(-1))
-        assert torch.equal(torch.argmax(stand_in, dim=0), scores.argmax(0)) and type(stand_in + 1) is torch.Tensor
+        for dim in (-1, 0):
+            torch.testing.assert_close(picking.argmax(scores, dim=dim), scores.argmax(dim))
 
 
 def test_bad_probabilities_raise_stocks_error_and_draw_nothing():
     state = torch.get_rng_state()
-    for scores in bad_scores():
-        with pytest.raises(RuntimeError, match="probability tensor contains"):
-            torch.multinomial(torch.nn.functional.softmax(picking.Scores.of(scores), dim=-1), num_samples=1)
+    for weights in (*(scores.abs() for scores in bad_scores()), torch.arange(-1.0, 40)[None], torch.zeros(2, 40)):
+        with pytest.raises(RuntimeError, match=r"probability tensor contains|invalid multinomial distribution"):
+            picking.multinomial(weights, num_samples=1)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("spread", [0.5, 3])
+def test_top_p_where_rounding_decides(ran, spread):
+    scores = torch.randn(1, 5000, generator=seeded()) * spread
+    for mass in scores.sort().values.softmax(-1).cumsum(-1)[0, 3000::400].tolist():
+        for error in (-1e-3, -1e-5, -1e-7, 0, 1e-7, 1e-5, 1e-3):
+            processor = TopPLogitsWarper(1 - mass * (1 + error))
+            assert torch.equal(shortcuts._Processors([processor])(None, scores), processor(None, scores))
+    assert 0 < ran["sorted_top_p"] < ran["top_p"]
 
 
 def test_no_draw_of_another_thread_is_lost_or_repeated():
@@ -152,21 +161,23 @@ def test_a_sort_with_another_order_of_ties_has_no_shortcut(monkeypatch):
 @pytest.mark.parametrize("settings", [{}, {"top_k": 0, "min_p": 0.1}, {"min_new_tokens": 6, "eos_token_id": 7}])
 def test_sampling_gives_stocks_tokens(models, ran, settings):
     assert_stocks(models, prompt(9, 4, 6), **SAMPLING | settings)
-    assert ran == dict.fromkeys(["penalize", "divide", "min_p" if "min_p" in settings else "top_k", "top_p", "draw"], 6)
+    assert {ran[name] for name in ("penalize", "divide", "min_p" if "min_p" in settings else "top_k", "draw")} == {6}
+    assert ran["top_p"] == 3 * 6
 
 
 def test_greedy_rows_stop_where_stocks_do(models):
     ends = generate(models[1], inputs := prompt(9, 4, 6)).sequences[:, 9:].diagonal(1).tolist()
     with (
-        mock.patch.object(lists._Criteria, "__call__", autospec=True, side_effect=lists._Criteria.__call__) as stops,
-        mock.patch.object(picking.Scores, "shortcut", autospec=True, side_effect=picking.Scores.shortcut) as picks,
+        mock.patch.object(
+            shortcuts._Criteria, "__call__", autospec=True, side_effect=shortcuts._Criteria.__call__
+        ) as stops,
+        mock.patch.object(picking, "argmax", wraps=picking.argmax) as picks,
     ):
         tokens = len(assert_stocks(models, inputs, eos_token_id=ends).logits)
     assert stops.call_count == picks.call_count == tokens < 6
 
 
-@pytest.mark.parametrize("output_scores", [False, True])
-def test_the_users_code_sees_plain_tensors_that_stay_as_they_were(models, ran, output_scores):
+def test_the_users_code_sees_plain_tensors_that_stay_as_they_were(models, ran):
     seen = []
 
     def processor(input_ids, scores):
@@ -174,14 +185,14 @@ def test_the_users_code_sees_plain_tensors_that_stay_as_they_were(models, ran, o
         return scores
 
     def criterion(input_ids, scores):
-        seen.extend((each, each.clone()) for each in (input_ids, *(scores or ())))
+        seen.extend((each, each.clone()) for each in (input_ids, *scores))
         return torch.zeros(len(input_ids), dtype=torch.bool)
 
     own = {"logits_processor": [processor], "stopping_criteria": [criterion]}
     processor.__call__ = processor  # transformers reads this signature
-    assert_stocks(models, prompt(9, 4, 6), **SAMPLING, **own, output_scores=output_scores)
+    assert_stocks(models, prompt(9, 4, 6), **SAMPLING, **own, output_scores=True)
     assert all(type(kept) is torch.Tensor and torch.equal(kept, copy) for kept, copy in seen)
-    assert (ran["top_p"], ran["draw"]) == (6, 0 if output_scores else 6)
+    assert (ran["top_p"], ran["draw"]) == (3 * 6, 6)
 
 
 @pytest.mark.parametrize(

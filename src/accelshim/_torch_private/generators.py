@@ -10,7 +10,7 @@ import torch
 _HEAD = 16  # a CPUGeneratorImpl begins with a vtable and its reference counts, and the mutex follows
 _MIDDLE = 24  # between the mutex and the engine: the device, the dispatch keys and the Python object
 _CPU_DEVICE = b"\x00\xff"  # its type and its index
-_ENGINE = struct.Struct("Qi?II")  # `as_twister` of csrc/sampling.h, up to its first word
+_ENGINE = struct.Struct("Qi?II")  # `as_twister` of csrc/sampling/sampling.h, up to its first word
 
 
 def engine_and_mutex(generator: torch.Generator, mutex_bytes: int) -> tuple[int, int]:
@@ -20,7 +20,7 @@ def engine_and_mutex(generator: torch.Generator, mutex_bytes: int) -> tuple[int,
 
 
 def is_laid_out(mutex_bytes: int) -> bool:
-    """Whether a new generator has a device just after the mutex's place, and its seed in the engine's. It only reads."""
+    """Whether a new generator has its device after the mutex's place, and its seed in the engine's. It only reads."""
     seed = 0x1234_5678_9ABC_DEF0
     generator = torch.Generator().manual_seed(seed)
     if not mutex_bytes or not hasattr(generator, "_cdata"):

@@ -27,7 +27,7 @@ from accelshim.adapters.compat.transformers import AUTO_COMPILE_GATE
 from accelshim.adapters.generate import continuous, host, loop, suppression
 from accelshim.adapters.generate.blocks import CacheRegion
 from accelshim.adapters.generate.cache import beams, room
-from accelshim.adapters.generate.choice import lists
+from accelshim.adapters.generate.choice import shortcuts
 from accelshim.adapters.generate.decoder import Decoder
 from accelshim.adapters.stock import are_stock
 from accelshim.dispatch.intercept import handler_of, intercept
@@ -37,7 +37,7 @@ from accelshim.dispatch.model_state import ModelState
 _FOR_GENERATE: list[tuple[type, str, interception.Around]] = [
     (GenerationMixin, "generate", loop.generate),
     (GenerationMixin, AUTO_COMPILE_GATE, loop.auto_compiles),
-    (GenerationMixin, "_sample", lists.sample),
+    (GenerationMixin, "_sample", shortcuts.sample),
     *((kind, "reorder_cache", beams.reorder) for kind in (Cache, EncoderDecoderCache)),
     *((processor, "__call__", suppression.suppress) for processor in suppression.PROCESSORS),
 ]

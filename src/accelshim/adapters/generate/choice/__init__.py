@@ -1,5 +1,5 @@
 """Choosing the next token on the CPU, with stock's scores, tokens and random numbers.
 
-transformers' loop still runs. `lists.py` hands it quicker lists of processors and stopping criteria. `processors.py` has
-the shortcuts for the processors, and `picking.py` those for the loop's own `argmax` and `multinomial`.
+transformers' loop still runs. `shortcuts.py` hands it quicker lists of processors (`processors.py`) and of stopping
+criteria, and a quicker `argmax` and `multinomial` (`picking.py`).
 """

@@ -1,4 +1,4 @@
-"""The functions of csrc/sampling.h."""
+"""The functions of csrc/sampling/sampling.h."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ _POINTER, _NUMBER, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
 
 
 class Kernels:
-    """All but `mutex_bytes` begin with the address of a matrix, its rows and its columns."""
-
     def __init__(self, library: ctypes.CDLL) -> None:
-        signature = functools.partial(ctypes.CFUNCTYPE, _NUMBER, _POINTER, _NUMBER, _NUMBER)
-        self.penalize = signature(_POINTER, _NUMBER, _POINTER, _FLOAT)(("as_penalize", library))
-        self.divide = signature(_FLOAT)(("as_divide", library))
-        self.top_k = signature(_NUMBER, _FLOAT)(("as_top_k", library))
-        self.top_p = signature(_POINTER, _POINTER, _FLOAT, _NUMBER, _FLOAT)(("as_top_p", library))
-        self.min_p = signature(_POINTER, _FLOAT, _FLOAT)(("as_min_p", library))
-        self.draw = signature(_POINTER, _POINTER, _POINTER)(("as_draw", library))
+        of_rows = functools.partial(ctypes.CFUNCTYPE, _NUMBER, _POINTER, _NUMBER, _NUMBER)
+        of_top_p = functools.partial(ctypes.CFUNCTYPE, _NUMBER, _POINTER, _NUMBER, _FLOAT, _NUMBER, _FLOAT)
+        self.penalize = of_rows(_POINTER, _NUMBER, _POINTER, _FLOAT)(("as_penalize", library))
+        self.divide = of_rows(_FLOAT)(("as_divide", library))
+        self.top_k = of_rows(_NUMBER, _FLOAT)(("as_top_k", library))
+        self.top_p = of_top_p()(("as_top_p", library))
+        self.sorted_top_p = of_top_p(_POINTER, _POINTER)(("as_sorted_top_p", library))
+        self.min_p = of_rows(_POINTER, _FLOAT, _FLOAT)(("as_min_p", library))
+        self.draw = of_rows(_POINTER, _POINTER, _POINTER)(("as_draw", library))
         self.mutex_bytes: int = ctypes.CFUNCTYPE(_NUMBER)(("as_mutex_bytes", library))()
 
 

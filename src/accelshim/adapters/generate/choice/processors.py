@@ -1,7 +1,7 @@
 """Shortcuts for the logits processors of sampling, which give their bits.
 
 A shortcut changes dense float32 scores [rows, vocabulary] in place. It returns false, with nothing changed, for what
-it leaves to the processor. Every softmax is torch's, over a whole row, since its rounding depends on each value's place.
+it leaves to the processor.
 """
 
 from __future__ import annotations
@@ -49,14 +49,19 @@ def _top_k(c: Kernels, processor: Any, input_ids: Tensor, scores: Tensor) -> boo
 
 
 def _top_p(c: Kernels, processor: Any, input_ids: Tensor, scores: Tensor) -> bool:
-    """numpy sorts values alone many times as fast as torch sorts them with their indices."""
+    """Each row goes the first way that is sure: with no sort, with numpy's sort of the values alone, or as stock."""
+    rows, size = scores.shape
     mass, kept = 1 - processor.top_p, processor.min_tokens_to_keep
     if not mass >= 0 or kept < 1:
         return False
-    ascending = torch.from_numpy(np.sort(scores.numpy()))
-    probabilities = ascending.softmax(-1)
-    addresses = ascending.data_ptr(), probabilities.data_ptr()
-    return c.top_p(scores.data_ptr(), *scores.shape, *addresses, mass, kept, processor.filter_value)
+    for row in range(rows):
+        arguments = scores.data_ptr() + 4 * size * row, size, mass, kept, processor.filter_value
+        if not c.top_p(*arguments):
+            ascending = torch.from_numpy(np.sort(scores.numpy()[row]))
+            probabilities = ascending.softmax(-1)
+            if not c.sorted_top_p(*arguments, ascending.data_ptr(), probabilities.data_ptr()):
+                scores[row] = processor(input_ids[row : row + 1], scores[row : row + 1])[0]
+    return True
 
 
 def _min_p(c: Kernels, processor: Any, input_ids: Tensor, scores: Tensor) -> bool:
@@ -79,11 +84,12 @@ SHORTCUTS: dict[type, tuple[Callable[[Kernels, Any, Tensor, Tensor], bool], floa
 
 @functools.cache
 def shortcut_for(kind: type) -> Shortcut | None:
-    """None without the kernels, or if the installed releases give other scores, as a sort with another order of ties does."""
+    """None without the kernels, or if these releases give other scores, as a sort with another order of ties does."""
     if (c := kernels.load()) is None:
         return None
     function, setting = SHORTCUTS[kind]
     scores = (torch.arange(2000, dtype=torch.float32).view(2, -1) * 37 % 41 - 20) / 7
+    scores[1] = -1  # here rounding decides where top-p ends
     processor, input_ids = kind(setting), torch.tensor([[1, 2, 1], [999, 0, 3]])
     expected = processor(input_ids, scores.clone())
     try:

@@ -1,4 +1,4 @@
-"""Quicker lists of logits processors and stopping criteria, for one run of transformers' greedy or sampling loop.
+"""One run of transformers' greedy or sampling loop, with quicker parts.
 
 What is stock is decided once, as that run begins. The settings of a processor or a criterion are read at every token.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from accelshim._torch_private import capture as private
 from accelshim.adapters import interception
 from accelshim.adapters.generate import suppression
 from accelshim.adapters.generate.choice import picking, processors
+from accelshim.adapters.generate.choice.picking import is_plain
 from accelshim.adapters.generate.decoder import Decoder
 from accelshim.adapters.generate.gate import SERVED
 from accelshim.dispatch.intercept import handler_of
@@ -32,46 +33,50 @@ _GENERATION = "transformers.generation."
 def sample(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps the loop, within a `generate` that we serve."""
     decoder = handler_of(model, Decoder) if SERVED.value is model and not ALL_EAGER.value else None
-    if decoder is None or len(args) != 1 or not _is_plain(args[0], torch.int64) or private.function_mode_count():
+    if decoder is None or len(args) != 1 or not is_plain(args[0], torch.int64) or private.function_mode_count():
         return original(model, *args, **kwargs)
 
     def note(reason: str) -> None:
         decoder.state.compiler.ledger.note(f"{decoder.where}.generate", f"choosing a token is slower, because {reason}")
 
-    if not _is_from(original, _GENERATION) or _torch_is_patched():
+    if type(original) is not FunctionType or not _is_from(original, _GENERATION) or _torch_is_patched():
         note("transformers' loop, or a function of torch that it uses, is patched")
         return original(model, *args, **kwargs)
-    config: Any = kwargs.get("generation_config")
+    if getattr(kwargs.get("generation_config"), "do_sample", False) and not picking.can_draw():
+        note("the kernels did not load, or cannot use this torch's generator")
     steps, criteria = kwargs.get("logits_processor", ()), kwargs.get("stopping_criteria", ())
     if _is_stock(steps, LogitsProcessorList) and all(map(_takes_two, steps)):
-        is_seen = config.return_dict_in_generate and config.output_scores
-        kwargs["logits_processor"] = _Processors(steps, stands_in=not is_seen)
-        if config.do_sample and not picking.can_draw():
-            note("the kernels did not load, or cannot use this torch's generator")
+        kwargs["logits_processor"] = _Processors(steps)
     if _is_stock(criteria, StoppingCriteriaList) and all(
         _is_stock(each, MaxLengthCriteria, EosTokenCriteria) for each in criteria
     ):
         kwargs["stopping_criteria"] = _Criteria(criteria)
-    return original(model, *args, **kwargs)
+    return _with_quick_picking(original)(model, *args, **kwargs)
+
+
+def _with_quick_picking(loop: FunctionType) -> FunctionType:
+    """The same code, for which alone `torch.argmax` and `torch.multinomial` are ours."""
+    if loop.__globals__.get("torch") is not torch:
+        return loop
+    quick = ModuleType("torch")
+    vars(quick).update(vars(torch), argmax=picking.argmax, multinomial=picking.multinomial)
+    copy = FunctionType(loop.__code__, loop.__globals__ | {"torch": quick}, None, loop.__defaults__, loop.__closure__)
+    copy.__kwdefaults__ = loop.__kwdefaults__
+    return copy
 
 
 class _Processors(LogitsProcessorList):
-    """With `stands_in`, the result is a `picking.Scores`, which nothing but the loop may see."""
-
-    def __init__(self, steps: Any, stands_in: bool) -> None:
+    def __init__(self, steps: Any) -> None:
         super().__init__(steps)
         self._steps = [(step, _shortcut_for(step)) for step in steps]
-        self._stands_in = stands_in
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:  # type: ignore[override]
         is_ours = False  # whether `scores` is a dense copy that nothing else refers to
         for processor, shortcut in self._steps:
-            if shortcut and not is_ours and _is_plain(scores, torch.float32):
+            if shortcut and not is_ours and is_plain(scores, torch.float32):
                 scores, is_ours = scores.clone(memory_format=torch.contiguous_format), True
             if not (shortcut and is_ours and shortcut(processor, input_ids, scores)):
                 scores, is_ours = processor(input_ids, scores), False
-        if self._stands_in and (is_ours or _is_plain(scores, torch.float32)):
-            return picking.Scores.of(scores)
         return scores
 
 
@@ -95,12 +100,6 @@ def _shortcut_for(processor: Any) -> processors.Shortcut | None:
     return processors.shortcut_for(type(processor)) if _is_stock(processor, *processors.SHORTCUTS) else None
 
 
-def _is_plain(value: Any, dtype: torch.dtype) -> bool:
-    """Whether it is a matrix that numpy can read, and is not empty."""
-    is_readable = type(value) is Tensor and value.is_cpu and value.dtype is dtype and not value.requires_grad
-    return is_readable and value.ndim == 2 and value.numel() > 0
-
-
 def _takes_two(processor: Any) -> bool:
     """transformers' list raises for one that takes more."""
     return len(inspect.signature(processor.__call__).parameters) <= 2
@@ -117,6 +116,4 @@ def _is_from(function: Any, package: str) -> bool:
 
 
 def _torch_is_patched() -> bool:
-    return not _is_from(torch.nn.functional.softmax, "torch.nn.") or any(
-        type(getattr(torch, name)) is not BuiltinFunctionType or name in vars(Tensor) for name in _SKIPPED
-    )
+    return any(type(getattr(torch, name)) is not BuiltinFunctionType or name in vars(Tensor) for name in _SKIPPED)

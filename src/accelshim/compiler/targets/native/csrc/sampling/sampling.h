@@ -15,11 +15,14 @@ void as_divide(float *scores, int64_t rows, int64_t size, float temperature);
    Returns 0, with nothing changed, for a NaN or a lack of memory. */
 int64_t as_top_k(float *scores, int64_t rows, int64_t size, int64_t k, float fill);
 
-/* Sets to `fill` a row's least scores, whose probabilities add up to `mass` at most, but leaves `kept`, which is not 0.
-   `sorted` has each row in ascending order, and is overwritten; `probabilities` is its softmax. Returns 0, with the
-   scores unchanged, for a lack of memory, or where sort_order.h cannot tell which of several equal scores go. */
-int64_t as_top_p(float *scores, int64_t rows, int64_t size, float *sorted, const float *probabilities, float mass,
-                 int64_t kept, float fill);
+/* Sets to `fill` one row's least scores, whose probabilities add up to `mass` at most, but leaves `kept`, which is not
+   0. Returns 0, with nothing changed, if torch's rounding could decide where they end, or as the next does. */
+int64_t as_top_p(float *scores, int64_t size, float mass, int64_t kept, float fill);
+
+/* The same, given the row in ascending order and torch's softmax of that. Returns 0, with nothing changed, for a lack
+   of memory, or where sort_order.h cannot tell which of several equal scores go. */
+int64_t as_sorted_top_p(float *scores, int64_t size, float mass, int64_t kept, float fill, const float *sorted,
+                        const float *probabilities);
 
 /* Sets to `fill` each score whose probability is less than `share` of the greatest in its row. */
 void as_min_p(float *scores, int64_t rows, int64_t size, const float *probabilities, float share, float fill);
@@ -36,7 +39,7 @@ typedef struct {
 /* The size of a std::mutex, or 0 on a system where as_draw cannot lock one and does nothing. */
 int64_t as_mutex_bytes(void);
 
-/* torch.multinomial(probabilities, 1), for the result of a softmax. It moves the engine on as torch would, and holds
-   the generator's mutex meanwhile. Returns 0, with nothing drawn, for a row of NaN. */
+/* torch.multinomial(probabilities, 1). It moves the engine on as torch would, and holds the generator's mutex
+   meanwhile. Returns 0, with nothing drawn, for probabilities that torch refuses. */
 int64_t as_draw(const float *probabilities, int64_t rows, int64_t size, as_twister *engine, void *mutex,
                 int64_t *tokens);

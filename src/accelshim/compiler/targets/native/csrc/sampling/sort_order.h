@@ -6,7 +6,10 @@
 
 typedef struct {
     float value; /* never NaN */
-    int32_t index;
+    union {
+        int32_t index;
+        float weight;
+    };
 } as_ranked;
 
 enum { AS_SHORT_PART = 16, AS_SCAN = 64 };
@@ -49,18 +52,30 @@ AS_INLINE as_ranked *as_partition(as_ranked *low, as_ranked *high, float pivot) 
     }
 }
 
-/* Moves to the front the `count` items that the sort puts there, where 0 < count < size.
-   Returns 0 after so many poor pivots that the sort would turn to a heap. */
+/* One step of the quicksort, for more than AS_SHORT_PART items. Returns where the greater part begins. */
+AS_OUTLINE as_ranked *as_split_part(as_ranked *low, as_ranked *high) {
+    as_swap(low, as_median(low + 1, low + (high - low) / 2, high - 1));
+    return as_partition(low + 1, high, low->value);
+}
+
+AS_INLINE void as_sort_part(as_ranked *low, as_ranked *high) {
+    for (as_ranked *next = low; next < high; next++)
+        for (as_ranked *at = next; at > low && at->value < at[-1].value; at--) as_swap(at, at - 1);
+}
+
+/* After this many steps in a row, the sort turns to a heap. */
+AS_INLINE int as_most_splits(int64_t size) { return 2 * (63 - __builtin_clzll(size)); }
+
+/* Moves to the front the `count` items that the sort puts there, where 0 < count < size. Returns 0 if it
+   would turn to a heap. */
 AS_INLINE int as_select_least(as_ranked *items, int64_t size, int64_t count) {
     as_ranked *low = items, *high = items + size, *place = items + count;
-    for (int depth = 2 * (63 - __builtin_clzll(size)); high - low > AS_SHORT_PART; depth--) {
-        if (!depth) return 0;
-        as_swap(low, as_median(low + 1, low + (high - low) / 2, high - 1));
-        as_ranked *middle = as_partition(low + 1, high, low->value);
+    for (int splits = as_most_splits(size); high - low > AS_SHORT_PART; splits--) {
+        if (!splits) return 0;
+        as_ranked *middle = as_split_part(low, high);
         if (middle <= place) low = middle;
         else high = middle;
     }
-    for (as_ranked *next = low + 1; next < high; next++)
-        for (as_ranked *at = next; at > low && at->value < at[-1].value; at--) as_swap(at, at - 1);
+    as_sort_part(low, high);
     return 1;
 }
