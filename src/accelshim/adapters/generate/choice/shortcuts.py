@@ -70,7 +70,7 @@ class _Processors(LogitsProcessorList):
         super().__init__(steps)
         self._steps = [(step, _shortcut_for(step)) for step in steps]
 
-    def __call__(self, input_ids: Any, scores: Any) -> Any:  # type: ignore[override]
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
         is_ours = False  # whether `scores` is a dense copy that nothing else refers to
         for processor, shortcut in self._steps:
             if shortcut and not is_ours and is_plain(scores, torch.float32):
@@ -83,7 +83,7 @@ class _Processors(LogitsProcessorList):
 class _Criteria(StoppingCriteriaList):
     """Of `MaxLengthCriteria` and `EosTokenCriteria` alone."""
 
-    def __call__(self, input_ids: Any, scores: Any) -> Any:  # type: ignore[override]
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
         ids, ends = input_ids.numpy(), []
         length = ids.shape[1]
         for each in self:
@@ -97,7 +97,8 @@ class _Criteria(StoppingCriteriaList):
 def _shortcut_for(processor: Any) -> processors.Shortcut | None:
     if _is_stock(processor, *suppression.PROCESSORS):
         return suppression.suppress_in_place
-    return processors.shortcut_for(type(processor)) if _is_stock(processor, *processors.SHORTCUTS) else None
+    kind: type = type(processor)
+    return processors.shortcut_for(kind) if _is_stock(processor, *processors.SHORTCUTS) else None
 
 
 def _takes_two(processor: Any) -> bool:
