@@ -36,7 +36,7 @@ help:
 	@echo "make architectures  every model class that transformers can generate with, shrunk, against an eager twin"
 	@echo "make diffusers-models  the same for the model classes of diffusers"
 	@echo "make patches-check  each upstream patch against stock, accelshim and a patched copy"
-	@echo "make bench          eager, Inductor, OpenVINO and accelshim; rewrites the tables of docs/benchmarks.md"
+	@echo "make bench          every row beside eager and its peer, in 20 minutes; rewrites docs/benchmarks.md. ARGS=ROW only prints"
 
 # A stamp is written after its install, so an interrupted one runs again. Entry points change with pyproject.toml.
 $(VENV)/.torch:
@@ -53,7 +53,7 @@ $(VENV)/.dev: pyproject.toml | $(VENV)/.torch
 	$(BIN)/python -m pip install -e '.[dev,xla]'
 	@touch $(VENV)/.base $@
 
-$(VENV)/.bench: | $(VENV)/.base
+$(VENV)/.bench: pyproject.toml | $(VENV)/.base
 	$(BIN)/python -m pip install -e '.[bench]'
 	@touch $@
 
@@ -154,6 +154,4 @@ patches-check: | $(VENV)/.dev
 	$(RUN) $(BIN)/python patches/check.py $(ARGS)
 
 bench: | $(VENV)/.bench
-	$(BIN)/python -m benchmarks.denoisers $(ARGS)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.pipelines && $(BIN)/python -m benchmarks.ops)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.new_sizes)
+	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,7 +1,9 @@
-"""A short script's whole wait, from `import accelshim` to its last result. `python -m benchmarks.first_run`
+"""Prints a short script's whole wait, from `import accelshim` to its last result.
+
+    python -m benchmarks.first_run
 
 Each run is a new process: stock, then an empty cache, then the cache that this has filled. One more run on an empty
-cache is sampled, to show where the time goes. It rewrites its tables in docs/benchmarks.md.
+cache is sampled, to show where the time goes.
 """
 
 from __future__ import annotations
@@ -17,12 +19,12 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from benchmarks import record
 from benchmarks.first_run_scripts import SCRIPTS
 from benchmarks.processes import in_fresh_process
+from benchmarks.rounds import EAGER, OURS, Estimate, ratios
+from benchmarks.settings import Settings, positive
 
 # A newcomer has none of these. Where they are installed, loading a model imports parts of torch that we would pay for.
 _OPTIONAL = ("torchao", "peft", "bitsandbytes", "compressed_tensors", "jax")
@@ -78,48 +80,45 @@ def run(name: str, cache: str | None, is_sampled: bool = False) -> Any:
     return dict(parts) if is_sampled else [end - start for start, end in itertools.pairwise(marks)]
 
 
-def measure(name: str, rounds: int) -> dict[str, Any]:
-    found: dict[str, Any] = collections.defaultdict(list)
+def _runs(name: str, rounds: int) -> dict[str, list[list[float]]]:
+    found = collections.defaultdict(list)
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as cache:
             for kind, folder in (("stock", None), ("empty", cache), ("used", cache)):
                 found[kind].append(in_fresh_process(run, name, folder))
+    return found
+
+
+def _totals(runs: dict[str, list[list[float]]]) -> list[list[float]]:
+    return [list(map(sum, runs[kind])) for kind in ("stock", "empty", "used")]
+
+
+def measure(name: str, settings: Settings, rounds: int) -> dict[str, Any]:
+    """As a row of the table."""
+    stock, empty, used = _totals(_runs(name, rounds))
+    return {"seconds": {EAGER: stock, OURS: empty}, "later_seconds": used, "later_runs": ratios(stock, used)}
+
+
+def _report(name: str, rounds: int) -> str:
+    stock, *ours = _totals(runs := _runs(name, rounds))
+    first, later = (Estimate.of(ratios(stock, each)).text() for each in ours)
+    lines = [str(SCRIPTS[name].__doc__), f"Stock {statistics.median(stock):.1f} s; empty cache {first}; used {later}"]
+    empty, used = (map(statistics.median, zip(*runs[kind], strict=True)) for kind in ("empty", "used"))
+    if delays := [cold - warm for cold, warm in zip(empty, used, strict=True)][1:]:
+        lines.append(f"A later request's longest delay on an empty cache: {max(delays):.2f} s")
     with tempfile.TemporaryDirectory() as cache:
-        return {**found, "parts": in_fresh_process(run, name, cache, True)}
-
-
-def _summary(found: dict[str, Any]) -> list[str]:
-    totals = {kind: list(map(sum, found[kind])) for kind in ("stock", "empty", "used")}
-    cells = [f"{statistics.median(totals['stock']):.1f}"]
-    for kind in ("empty", "used"):
-        ratios = [stock / ours for stock, ours in zip(totals["stock"], totals[kind], strict=True)]
-        cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
-    empty, used = (map(statistics.median, zip(*found[kind], strict=True)) for kind in ("empty", "used"))
-    delays = [cold - warm for cold, warm in zip(empty, used, strict=True)][1:]
-    return [*cells, f"{max(delays):.2f}" if delays else ""]
-
-
-def write_page(folder: Path) -> Path:
-    rows = record.rows_of(folder, "first_run", SCRIPTS)
-    header = ["Machine", "Script", "Stock, s", "Empty cache", "Used cache", "A later request's longest delay, s"]
-    totals = [[label, str(SCRIPTS[name].__doc__), *_summary(found)] for label, name, found in rows]
-    parts = [[label, name, *(f"{found['parts'].get(part, 0):.1f}" for part in _PARTS)] for label, name, found in rows]
-    tables = record.table(header, totals), record.table(["Machine", "Seconds on an empty cache", *_PARTS], parts)
-    return record.rewrite_page(folder, {"first_run": "\n\n".join(tables)})
+        parts = in_fresh_process(run, name, cache, True)
+    lines.append("Seconds on an empty cache: " + ", ".join(f"{part} {parts.get(part, 0):.1f}" for part in _PARTS))
+    return "\n  ".join(lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=SCRIPTS, default=list(SCRIPTS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=record.RESULTS, help="default: benchmarks/results/")
+    parser.add_argument("--rounds", type=positive, default=3)
     args = parser.parse_args()
-    here = record.Record(args.out, "first_run", ["torch", "transformers", "diffusers"])
     for name in args.rows:
-        here.rows[name] = measure(name, args.rounds)
-        print(name, *_summary(here.rows[name]), sep=" | ", flush=True)
-        here.save()
-    print(f"Wrote {here.path} and {write_page(here.path.parent)}")
+        print(_report(name, args.rounds), flush=True)
 
 
 if __name__ == "__main__":

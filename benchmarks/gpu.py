@@ -1,7 +1,7 @@
 """`make gpu`: the device tests on CUDA, then bf16 steps and `generate` beside eager and stock compiling.
 
-It needs no network, and stops after ten minutes with what it has. It writes the page gpu.md into docs. With no GPU it
-rehearses everything on the CPU at tiny sizes, and writes the page into build.
+It needs no network, and stops after ten minutes with what it has. It prints its tables. With no GPU it rehearses
+everything on the CPU at tiny sizes.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ import psutil
 import torch
 
 from accelshim.cli.contest import Samples
-from benchmarks.publish import spread_of
-from benchmarks.record import table
+from benchmarks.markdown import table
+from benchmarks.rounds import Estimate
 
 ROOT = Path(__file__).parents[1]
 ROWS = ("sdxl", "generate", "flux2", "pixart")  # the longest compile first
@@ -91,7 +91,8 @@ def page(found: dict[Any, Any], runner: Runner, rows: list[str], jobs: int) -> s
     for row in rows:
         if found[row]:
             eager, stock, ours = (Samples(found[row]["seconds"][name]) for name in ("eager", *CONTENDERS))
-            ratios = [spread_of(one.speed_ups(other)) for one, other in ((stock, eager), (ours, eager), (ours, stock))]
+            pairs = ((stock, eager), (ours, eager), (ours, stock))
+            ratios = [Estimate.of(one.speed_ups(other)).text() for one, other in pairs]
             steps.append([row, f"{1000 * median(eager.rounds):.1f}", *ratios, *found[row]["agreement"].values()])
         cells = [found[row, name, state] for state in ("cold", "warm") for name in CONTENDERS]
         seconds = [f"{cell['seconds']:.1f}" if cell else "not run" for cell in cells]
@@ -103,10 +104,10 @@ def page(found: dict[Any, Any], runner: Runner, rows: list[str], jobs: int) -> s
     )
     parts = [
         "# On a GPU",
-        f"Written by `make gpu` on {where}, with {versions}. Random weights in bf16, at {sizes}.",
+        f"From `make gpu` on {where}, with {versions}. Random weights in bf16, at {sizes}.",
         f"Device tests: {found['tests'] or 'they did not pass'}.",
         "Stock is `compile_repeated_blocks`, and for `generate` the static cache. accelshim is on `inductor`. "
-        "The three take turns in one process; a cell is the median ratio, with its range.",
+        "The three take turns in one process; a cell is the median ratio, with its interval.",
         table(
             ["Row", "Eager, ms", "Stock / eager", "accelshim / eager", "accelshim / stock"]
             + [f"{name}, against eager's output" for name in ("Stock", "accelshim")],
@@ -125,18 +126,14 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--tiny", action="store_true", default=not has_gpu, help="the default with no GPU")
     parser.add_argument("--minutes", type=float, default=9.5, help="default: %(default)s")
-    parser.add_argument("--out", type=Path, help="the page to write")
     args = parser.parse_args()
-    out = args.out or ROOT / ("build" if args.tiny else "docs") / "gpu.md"
     jobs = os.cpu_count() or 1
     if has_gpu:
         jobs = max(min(jobs // 2, torch.cuda.mem_get_info()[0] // _GPU_BYTES_A_JOB + 1), 1)
     with tempfile.TemporaryDirectory(prefix="accelshim-gpu-") as cache:
         runner = Runner("cuda" if has_gpu else "cpu", args.tiny, args.minutes, Path(cache))
         text = page(run(runner, args.rows, jobs), runner, args.rows, jobs)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(text, encoding="utf-8")
-    print(text, f"Wrote {out}", sep="\n")
+    print(text)
     return bool(runner.failures)
 
 

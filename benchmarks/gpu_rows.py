@@ -16,9 +16,8 @@ import transformers
 
 from accelshim import accel_report, enable_accel
 from accelshim.base.compare import relative_error
-from accelshim.cli.contest import interleave, timed
+from accelshim.cli.contest import interleave, timed, twin
 from benchmarks import workloads
-from benchmarks.contenders import Step, copied
 from benchmarks.workloads import Case
 
 
@@ -86,7 +85,7 @@ def ours(case: Case, cache: Path) -> None:
 CONTENDERS: dict[str, Callable[[Case, Path], None]] = {"stock": stock, "accelshim": ours}
 
 
-def _awaited(case: Case) -> Step:
+def _awaited(case: Case) -> Callable[[], torch.Tensor]:
     def step() -> torch.Tensor:
         output = case.step()
         torch.get_device_module(output.device).synchronize()
@@ -113,8 +112,8 @@ def contest(case: Case, cache: Path, rounds: int) -> dict[str, Any]:
     steps, expected = {"eager": _awaited(case)}, case.step()
     agreement = {}
     for name in CONTENDERS:
-        output, _ = _first_call(twin := copied(case), name, cache)
-        steps[name] = _awaited(twin)
+        output, _ = _first_call(copy := dataclasses.replace(case, model=twin(case.model)), name, cache)
+        steps[name] = _awaited(copy)
         for _ in range(5):  # CUDA graphs are recorded, and our guards are made quick, in later calls
             steps[name]()
         if isinstance(case, Generation):

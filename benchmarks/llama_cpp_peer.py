@@ -1,76 +1,45 @@
-"""llama.cpp as a peer of `generate`: a GGUF file, and a greedy loop of model steps alone.
-
-It needs `pip install --no-binary llama-cpp-python llama-cpp-python gguf`, which builds it for this CPU.
-"""
+"""llama.cpp as a peer of `generate`: a greedy loop of model steps alone."""
 
 from __future__ import annotations
 
 import importlib.util
-import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+NAME = "llama.cpp"
+
 
 def missing() -> str | None:
-    return next((name for name in ("llama_cpp", "gguf") if importlib.util.find_spec(name) is None), None)
+    if importlib.util.find_spec("llama_cpp") is None:
+        return "run pip install --no-binary llama-cpp-python llama-cpp-python, which builds it for this CPU"
+    return None
 
 
-def generator(model: Any, ids: torch.Tensor, count: int, folder: Path) -> Callable[[], torch.Tensor]:
-    """For a Llama and one sequence, with the model's own weights."""
-    from benchmarks import gguf_files
+class Llama:
+    """A GGUF file with one prompt, and room for `new_tokens` after it."""
 
-    gguf_files.write_llama(model, path := folder / "model.gguf", "bf16" if model.dtype is torch.bfloat16 else "f32")
-    return file_generator(path, ids, count)
+    def __init__(self, path: Path, ids: torch.Tensor, new_tokens: int) -> None:
+        import llama_cpp
 
+        threads = torch.get_num_threads()
+        settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True, "verbose": False}
+        self._llama = llama_cpp.Llama(str(path), n_ctx=ids.shape[1] + new_tokens, **settings)
+        self._get_logits, self._prompt = llama_cpp.llama_get_logits_ith, ids[0].tolist()
 
-def quantize(source: Path, path: Path, kind: str) -> None:
-    """As llama-quantize does for a name such as Q4_K_M, which keeps some tensors in wider formats."""
-    import llama_cpp
+    def _step(self, tokens: list[int]) -> np.ndarray:
+        self._llama.eval(tokens)
+        return np.ctypeslib.as_array(self._get_logits(self._llama.ctx, -1), (self._llama.n_vocab(),))
 
-    settings = llama_cpp.llama_model_quantize_default_params()
-    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    _open(source, 8)  # which also silences the library's log
-    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(path), settings):
-        raise RuntimeError(f"llama.cpp could not quantize {source} to {kind}.")
+    def first_logits(self) -> torch.Tensor:
+        self._llama.reset()
+        return torch.tensor(self._step(self._prompt))
 
-
-def _open(path: Path, length: int) -> Any:
-    import llama_cpp
-
-    threads = torch.get_num_threads()
-    settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True, "verbose": False}
-    return llama_cpp.Llama(str(path), n_ctx=length, **settings)
-
-
-def _logits(llama: Any) -> np.ndarray:
-    import llama_cpp
-
-    return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),))
-
-
-def file_generator(path: Path, ids: torch.Tensor, count: int) -> Callable[[], torch.Tensor]:
-    llama = _open(path, ids.shape[1] + count)
-
-    def generate() -> torch.Tensor:
-        llama.reset()
-        tokens = pending = ids[0].tolist()
+    def generate(self, count: int) -> torch.Tensor:
+        self._llama.reset()
+        tokens = pending = self._prompt
         for _ in range(count):
-            llama.eval(pending)
-            pending = [int(_logits(llama).argmax())]
+            pending = [int(self._step(pending).argmax())]
             tokens = tokens + pending
         return torch.tensor([tokens])
-
-    return generate
-
-
-def stepwise_logits(path: Path, ids: torch.Tensor) -> torch.Tensor:
-    """After each of these tokens, given one at a time as in decoding."""
-    llama, rows = _open(path, ids.shape[1]), []
-    for token in ids[0].tolist():
-        llama.eval([token])
-        rows.append(torch.tensor(_logits(llama)))
-    return torch.stack(rows)

@@ -12,60 +12,24 @@ import json
 import subprocess
 from pathlib import Path
 
-import gguf
 import torch
-import transformers
 
-from benchmarks import gguf_files
 from benchmarks.serving_http import Server
 from benchmarks.serving_load import SLOT_TOKENS, SLOTS, Prompts
 
+NAME = "llama-server"
 _REQUEST = {"ignore_eos": True, "cache_prompt": False, "samplers": ["top_k"], "top_k": 1}
 
 
 def missing(programs: Path | None) -> str | None:
-    if programs is None:
-        return "--llama-cpp is not given"
-    absent = (name for name in ("llama-server", "llama-quantize") if not (programs / name).is_file())
-    return next((f"{programs} has no {name}" for name in absent), None)
+    if programs is None or not all((programs / name).is_file() for name in ("llama-server", "llama-quantize")):
+        return "give --llama-cpp a folder with llama-server and llama-quantize, built as llama_server_peer.py says"
+    return None
 
 
 def version(programs: Path) -> str:
     done = subprocess.run([programs / "llama-server", "--version"], capture_output=True, text=True, check=True)
     return (done.stdout + done.stderr).partition("version: ")[2].partition("\n")[0]
-
-
-def file(checkpoint: str, kind: str, folder: Path, programs: Path | None) -> Path | None:
-    """A SmolLM2 as bf16, Q8_0 or Q4_0, made once. None if that would take llama-quantize, and there is none."""
-    path = folder / f"{Path(checkpoint).name}-{kind}.gguf"
-    if not path.exists():
-        partial = path.with_suffix(".partial")
-        if kind == "bf16":
-            _convert(checkpoint, partial)
-        elif programs is None:
-            return None
-        else:
-            source = file(checkpoint, "bf16", folder, programs)
-            subprocess.run([programs / "llama-quantize", str(source), partial, kind], check=True, capture_output=True)
-        partial.rename(path)
-    return path
-
-
-def _convert(checkpoint: str, path: Path) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.bfloat16)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
-    writer, tensors = gguf_files.language_writer(model, path, "llama")
-    ids, special = list(range(model.config.vocab_size)), tokenizer.added_tokens_decoder
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(ids))
-    writer.add_token_types([gguf.TokenType.CONTROL if index in special else gguf.TokenType.NORMAL for index in ids])
-    writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
-    gguf_files.write(writer, tensors, "bf16")
 
 
 def server(path: Path, programs: Path) -> Server:

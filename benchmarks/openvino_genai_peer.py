@@ -17,9 +17,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.openvino_peer import NO_REPORTING
 from benchmarks.serving_load import SLOT_TOKENS, SLOTS, Prompts
 
-_NO_REPORTING = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}  # or they would report to their makers
+NAME = "OpenVINO GenAI"
 _BLOCK_TOKENS = 32  # on a CPU
 
 # Its own nearest formats. 64 is the largest group that divides the rows of both models; its default is 128.
@@ -32,22 +33,29 @@ openvino.save_model(nncf.compress_weights(openvino.Core().read_model(source), **
 """
 
 
-def missing() -> str | None:
-    return None if importlib.util.find_spec("openvino_genai") else "openvino-genai is not installed"
+def folder_of(checkpoint: str, kind: str, folder: Path) -> Path:
+    return folder / f"{Path(checkpoint).name}-{kind}-openvino"
 
 
-def exported(checkpoint: str, kind: str, folder: Path, exporter: Path | None) -> Path | None:
-    """The model's folder for bf16, Q8_0 or Q4_0, made once. None if it is not made yet, and there is no `exporter`."""
-    path = folder / f"{Path(checkpoint).name}-{kind}-openvino"
-    if not path.exists():
-        if exporter is None:
-            return None
+def missing(model: Path, exporter: Path | None) -> str | None:
+    if importlib.util.find_spec("openvino_genai") is None:
+        return "run pip install openvino-genai"
+    if exporter is None and not model.exists():
+        return "to export its model, run pip install --target FOLDER optimum-intel nncf, and give --exporter FOLDER"
+    return None
+
+
+def exported(checkpoint: str, kind: str, folder: Path, exporter: Path | None) -> Path:
+    """The model's folder for bf16, Q8_0 or Q4_0, made once by `exporter`."""
+    if not (path := folder_of(checkpoint, kind, folder)).exists():
+        assert exporter is not None
+        folder.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(partial := path.with_suffix(".partial"), ignore_errors=True)
         if kind == "bf16":  # with no --weight-format, the weights stay as the checkpoint has them
             words = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--task", "text-generation-with-past"]
             _python(exporter, *words, "--model", checkpoint, partial)
         else:
-            source = Path(str(exported(checkpoint, "bf16", folder, exporter)))
+            source = exported(checkpoint, "bf16", folder, exporter)
             shutil.copytree(source, partial, ignore=shutil.ignore_patterns("openvino_model.*"))
             _python(exporter, "-c", _COMPRESS, kind, source / "openvino_model.xml", partial / "openvino_model.xml")
         partial.rename(path)
@@ -55,11 +63,11 @@ def exported(checkpoint: str, kind: str, folder: Path, exporter: Path | None) ->
 
 
 def _python(exporter: Path, *words: str | Path) -> None:
-    subprocess.run([sys.executable, *words], env=os.environ | _NO_REPORTING | {"PYTHONPATH": str(exporter)}, check=True)
+    subprocess.run([sys.executable, *words], env=os.environ | NO_REPORTING | {"PYTHONPATH": str(exporter)}, check=True)
 
 
 def generator(path: Path) -> Callable[[Prompts, int], Prompts]:
-    os.environ.update(_NO_REPORTING)
+    os.environ.update(NO_REPORTING)
     import openvino
     import openvino_genai
 

@@ -22,9 +22,10 @@ from accelshim import accel_report, enable_accel
 from accelshim.base.compare import relative_error
 from accelshim.cli.contest import twin
 from accelshim.cli.quality import mean_kl
-from benchmarks.generate import GPT2, SMOLLM2
-from benchmarks.record import table
+from benchmarks import smollm2
+from benchmarks.markdown import table
 
+SMOLLM2, GPT2 = smollm2.checkpoint(), "openai-community/gpt2"
 _QUESTIONS = (
     "What does a lighthouse keeper do?",
     "Explain how bread rises.",

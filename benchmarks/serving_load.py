@@ -1,4 +1,4 @@
-"""The requests that `benchmarks.serving` gives to every contender."""
+"""The requests that every contender in serving is given."""
 
 from __future__ import annotations
 

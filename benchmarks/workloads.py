@@ -6,6 +6,7 @@
 
 `GOALS` are the rows we tune on. `LARGE` has ten times their tokens or pixels. `HELD_OUT` are other models and
 non-square sizes: do not tune on them, they show whether the tuning is general. `PARTS` are the rest of a pipeline.
+`python -m benchmarks NAME` times any of them.
 """
 
 from __future__ import annotations

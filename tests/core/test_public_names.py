@@ -87,8 +87,7 @@ FLAGS = {
     "examples/context_parallel.py": "tiny",
     "examples/demo.py": "tiny device steps batch seed out",
     "examples/generate.py": "model device dtype tokens",
-    "benchmarks/denoisers.py": "peers starts rounds starts-only fill-caches publish-only cache out",
-    "benchmarks/generate.py": "peers rounds no-starts cache out",
+    "benchmarks/__main__.py": "rounds resume page against cache files llama-cpp exporter prepare",
     "benchmarks/native_kernels.py": "rounds",
 }
 

@@ -1,13 +1,15 @@
-"""A model that we do not help costs almost nothing. Work is counted here; benchmarks/unhelped.py times it."""
+"""A model that we do not help costs almost nothing. Its work is counted, not timed."""
 
 import sys
+import warnings
 
+import diffusers
 import pytest
 import torch
+from torch.overrides import BaseTorchFunctionMode
 
 from accelshim import AccelWarning, StrictError, enable_accel
 from accelshim.dispatch import failures, meter
-from benchmarks import unhelped
 from tests.core.test_enable import Untraceable
 from tests.core.twins import Twins, pixart, pixart_inputs, report, step
 
@@ -28,12 +30,43 @@ def _no_search_by_the_clock(monkeypatch):
     monkeypatch.setattr(failures, "_LONGEST_SECONDS", 1e6)
 
 
-@pytest.mark.parametrize("name", ["hooks", "gradients", "function-mode"])
+def denoiser():
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 32, "cross_attention_dim": 32}
+    return diffusers.PixArtTransformer2DModel(num_layers=4, sample_size=16, **sizes).eval()
+
+
+def denoise(model):
+    latents, prompt = torch.ones(1, 4, 16, 16), torch.ones(1, 8, 32)
+    return model(latents, encoder_hidden_states=prompt, timestep=torch.tensor([3])).sample
+
+
+def with_recording_hooks():
+    """A hook that keeps what it sees, on each Linear. No program can do that."""
+    model, seen = denoiser(), {}
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda module, args, output: seen.update(last=output))
+    return model
+
+
+UNHELPED = {
+    "hooks": (with_recording_hooks, torch.no_grad),
+    "gradients": (denoiser, torch.enable_grad),
+    "function-mode": (lambda: denoiser().requires_grad_(False), BaseTorchFunctionMode),
+}
+
+
+@pytest.mark.parametrize("name", UNHELPED)
 def test_the_work_that_we_add(name):
-    row = unhelped.ROWS[name]._replace(options={"target": "torch"})
-    ours, twin = unhelped.twins(row, 32)
-    with row.context():
-        added, stock = (calls_made(lambda m=model: [row.call(m) for _ in range(20)]) for model in (ours, twin))
+    make, context = UNHELPED[name]
+    with torch.random.fork_rng([]):
+        ours, twin = enable_accel(make(), target="torch"), make()
+    with context(), warnings.catch_warnings(action="ignore", category=AccelWarning):
+        for _ in range(12):
+            torch.testing.assert_close(denoise(ours), denoise(twin), rtol=1e-3, atol=1e-3)
+    with context():
+        added, stock = (calls_made(lambda m=model: [denoise(m) for _ in range(20)]) for model in (ours, twin))
     assert added < 1.03 * stock
     assert report(ours)["compiled_share"] < 0.5 and report(ours)["eager_calls"] >= 32
 

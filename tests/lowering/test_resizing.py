@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from accelshim import enable_accel
-from benchmarks.ops import Alone
 from tests.core.twins import report
 from tests.lowering.harness import lowered, mismatches
+from tests.passes.models import Alone
 
 MODES = {
     1: ("nearest", "nearest-exact", "linear"),

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from accelshim import enable_accel
 from accelshim.compiler.targets.native.running.profiling import profile
-from benchmarks.ops import Alone
 from tests.native.harness import check, kinds, sample
+from tests.passes.models import Alone
 
 
 def conv(b, x, weight, bias, *, stride, padding, dilation, groups=1, transposed=False):

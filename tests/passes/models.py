@@ -37,6 +37,26 @@ class Stack(ModelMixin):
         return x
 
 
+class _Op(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.zeros(1))
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+class Alone(ModelMixin):
+    """A model whose one region is that function."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.blocks = nn.ModuleList([_Op(function), _Op(function)])
+
+    def forward(self, *tensors):
+        return self.blocks[0](*tensors)
+
+
 def rows(count=5):
     return torch.randn(2, count, WIDTH, generator=torch.Generator().manual_seed(count))
 

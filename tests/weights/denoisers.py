@@ -8,7 +8,7 @@ import diffusers
 import peft
 import torch
 
-from benchmarks import quantized
+from tests.weights import quantized
 
 _folder = tempfile.TemporaryDirectory(prefix="accelshim-weights-")
 

@@ -7,9 +7,9 @@ from diffusers import Flux2Transformer2DModel
 from accelshim import StrictError, enable_accel, export
 from accelshim.compiler.targets import native
 from accelshim.testing.pipelines import tiny_pipeline
-from benchmarks import quantized
 from tests.core.edits import Host
 from tests.core.twins import Twins, error, finish, picture, report, start
+from tests.weights import quantized
 from tests.weights.denoisers import add_lora, inputs, load, saved, step
 
 ONE_OF_EACH = ["q4_k", "torchao", "e4m3", "nf4-nested"]
