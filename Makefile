@@ -36,7 +36,7 @@ help:
 	@echo "make architectures  every model class that transformers can generate with, shrunk, against an eager twin"
 	@echo "make diffusers-models  the same for the model classes of diffusers"
 	@echo "make patches-check  each upstream patch against stock, accelshim and a patched copy"
-	@echo "make bench          every row beside eager and its peer, in 20 minutes; rewrites docs/benchmarks.md. ARGS=ROW only prints"
+	@echo "make bench          every row beside eager and its peer, in about 20 minutes; rewrites docs/benchmarks.md. ARGS=ROW only prints"
 
 # A stamp is written after its install, so an interrupted one runs again. Entry points change with pyproject.toml.
 $(VENV)/.torch:

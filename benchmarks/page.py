@@ -46,6 +46,10 @@ def one_line(found: dict[str, Any]) -> str:
     return "; ".join(filter(None, [seconds, eager and f"times eager {eager}", peers and f"over {peers}", notes]))
 
 
+def _headline(row: Row, eager: str, peers: str, notes: str) -> list[str]:
+    return [_title(row), f"{eager}. {notes}" if notes and not peers else eager, peers]
+
+
 def _where(run: dict[str, Any]) -> str:
     machine = run["machine"]
     generation = _CPUS.get((machine["family"], machine["model"]), f"family {machine['family']}/{machine['model']}")
@@ -66,8 +70,7 @@ def write(run: dict[str, Any]) -> Path:
     measured = {row.title: run["rows"][name]["seconds"] for name, row in ROWS.items() if name in cells}
     chart.draw(measured, _where(run), page.with_suffix(".png"))
 
-    shown = [(_title(row), *cells[name]) for name, row in ROWS.items() if row.is_headline and name in cells]
-    short = [[title, eager, peers or notes] for title, _, eager, peers, notes in shown]
+    short = [_headline(row, *cells[name][1:]) for name, row in ROWS.items() if row.is_headline and name in cells]
     headline = table(["Workload", "Times eager", "Times the peer"], short)
     rewrite_section(ROOT / "README.md", "headline", f"On {_where(run)}:\n\n{headline}")
     return page
