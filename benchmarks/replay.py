@@ -11,6 +11,7 @@ from accelshim.compiler.targets.native.running.profiling import NativeCall
 
 _STEP, _BESIDE, _PHASE, _TASK = (CONSTANTS[f"AS_{name}"] for name in ("STEP", "STEP_BESIDE", "PHASE", "TASK"))
 _MOST_ENTRIES = 1 << 20
+_STALL = 1.5
 
 
 class Machine(NamedTuple):
@@ -61,6 +62,23 @@ def record(call: NativeCall, threads: int) -> list[Step]:
         if entry.kind != _PHASE:
             steps.append(Step(entry.kind == _BESIDE, []))
     return steps[:-1]
+
+
+def without_stalls(steps: list[Step], again: list[Step]) -> list[Step]:
+    """A shared machine stops for milliseconds at times, and in a replay every thread would wait for that one task.
+
+    So a time that is far above the same one of a second rehearsal gives way to that.
+    """
+
+    def steady(seconds: float, other: float) -> float:
+        return other if seconds > _STALL * other else seconds
+
+    def phase(first: Phase, second: Phase) -> Phase:
+        pairs = zip(first.tasks, second.tasks, strict=True)
+        return Phase(steady(first.before, second.before), [(steady(a, b), size) for (a, size), (b, _) in pairs])
+
+    pairs = zip(steps, again, strict=True)
+    return [Step(first.is_beside, list(map(phase, first.phases, second.phases))) for first, second in pairs]
 
 
 def replay(steps: list[Step], machine: Machine) -> list[float]:

@@ -1,7 +1,8 @@
 """How the kernels would scale on 8, 16 and 64 cores, by simulation. `python -m benchmarks.scaling [ROW...]`
 
 Each native call runs on one thread, with its work cut up as for each of those teams, and `replay.py` schedules the
-logged tasks. The same call then runs on one and on two real threads, which checks the model.
+logged tasks. The same call then runs on one and on two real threads, which checks the model. A run of all
+the rows rewrites their table in docs/benchmarks.md.
 """
 
 from __future__ import annotations
@@ -22,12 +23,15 @@ from accelshim import enable_accel
 from accelshim.cli.contest import timed
 from accelshim.compiler.targets import native
 from accelshim.compiler.targets.native.running.profiling import NativeCall
-from benchmarks import machine, replay, workloads
+from benchmarks import machine, markdown, replay, workloads
+from benchmarks.page import ROOT
 from benchmarks.processes import in_fresh_process
 from benchmarks.replay import Machine
 
 MACHINES = (Machine(8, 60e9), Machine(16, 100e9), Machine(64, 300e9))
+_WARM_UPS = 4  # they compile, and set up the quick check of the guards; a denoiser's skip the kernels
 _CONTEXT, _NEW_TOKENS = 1024, 8
+_SHARED_MICROSECONDS = 200  # an op of torch's that takes this long is one that torch shares among threads
 
 
 class Row(NamedTuple):
@@ -53,7 +57,7 @@ def _decoding() -> Row:
         cache.update(*torch.randn(2, 1, 8, _CONTEXT, 64).bfloat16(), layer)
     read = [weight for weight in model.parameters() if weight is not model.model.embed_tokens.weight]
     read += [half for layer in cache.layers for half in (layer.keys, layer.values)]
-    caches = [copy.deepcopy(cache), cache]
+    caches = [copy.deepcopy(cache) for _ in range(_WARM_UPS + 1)]
 
     def step() -> Any:
         return model.generate(ids, cache=caches.pop(), max_new_tokens=_NEW_TOKENS, do_sample=False)
@@ -92,32 +96,42 @@ class Study:
     def _measure(self, call: NativeCall) -> dict[str, float]:
         found = {}
         for each in self._machines:
-            found[f"simulated {each.threads}"] = sum(replay.replay(replay.record(call, each.threads), each))
+            steps = replay.record(call, each.threads)
             if each.threads <= 2:
                 found[f"real {each.threads}"] = timed(functools.partial(call.run, each.threads, None))[1]
+            else:
+                steps = replay.without_stalls(steps, replay.record(call, each.threads))
+            found[f"simulated {each.threads}"] = sum(replay.replay(steps, each))
         return found
 
 
 def measure(name: str) -> dict[str, float]:
-    """Seconds for one step. Whatever runs between the native calls, torch's own kernels too, counts as serial."""
+    """Seconds of one step: in native calls on each team, and between them in torch's large ops and in all the rest."""
     torch.set_num_threads(2)
     row, here = ROWS[name][1](), [Machine(2, 1e9 * machine.read_bandwidth()), Machine(1, math.inf)]
     enable_accel(row.model, strict=True)
     torch.set_num_threads(1)
     with native.profile() as profile:
-        profile.instead = (lambda call: call.run(1, None)) if row.bytes else lambda call: None  # only to compile it
-        row.step()
+        profile.instead = (lambda call: call.run(1, None)) if row.bytes else lambda call: None
+        for _ in range(_WARM_UPS):
+            row.step()
         profile.instead = study = Study([*here, *MACHINES])
-        outside = timed(row.step)[1] - study.spent
-    return {"outside": outside, "bytes": row.bytes} | {team: outside + each for team, each in study.seconds.items()}
+        with torch.profiler.profile() as ops:
+            outside = timed(row.step)[1] - study.spent
+    times = (op.cpu_time_total for op in ops.events() if op.cpu_parent is None)
+    large = sum(each for each in times if each >= _SHARED_MICROSECONDS) / 1e6
+    found = {"large ops": large, "serial": outside - large, "one core reads": 1e9 * machine.read_bandwidth()}
+    return found | study.seconds | {"bytes": row.bytes}
 
 
 def cells(found: dict[str, float]) -> list[str]:
+    """torch's large ops are taken to be bound by memory, and to gain only what more cores add to its bandwidth."""
     errors = (found[f"simulated {threads}"] / found[f"real {threads}"] - 1 for threads in (1, 2))
-    shares = []
+    alone, shares = found["real 1"] + found["large ops"] + found["serial"], []
     for each in MACHINES:
-        ideal = found["bytes"] / each.bytes_per_second or found["real 1"] / each.threads
-        shares.append(f"{ideal / found[f'simulated {each.threads}']:.0%}")
+        gain = min(each.threads, each.bytes_per_second / found["one core reads"])
+        seconds = found[f"simulated {each.threads}"] + found["large ops"] / gain + found["serial"]
+        shares.append(f"{(found['bytes'] / each.bytes_per_second or alone / each.threads) / seconds:.0%}")
     return [", ".join(f"{error:+.0%}" for error in errors), *shares]
 
 
@@ -131,6 +145,9 @@ def main() -> None:
     for name in names or ROWS:
         lines.append([ROWS[name][0], *cells(found := in_fresh_process(measure, name))])
         print(*lines[-1], {key: round(value, 3) for key, value in found.items()}, sep=" | ", flush=True)
+    if not names:
+        header = ["Simulated", "Error at 1, 2 threads", *(f"{each.threads} threads" for each in MACHINES)]
+        markdown.rewrite_section(ROOT / "docs/benchmarks.md", "scaling", markdown.table(header, lines))
 
 
 if __name__ == "__main__":

@@ -139,9 +139,9 @@ static void multiply_filters(const as_stages *stages, int64_t block, int64_t tas
                              float *own) {
     const layout *plan = (const layout *)stages;
     int64_t tiles = tiles_in(plan, block), base = block * plan->block_tiles;
-    int64_t first = task * TASK_FILTERS, end = as_min(first + TASK_FILTERS, plan->args->filters);
+    int64_t first = task * plan->task_filters, end = as_min(first + plan->task_filters, plan->args->filters);
     float *sums = own + as_weight_floats(plan);
-    as_sum_points(plan, sums, own, packed, tiles, first, next * TASK_FILTERS);
+    as_sum_points(plan, sums, own, packed, tiles, first, next * plan->task_filters);
     as_pixels run;
     for (int64_t tile = 0; tile < tiles; tile += run.count) {
         run = run_of(plan, base + tile, base + tiles);
@@ -172,6 +172,8 @@ static layout lay_out(const as_conv_args *args, int64_t threads) {
     plan.a_step = as_odd_lines(plan.block_tiles * plan.slice);
     plan.sum_step = as_odd_lines(plan.block_tiles * AS_NR), plan.panel_step = as_odd_lines(plan.slice * AS_NR);
     plan.stages.blocks = as_ceil_div(plan.tiles, plan.block_tiles);
+    plan.task_filters = threads > 1 && plan.stages.blocks * plan.stages.tasks < 6 * threads ? AS_NR : TASK_FILTERS;
+    plan.stages.tasks = as_ceil_div(args->filters, plan.task_filters);
     plan.stages.parts = as_ceil_div(plan.block_tiles, PART_TILES) * as_ceil_div(args->channels, PART_CHANNELS);
     plan.stages.parts *= plan.planes;
     plan.stages.packed_floats = as_ceil_div(args->channels, plan.slice) * plan.planes * POINTS * plan.a_step;

@@ -19,7 +19,7 @@ typedef struct {
     as_stages stages;
     const as_conv_args *args;
     int64_t across, down, tiles; /* along and down an image, and in the whole batch */
-    int64_t block_tiles, slice;
+    int64_t block_tiles, slice, task_filters;
     int64_t first_plane, planes;          /* those that meet more than padding */
     int64_t a_step, sum_step, panel_step; /* floats from one point to the next */
     int skipped;                             /* a point at which the input is always 0, or -1 */

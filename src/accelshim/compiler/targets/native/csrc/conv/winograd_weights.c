@@ -165,7 +165,7 @@ static int64_t fetch_calls(const slice *part) {
 void as_sum_points(const as_winograd_plan *plan, float *sums, float *scratch, const float *packed, int64_t tiles,
                    int64_t first, int64_t next) {
     const as_conv_args *args = plan->args;
-    int64_t end = as_min(first + TASK_FILTERS, args->filters), width = width_of(plan);
+    int64_t end = as_min(first + plan->task_filters, args->filters), width = width_of(plan);
     int64_t slice_floats = plan->planes * POINTS * plan->a_step;
     int64_t share = slice_floats * width / as_round_up(end - first, width);
     float *taps = scratch, *evaluated = taps + as_taps(args) * plan->slice * width;

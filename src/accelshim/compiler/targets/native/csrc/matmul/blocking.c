@@ -158,7 +158,7 @@ void as_cut_blocks(as_blocking *plan, as_block_limits limits, int64_t threads) {
     plan->stages.blocks = as_ceil_div(args->m, plan->group_rows) * plan->blocks_per_group;
     plan->shares_b = plan->group_rows == args->m && plan->stages.blocks > 2 * fewest_blocks;
     int64_t together = as_min(plan->stages.blocks, as_ceil_div(8 * threads, as_max(whole_tasks, 1))); /* in one phase */
-    int64_t narrow = threads == 1 || plan->stages.blocks >= 8 * threads ? 0 : as_ceil_div(threads, together) * wide_pieces;
+    int64_t narrow = as_takes_whole_blocks(plan->stages.blocks, threads) ? 0 : as_ceil_div(threads, together) * wide_pieces;
     plan->wide_tasks = as_min(whole_tasks, as_max(0, pieces - narrow) / wide_pieces);
     plan->stages.tasks = pieces - plan->wide_tasks * (wide_pieces - 1);
     plan->stages.last_tasks = plan->stages.tasks - plan->wide_tasks;

@@ -91,8 +91,6 @@ static void multiply_piece(const as_team *team, const void *context, as_task tas
     as_matmul(&alone, &part);
 }
 
-static int64_t common_divisor(int64_t a, int64_t b) { return b ? common_divisor(b, a % b) : a; }
-
 void as_grouped_matmul(const as_team *whole, const void *pointer) {
     const as_grouped_matmul_args *args = pointer;
     span *spans = (span *)whole->workspace;
@@ -109,7 +107,7 @@ void as_grouped_matmul(const as_team *whole, const void *pointer) {
     if (!count) return;
     int64_t bytes = count * as_weight_bytes(&args->product, args->k);
     int64_t pieces = as_ceil_div(as_tasks_for(&team, count * as_ceil_div(args->product.n, 16), bytes), count);
-    if (count < wanted) pieces = as_round_up(pieces, team.size / common_divisor(count, team.size)); /* no thread gets more */
+    if (count < wanted) pieces = as_round_up(pieces, as_even_count(count, team.size));
     small_matmuls small = {args, spans, pieces, as_round_up(own_bytes, AS_LINE)};
     as_share(&team, multiply_piece, &small, count * pieces, bytes);
 }

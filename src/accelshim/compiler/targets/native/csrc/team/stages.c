@@ -1,20 +1,25 @@
 #include "team/stages.h"
 
-enum { TASKS_PER_THREAD = 8, LINE_FLOATS = 16 };
+enum { TASKS_PER_THREAD = 8, BLOCKS_PER_THREAD = 4, LINE_FLOATS = 16 };
 
 /* The bound on all the buffers together. */
-static int64_t most_floats(int64_t threads) { return as_max(8 << 20, threads * (768 << 10)); }
+static int64_t most_floats(int64_t threads) { return as_max(8 << 20, threads * (1280 << 10)); }
+
+int as_takes_whole_blocks(int64_t blocks, int64_t threads) { return threads == 1 || blocks >= BLOCKS_PER_THREAD * threads; }
 
 static int takes_whole_blocks(const as_stages *stages, int64_t threads) {
-    if (threads == 1) return 1;
-    int plenty = stages->blocks >= TASKS_PER_THREAD * threads || (stages->tasks == 1 && stages->blocks >= threads);
-    return plenty && stages->packed_floats * threads <= most_floats(threads);
+    int plenty = as_takes_whole_blocks(stages->blocks, threads) || (stages->tasks == 1 && stages->blocks >= threads);
+    return threads == 1 || (plenty && stages->packed_floats * threads <= most_floats(threads));
 }
 
+/* If there is room, so many blocks share a phase that each thread gets as many tasks as any other. */
 static int64_t buffer_count(const as_stages *stages, int64_t threads) {
     if (takes_whole_blocks(stages, threads)) return threads;
-    int64_t wanted = as_ceil_div(TASKS_PER_THREAD * threads, stages->tasks);
-    return as_max(1, as_min(as_min(wanted, stages->blocks), most_floats(threads) / as_max(1, stages->packed_floats)));
+    int64_t wanted = as_ceil_div(TASKS_PER_THREAD * threads, stages->tasks), even = as_even_count(stages->tasks, threads);
+    int64_t room = as_max(1, most_floats(threads) / as_max(1, stages->packed_floats));
+    if (stages->blocks <= as_min(room, 2 * wanted)) return stages->blocks;
+    if (even <= room) wanted = as_min(as_round_up(wanted, even), room / even * even);
+    return as_min(as_min(wanted, room), stages->blocks);
 }
 
 int64_t as_stages_bytes(const as_stages *stages, int64_t threads) {
@@ -73,7 +78,7 @@ void as_run_stages(const as_team *team, const as_stages *stages) {
     if (!stages->blocks || !stages->tasks) return;
     int64_t whole = takes_whole_blocks(stages, team->size) ? stages->blocks / team->size * team->size : 0;
     as_share(team, do_whole_block, stages, whole, whole * (stages->pack_bytes + stages->use_bytes));
-    int64_t most = as_even_pieces(stages->blocks - whole, buffer_count(stages, team->size), 1);
+    int64_t most = buffer_count(stages, team->size);
     for (batch blocks = {stages, whole}; blocks.first < stages->blocks; blocks.first += most) {
         blocks.count = as_min(most, stages->blocks - blocks.first);
         as_share(team, do_part, &blocks, blocks.count * stages->parts, blocks.count * stages->pack_bytes);

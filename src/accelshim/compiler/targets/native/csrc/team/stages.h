@@ -25,6 +25,9 @@ AS_INLINE int64_t as_even_pieces(int64_t total, int64_t most, int64_t grain) {
     return as_max(grain, as_round_up(as_ceil_div(total, as_max(1, as_ceil_div(total, most))), grain));
 }
 
+/* Whether there are enough blocks for threads to take whole ones, given the room. */
+int as_takes_whole_blocks(int64_t blocks, int64_t threads);
+
 int64_t as_stages_bytes(const as_stages *stages, int64_t threads);
 void as_run_stages(const as_team *team, const as_stages *stages);
 

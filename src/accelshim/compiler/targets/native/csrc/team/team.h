@@ -39,6 +39,13 @@ AS_INLINE as_range as_split(as_task task, int64_t count, int64_t grain) {
     return (as_range){as_min(begin * grain, count), as_min(end * grain, count)};
 }
 
+/* The fewest things of `tasks` tasks each that the threads can share equally. */
+AS_INLINE int64_t as_even_count(int64_t tasks, int64_t threads) {
+    int64_t count = 1;
+    while (count * tasks % threads) count++;
+    return count;
+}
+
 /* The same team, with the workspace from this byte on. */
 AS_INLINE as_team as_after(const as_team *team, int64_t bytes) {
     as_team rest = *team;
