@@ -118,8 +118,8 @@ def test_a_step_is_measured_without_its_peer(monkeypatch, tmp_path, capsys):
 
 
 def test_a_conversion_is_keyed_by_the_model_and_its_inputs(monkeypatch):
-    monkeypatch.setattr("importlib.metadata.version", str)
     cases = [workloads.smoke() for _ in range(4)]
+    monkeypatch.setattr("importlib.metadata.version", str)
     cases[2].model.proj_out.weight.data += 1
     cases[3].inputs["timestep"] += 1
     keys = [openvino_peer._key(case, int8=False, any_size=False) for case in cases]
