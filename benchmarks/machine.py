@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -30,39 +31,39 @@ def _library() -> ctypes.CDLL:
     return libraries.load(path)
 
 
-def _best_seconds(work: Callable[[int], object], threads: int) -> float:
-    best = float("inf")
+def _seconds(work: Callable[[int], object], threads: int) -> list[float]:
+    found = []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(_ATTEMPTS):
             start = time.perf_counter()
             list(pool.map(work, range(threads)))
-            best = min(best, time.perf_counter() - start)
-    return best
+            found.append(time.perf_counter() - start)
+    return found
 
 
 def fma_peak() -> float:
     """GFLOP/s of float32 multiply-adds in registers."""
     library, threads = _library(), torch.get_num_threads()
-    seconds = _best_seconds(lambda _: library.multiply_add(ctypes.c_int64(_ROUNDS), ctypes.c_float(0.5)), threads)
+    seconds = min(_seconds(lambda _: library.multiply_add(ctypes.c_int64(_ROUNDS), ctypes.c_float(0.5)), threads))
     return threads * _ROUNDS * library.flops_per_round() / seconds / 1e9
 
 
 def int8_peak() -> float:
     """GOP/s of the int8 matmul's multiply-adds, in registers."""
     library, threads = _library(), torch.get_num_threads()
-    seconds = _best_seconds(lambda _: library.integer_dots(ctypes.c_int64(_ROUNDS), 3), threads)
+    seconds = min(_seconds(lambda _: library.integer_dots(ctypes.c_int64(_ROUNDS), 3), threads))
     return threads * _ROUNDS * library.integer_ops_per_round() / seconds / 1e9
 
 
 def read_bandwidth() -> float:
-    """GB/s of reading a tensor from main memory."""
+    """GB/s of reading a tensor from main memory. It is the median, since neighbours take a share that varies."""
     library, threads = _library(), torch.get_num_threads()
     parts = torch.ones(threads, _READ_BYTES // 256 // threads * 64)  # each stream starts on a cache line
 
     def read(thread: int) -> None:
         library.read_all(ctypes.c_void_p(parts[thread].data_ptr()), ctypes.c_int64(parts.shape[1]))
 
-    return parts.nbytes / _best_seconds(read, threads) / 1e9
+    return parts.nbytes / median(_seconds(read, threads)) / 1e9
 
 
 if __name__ == "__main__":

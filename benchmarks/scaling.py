@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import copy
 import functools
 import math
@@ -30,7 +31,7 @@ from benchmarks.replay import Machine
 
 MACHINES = (Machine(8, 60e9), Machine(16, 100e9), Machine(64, 300e9))
 _WARM_UPS = 4  # they compile, and set up the quick check of the guards; a denoiser's skip the kernels
-_CONTEXT, _NEW_TOKENS = 1024, 8
+_CONTEXT, _NEW_TOKENS = 1024, 12
 _SHARED_MICROSECONDS = 200  # an op of torch's that takes this long is one that torch shares among threads
 
 
@@ -75,10 +76,13 @@ ROWS: dict[str, tuple[str, Callable[[], Row]]] = {
 
 
 class Study:
-    """Makes the native calls of one step. `seconds` has their sums on each real team, and on each simulated one."""
+    """Makes the native calls of one step. `seconds` has their sums on each real team, and on each simulated one.
 
-    def __init__(self, machines: list[Machine]) -> None:
-        self._machines, self._known = machines, dict[Hashable, dict[str, float]]()
+    `bandwidth` gives the GB/s of two real threads.
+    """
+
+    def __init__(self, bandwidth: Callable[[], float]) -> None:
+        self._bandwidth, self._known = bandwidth, dict[Hashable, dict[str, float]]()
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self.spent = 0.0
 
@@ -95,42 +99,44 @@ class Study:
 
     def _measure(self, call: NativeCall) -> dict[str, float]:
         found = {}
-        for each in self._machines:
-            steps = replay.record(call, each.threads)
+        for each in (Machine(2, 1e9 * self._bandwidth()), Machine(1, math.inf), *MACHINES):
             if each.threads <= 2:
                 found[f"real {each.threads}"] = timed(functools.partial(call.run, each.threads, None))[1]
-            else:
+            steps = replay.record(call, each.threads)
+            if each.threads > 2:
                 steps = replay.without_stalls(steps, replay.record(call, each.threads))
             found[f"simulated {each.threads}"] = sum(replay.replay(steps, each))
         return found
 
 
 def measure(name: str) -> dict[str, float]:
-    """Seconds of one step: in native calls on each team, and between them in torch's large ops and in all the rest."""
+    """The seconds of one step's native calls on each team, of torch's large ops between them, and of all the rest."""
     torch.set_num_threads(2)
-    row, here = ROWS[name][1](), [Machine(2, 1e9 * machine.read_bandwidth()), Machine(1, math.inf)]
+    row, usual = ROWS[name][1](), machine.read_bandwidth()
     enable_accel(row.model, strict=True)
     torch.set_num_threads(1)
     with native.profile() as profile:
         profile.instead = (lambda call: call.run(1, None)) if row.bytes else lambda call: None
         for _ in range(_WARM_UPS):
             row.step()
-        profile.instead = study = Study([*here, *MACHINES])
-        with torch.profiler.profile() as ops:
+        profile.instead = study = Study(machine.read_bandwidth if row.bytes else lambda: usual)
+        with torch.profiler.profile(profile_memory=True) if not row.bytes else contextlib.nullcontext() as ops:
             outside = timed(row.step)[1] - study.spent
-    times = (op.cpu_time_total for op in ops.events() if op.cpu_parent is None)
-    large = sum(each for each in times if each >= _SHARED_MICROSECONDS) / 1e6
-    found = {"large ops": large, "serial": outside - large, "one core reads": 1e9 * machine.read_bandwidth()}
-    return found | study.seconds | {"bytes": row.bytes}
+    events = (
+        ops.events() if ops else ()
+    )  # a decode step has no large op, and the profiler would slow its many small ones
+    large = [op for op in events if op.cpu_parent is None and op.cpu_time_total >= _SHARED_MICROSECONDS]
+    seconds = sum(op.cpu_time_total for op in large) / 1e6
+    size = 3 * sum(max(op.cpu_memory_usage, 0) for op in large)  # a result is cleared and written, and as much is read
+    return {"torch": seconds, "torch's bytes": size, "serial": outside - seconds, "bytes": row.bytes, **study.seconds}
 
 
 def cells(found: dict[str, float]) -> list[str]:
-    """torch's large ops are taken to be bound by memory, and to gain only what more cores add to its bandwidth."""
     errors = (found[f"simulated {threads}"] / found[f"real {threads}"] - 1 for threads in (1, 2))
-    alone, shares = found["real 1"] + found["large ops"] + found["serial"], []
+    alone, shares = found["real 1"] + found["torch"] + found["serial"], []
     for each in MACHINES:
-        gain = min(each.threads, each.bytes_per_second / found["one core reads"])
-        seconds = found[f"simulated {each.threads}"] + found["large ops"] / gain + found["serial"]
+        in_torch = max(found["torch"] / each.threads, found["torch's bytes"] / each.bytes_per_second)
+        seconds = found[f"simulated {each.threads}"] + in_torch + found["serial"]
         shares.append(f"{(found['bytes'] / each.bytes_per_second or alone / each.threads) / seconds:.0%}")
     return [", ".join(f"{error:+.0%}" for error in errors), *shares]
 
