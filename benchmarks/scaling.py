@@ -120,11 +120,10 @@ def measure(name: str) -> dict[str, float]:
         for _ in range(_WARM_UPS):
             row.step()
         profile.instead = study = Study(machine.read_bandwidth if row.bytes else lambda: usual)
+        # A decode step has no large op, and the profiler would slow its many small ones.
         with torch.profiler.profile(profile_memory=True) if not row.bytes else contextlib.nullcontext() as ops:
             outside = timed(row.step)[1] - study.spent
-    events = (
-        ops.events() if ops else ()
-    )  # a decode step has no large op, and the profiler would slow its many small ones
+    events = ops.events() if ops else ()
     large = [op for op in events if op.cpu_parent is None and op.cpu_time_total >= _SHARED_MICROSECONDS]
     seconds = sum(op.cpu_time_total for op in large) / 1e6
     size = 3 * sum(max(op.cpu_memory_usage, 0) for op in large)  # a result is cleared and written, and as much is read
