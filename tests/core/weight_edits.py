@@ -53,6 +53,15 @@ def _shared(weight):
     return lambda new: ctypes.memmove(address, new.data_ptr(), new.nbytes)
 
 
+def _freed_and_filled(weight):
+    def write(new):
+        weight.untyped_storage().resize_(0).resize_(new.nbytes)  # as offloading does
+        weight.copy_(new)
+
+    weight.data = weight.data.clone()  # a mapped one cannot be resized
+    return write
+
+
 def _swapped(weight):
     def write(new):
         weight.data = new._lazy_clone()  # it looks unwritten
@@ -76,6 +85,7 @@ HANDLES = {
     "numpy's own memory": lambda model, name, weight: _onto_array(weight),
     "shared memory": lambda model, name, weight: _shared(weight),
     "the storage": lambda model, name, weight: _through_storage(weight),
+    "a resized storage": lambda model, name, weight: _freed_and_filled(weight),
     "a pointer": lambda model, name, weight: _through_pointer(weight),
     "an earlier state_dict": lambda model, name, weight: model.state_dict()[name].copy_,
     "load_state_dict": lambda model, name, weight: _load(model, name, assign=False),

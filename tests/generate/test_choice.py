@@ -233,3 +233,9 @@ def test_without_the_kernels_sampling_is_stocks(models, monkeypatch):
 def test_a_bad_setting_raises_stocks_error(models):
     with pytest.raises(ValueError, match="`top_p` has to be"):
         generate(models[0], prompt(9, 4, 6), do_sample=True, top_p=-0.5)
+
+
+def test_a_setting_may_be_a_tensor_with_a_value_for_each_row(models):
+    temperature, penalty = TemperatureLogitsWarper(1.0), RepetitionPenaltyLogitsProcessor(1.0)
+    temperature.temperature = penalty.penalty = torch.tensor([[0.5], [1.0], [2.0]])
+    assert_stocks(models, prompt(9, 4, 6), do_sample=True, logits_processor=[temperature, penalty])

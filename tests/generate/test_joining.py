@@ -1,9 +1,13 @@
 """A decode step is joined from one trace of each kind of block, and notices what a whole trace would."""
 
+import dataclasses
+
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, LlamaForCausalLM
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from accelshim import enable_accel
 from accelshim.adapters.compat.transformers import CACHE
 from tests.generate.models import (
     assert_same,
@@ -134,3 +138,24 @@ def test_a_draft_is_one_call_too():
         counts.append([report(model)[name] - before[name] for name in ("compiled_calls", "model_calls")])
     (of_prompt, _), (of_all, calls) = counts
     assert of_all - of_prompt == calls - 1 > 0
+
+
+@dataclasses.dataclass
+class LabelledOutput(CausalLMOutputWithPast):
+    def __post_init__(self):
+        super().__post_init__()
+        self.label = "mine"
+
+
+class Labelling(LlamaForCausalLM):
+    def forward(self, input_ids, **kwargs):
+        output = super().forward(input_ids, **kwargs)
+        return LabelledOutput(logits=output.logits, **{CACHE: output[CACHE]})
+
+
+@torch.no_grad()
+def test_an_output_class_of_the_users_own_is_constructed():
+    model = enable_accel(Labelling(pair("llama")[1].config).eval(), strict=True, **COLD)
+    cache = model(**prompt(5), use_cache=True)[CACHE]
+    with compiled(model):
+        assert model(torch.tensor([[2]]), **{CACHE: cache}).label == "mine"

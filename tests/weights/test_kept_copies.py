@@ -4,10 +4,10 @@ import gc
 
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, StoppingCriteriaList
 
 from accelshim import disable_accel, enable_accel
-from accelshim._torch_private.memory import CAN_READ_MARKED
+from accelshim._torch_private.memory import CAN_READ_MARKED, is_copy_on_write
 from accelshim.base.compare import relative_error
 from accelshim.compiler.targets.native import cpu
 from accelshim.compiler.targets.native.running.copies import NOT_KEPT
@@ -41,4 +41,26 @@ def test_a_copy_changes_no_bit_and_goes_with_the_compiler():
     assert torch.equal(outputs(model, decodes=True), kept) and has_copy(weight)
     disable_accel(model)
     gc.collect()
-    assert not has_copy(weight)
+    assert not has_copy(weight) and not is_copy_on_write(weight)
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+@torch.no_grad()
+def test_a_write_between_tokens_is_seen(is_kept):
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=70, n_embd=96, n_layer=1, n_head=2, eos_token_id=None)).eval()
+    weight = enable_accel(model, strict=True, precision="int8").transformer.h[0].mlp.c_proj.weight
+    original, holder = weight.clone(), None if is_kept else model.state_dict()
+
+    def edit(ids, scores):
+        if ids.shape[1] == 7:
+            weight.mul_(-9)
+        return torch.tensor([False])
+
+    def logits(*criteria):
+        weight.copy_(original)
+        settings = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+        return torch.cat(model.generate(torch.arange(5)[None], stopping_criteria=list(criteria), **settings).logits)
+
+    assert torch.equal(logits(StoppingCriteriaList([edit])), edited := logits(edit))
+    assert not torch.equal(edited, logits()) and has_copy(weight) == (holder is None)

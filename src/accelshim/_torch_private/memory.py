@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -39,7 +42,20 @@ def mark_copy_on_write(tensor: torch.Tensor) -> bool:
         __getattr__("lazy_clone")(tensor.detach())
     except RuntimeError:  # the memory is not from torch's allocator
         return False
+    # torch fails an internal assertion at the first write after a marked storage was resized, as offloading does.
+    storage = tensor.untyped_storage()
+    vars(storage)["resize_"] = functools.partial(_resize, weakref.ref(storage))
     return True
+
+
+def unmark(storage: torch.UntypedStorage) -> None:
+    if vars(storage).pop("resize_", None):
+        storage.data_ptr()
+
+
+def _resize(reference: Callable[[], Any], size: int) -> torch.UntypedStorage:
+    unmark(storage := reference())
+    return storage.resize_(size)
 
 
 def move_to_own_memory(storage: torch.UntypedStorage) -> torch.UntypedStorage:

@@ -26,10 +26,6 @@ def modules_may_change() -> contextlib.AbstractContextManager[None]:
     return _checked.set_to(None)
 
 
-def are_modules_unchanged() -> bool:
-    return _checked.get() is not None
-
-
 def once_while_unchanged(key: Hashable, check: Callable[[Any], Any], subject: Any) -> Any:
     """`check(subject)`. Within `modules_unchanged` its first answer is kept, be it a miss."""
     if (checked := _checked.get()) is None:

@@ -100,6 +100,8 @@ def _runs_user_code(model: Any, arguments: Mapping[str, Any]) -> bool:
     ):
         return True
     parts = [*(arguments.get("logits_processor") or ()), *(arguments.get("stopping_criteria") or ())]
+    for part in parts:
+        parts += part if isinstance(part, list) else ()  # a list of them is one too
     parts += [model, *filter(None, [arguments.get("streamer")])]
     return bool(hooks(model)) or not all(is_wholly_stock(part, _LIBRARIES) for part in parts)
 

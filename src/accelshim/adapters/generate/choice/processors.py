@@ -72,13 +72,13 @@ def _min_p(c: Kernels, processor: Any, input_ids: Tensor, scores: Tensor) -> boo
     return True
 
 
-# For each class: its shortcut, and a setting to try that with.
-SHORTCUTS: dict[type, tuple[Callable[[Kernels, Any, Tensor, Tensor], bool], float]] = {
-    transformers.RepetitionPenaltyLogitsProcessor: (_penalize, 1.3),
-    transformers.TemperatureLogitsWarper: (_divide, 0.7),
-    transformers.TopKLogitsWarper: (_top_k, 50),
-    transformers.TopPLogitsWarper: (_top_p, 0.8),
-    transformers.MinPLogitsWarper: (_min_p, 0.1),
+# For each class: its shortcut, the name of its setting, and a value to try that with.
+SHORTCUTS: dict[type, tuple[Callable[[Kernels, Any, Tensor, Tensor], bool], str, float]] = {
+    transformers.RepetitionPenaltyLogitsProcessor: (_penalize, "penalty", 1.3),
+    transformers.TemperatureLogitsWarper: (_divide, "temperature", 0.7),
+    transformers.TopKLogitsWarper: (_top_k, "top_k", 50),
+    transformers.TopPLogitsWarper: (_top_p, "top_p", 0.8),
+    transformers.MinPLogitsWarper: (_min_p, "min_p", 0.1),
 }
 
 
@@ -87,13 +87,18 @@ def shortcut_for(kind: type) -> Shortcut | None:
     """None without the kernels, or if these releases give other scores, as a sort with another order of ties does."""
     if (c := kernels.load()) is None:
         return None
-    function, setting = SHORTCUTS[kind]
+    function, name, setting = SHORTCUTS[kind]
+
+    def shortcut(processor: Any, input_ids: Tensor, scores: Tensor) -> bool:
+        is_number = type(getattr(processor, name)) in (int, type(setting))  # some assign a tensor, a value for each row
+        return is_number and function(c, processor, input_ids, scores)
+
     scores = (torch.arange(2000, dtype=torch.float32).view(2, -1) * 37 % 41 - 20) / 7
     scores[1] = -1  # here rounding decides where top-p ends
     processor, input_ids = kind(setting), torch.tensor([[1, 2, 1], [999, 0, 3]])
     expected = processor(input_ids, scores.clone())
     try:
-        agrees = function(c, processor, input_ids, scores) and torch.equal(scores, expected)
+        agrees = shortcut(processor, input_ids, scores) and torch.equal(scores, expected)
     except AttributeError:
         return None
-    return functools.partial(function, c) if agrees else None
+    return shortcut if agrees else None

@@ -84,14 +84,13 @@ class _Criteria(StoppingCriteriaList):
     """Of `MaxLengthCriteria` and `EosTokenCriteria` alone."""
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        ids, ends = input_ids.numpy(), []
-        length = ids.shape[1]
+        length, ends = input_ids.shape[1], []
         for each in self:
             if type(each) is EosTokenCriteria:
                 ends += each.eos_token_id.numpy(force=True).ravel().tolist()
             elif length >= each.max_length or length > (each.max_position_embeddings or length):  # it stops, or warns
                 return super().__call__(input_ids, scores)
-        return torch.from_numpy(np.array([token in ends for token in ids[:, -1].tolist()]))
+        return torch.from_numpy(np.array([token in ends for token in input_ids.select(1, -1).tolist()]))
 
 
 def _shortcut_for(processor: Any) -> processors.Shortcut | None:

@@ -31,6 +31,7 @@ from accelshim.compiler.executor import Compiled
 from accelshim.dispatch.dispatcher import Call, Match
 from accelshim.dispatch.model_state import ModelState
 
+_POST_INIT = ModelOutput.__post_init__
 _TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
 
 
@@ -79,7 +80,9 @@ def model_output(result: Any, cache: Any) -> ModelOutput:
     """A program returns only tensors, in plain containers. This makes the model's own kind of output of them."""
     module, name, fields, of_cache = result
     kind, values = getattr(sys.modules[module], name), fields | dict.fromkeys(of_cache, cache)
-    output = kind.__new__(kind)  # its constructor is slow, and has run in the trace
+    if not module.startswith("transformers.") or kind.__post_init__ is not _POST_INIT:
+        return kind(**values)
+    output = kind.__new__(kind)  # the constructor does no more than this, but is slow
     vars(output).update(_blank(kind) | values)
     for field, value in vars(output).items():
         if value is not None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import array
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from accelshim.compiler.targets.native import platforms
 from accelshim.compiler.targets.native.running import writes
 
 NOT_KEPT = (
-    "with precision='int8', a weight is quantized again at each call, which is slow, because a write to it could go "
+    "with precision='int8', a weight is quantized again at each call, which is slower, because a write to it could go "
     "unseen: something else refers to its memory, such as a kept state_dict or a numpy array, or torch is before 2.13"
 )
 
@@ -28,6 +28,18 @@ NOT_KEPT = (
 _kept = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, Tensor]]()
 _used_once = weakref.WeakSet[torch.UntypedStorage]()
 _lock = threading.RLock()
+
+
+class _Found(NamedTuple):
+    """The copies for one call, with None for any that it does without, and where they and their weights lie."""
+
+    sources: Any
+    copies: list[Tensor | None]
+    addresses: array.array[int]
+
+
+# What each plan last found, if all of that is kept. It is emptied whenever a storage enters or leaves the table above.
+_latest = weakref.WeakKeyDictionary[Any, _Found]()
 
 
 class Wanted(NamedTuple):
@@ -46,60 +58,76 @@ class Copies:
     def __init__(self, wanted: Sequence[Wanted], remarks: set[str]) -> None:
         self._wanted, self._remarks = wanted, remarks
         self._slots = slice(wanted[0].slot, wanted[-1].slot + 1)
+        self._sources = [each.source for each in wanted]
         self._storages = weakref.WeakSet[torch.UntypedStorage]()
         weakref.finalize(self, _forget, self._storages)
 
     def place(self, tensors: Sequence[Tensor], addresses: array.array[int], fill: Callable[[], None]) -> object:
         """Put their addresses in their slots. The result keeps them alive. `fill` writes those that have an address."""
-        weights = [tensors[wanted.source] for wanted in self._wanted]
-        if self._wanted[0].is_needed:  # the same for every token of a `generate`
-            found = once_while_unchanged((self, *map(id, weights)), self._find, (weights, addresses, fill))
-        else:
-            found = self._find((weights, addresses, fill))
-        addresses[self._slots] = found[0]
+        weights, sources = [tensors[i] for i in self._sources], [addresses[i] for i in self._sources]
+        with _lock:
+            found = _latest.get(self)
+            if found is None or found.sources != sources or not all(map(writes.is_unwritten, weights)):
+                found = self._find(weights, addresses, fill)
+        addresses[self._slots] = found.addresses
         return found
 
-    def _find(self, call: tuple[list[Tensor], array.array[int], Callable[[], None]]) -> tuple[array.array[int], Any]:
-        (weights, addresses, fill), copies, new = call, [], []
-        with _lock:
-            for wanted, weight in zip(self._wanted, weights, strict=True):
-                kept, key = self._table(weight, wanted), (wanted.key, read_address(weight))
-                if (copy := None if kept is None else kept.get(key)) is None and _is_worth_making(wanted, kept):
-                    copy = torch.empty(wanted.size, dtype=torch.uint8, device="cpu")
-                    if wanted.size >= platforms.LARGE_BYTES:
-                        platforms.prefer_huge_pages(copy)
-                    addresses[wanted.slot], addresses[wanted.source] = copy.data_ptr(), key[1]  # it may have moved
-                    new.append((kept, key, copy))
-                copies.append(copy)
-            if new:
-                fill()
-            for kept, key, copy in new:
-                if kept is not None:
-                    kept[key] = copy
-        # The weights go along, so that no other tensor takes the id of one while this is remembered.
-        return array.array("Q", [0 if copy is None else copy.data_ptr() for copy in copies]), (copies, weights)
+    def _find(self, weights: list[Tensor], addresses: array.array[int], fill: Callable[[], None]) -> _Found:
+        # Copies that cannot be kept at least serve every token of one `generate`.
+        for_now: dict[Any, Any] = once_while_unchanged(Copies, dict, ())
+        copies, new, are_kept = [], [], True
+        for wanted, weight in zip(self._wanted, weights, strict=True):
+            if (table := self._table(weight, wanted)) is None:
+                table, are_kept = for_now.setdefault(weight.untyped_storage(), {}) if wanted.is_needed else None, False
+            key = wanted.key, read_address(weight)  # which has changed if the weight has just moved
+            if (copy := None if table is None else table.get(key)) is None and _is_worth_making(wanted, table):
+                copy = torch.empty(wanted.size, dtype=torch.uint8, device="cpu")
+                if wanted.size >= platforms.LARGE_BYTES:
+                    platforms.prefer_huge_pages(copy)
+                addresses[wanted.slot], addresses[wanted.source] = copy.data_ptr(), key[1]
+                new.append((table, key, copy))
+            copies.append(copy)
+        if new:
+            fill()
+        for table, key, copy in new:
+            assert table is not None
+            table[key] = copy
+        places = array.array("Q", [0 if copy is None else copy.data_ptr() for copy in copies])
+        found = _Found(list(map(read_address, weights)), copies, places)
+        if are_kept:
+            _latest[self] = found
+        return found
 
     def _table(self, weight: Tensor, wanted: Wanted) -> dict[Any, Tensor] | None:
         """The copies of this memory that are still true, if any can be kept."""
         storage = weight.untyped_storage()
         if (kept := _kept.get(storage)) is not None and writes.is_unwritten(weight):
             return kept
-        _kept.pop(storage, None)
+        if kept is not None:
+            _forget([storage])
         if not wanted.is_needed and storage not in _used_once:  # a weight that is used once gains nothing
             _used_once.add(storage)
         elif isinstance(weight, torch.nn.Parameter) and writes.watch(weight):
             self._storages.add(storage)
-            return _kept.setdefault(storage, {})
-        elif wanted.is_needed:
+            _latest.clear()
+            return _kept.setdefault(storage, _Table())
+        elif wanted.is_needed or isinstance(weight, torch.nn.Parameter):
             self._remarks.add(NOT_KEPT)
         return None
 
 
-def _is_worth_making(wanted: Wanted, kept: dict[Any, Tensor] | None) -> bool:
+class _Table(dict[Any, Tensor]):
+    def __del__(self, forget: Callable[[], None] = _latest.clear) -> None:
+        forget()  # its storage may have died, and another may now lie at the same address
+
+
+def _is_worth_making(wanted: Wanted, table: dict[Any, Tensor] | None) -> bool:
     """A weight that has a copy for decoding gets no second one for prompts."""
-    return wanted.is_needed or (kept is not None and not any(key.startswith("blocks") for key, _ in kept))
+    return table is not None and (wanted.is_needed or not any(key.startswith("blocks") for key, _ in table))
 
 
-def _forget(storages: weakref.WeakSet[torch.UntypedStorage]) -> None:
+def _forget(storages: Iterable[torch.UntypedStorage]) -> None:
     for storage in list(storages):
         _kept.pop(storage, None)
+        _latest.clear()
+        writes.stop_watching(storage)

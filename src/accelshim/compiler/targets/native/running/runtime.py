@@ -6,7 +6,6 @@ import array
 import collections
 import ctypes
 import functools
-import operator
 import struct
 import time
 import weakref
@@ -17,7 +16,6 @@ import torch
 
 from accelshim._torch_private import aten
 from accelshim._torch_private.memory import read_address
-from accelshim.base.unchanged import are_modules_unchanged, once_while_unchanged
 from accelshim.compiler.program import Op, Program, expression
 from accelshim.compiler.targets import torch_ops
 from accelshim.compiler.targets.base import AnySize, Arithmetic, Executable
@@ -29,7 +27,6 @@ from accelshim.compiler.targets.native.running import libraries, profiling
 from accelshim.compiler.targets.native.running.copies import Copies, Wanted
 
 _CPU = torch.device("cpu")
-_NO_ADDRESSES = array.array("Q")
 
 # By `as_status`. The types are those that eager raises.
 _ERRORS: dict[str, tuple[type[Exception], str]] = {
@@ -208,10 +205,7 @@ class _Plan:
         own = _address(self._literals), _address(at.numbers)
         for index in self._written:  # torch must hear of a write: the memory may be shared until then, or watched
             inputs[index].data_ptr()
-        fresh, known = self._known_addresses(inputs)
-        addresses = array.array("Q", [*own, *map(read_address, inputs[:fresh])])
-        addresses += known
-        addresses.extend([*map(read_address, outputs), *self._spare])
+        addresses = array.array("Q", [*own, *map(read_address, inputs), *map(read_address, outputs), *self._spare])
         addresses += at.numbers
         if self._copies is not None:
             tensors[0] = self._copies.place(tensors, addresses, lambda: self._copying(tensors, addresses, at))
@@ -223,21 +217,6 @@ class _Plan:
             for slot in freed:
                 tensors[slot] = None
         return outputs
-
-    def _known_addresses(self, inputs: Sequence[torch.Tensor]) -> tuple[int, array.array[int]]:
-        """The addresses of the inputs from some index on. A decode step ends in hundreds of weights, which stay put."""
-        if are_modules_unchanged():
-            start, weights, addresses = once_while_unchanged(self, _last_weights, inputs)
-            if all(map(operator.is_, inputs[start:], weights)):
-                return start, addresses
-        return len(inputs), _NO_ADDRESSES
-
-
-def _last_weights(inputs: Sequence[torch.Tensor]) -> tuple[int, Sequence[torch.Tensor], array.array[int]]:
-    start = len(inputs)
-    while start and type(inputs[start - 1]) is torch.nn.Parameter:
-        start -= 1
-    return start, inputs[start:], array.array("Q", map(read_address, inputs[start:]))
 
 
 def load(binary: Binary, program: Program, instructions: InstructionSet) -> AnySize:

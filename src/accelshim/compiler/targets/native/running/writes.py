@@ -15,6 +15,7 @@ from accelshim._torch_private import memory as private
 from accelshim.compiler.targets.native import platforms
 
 is_unwritten = private.is_copy_on_write  # since `watch`
+stop_watching = private.unmark
 
 _foreign = weakref.WeakSet[torch.UntypedStorage]()  # numpy's memory, another process's and the like
 # By each weight's storage, the mapped memory that it has left. Another thread's call may still be reading that.
