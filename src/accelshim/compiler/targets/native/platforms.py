@@ -21,6 +21,7 @@ LARGE_BYTES = 4 << 20
 _OMP_PAUSE_SOFT = 1
 _MADV_PAGEOUT = 21
 _HUGE_PAGE = 2 << 20
+_REUSED_BYTES = 16 << 20
 
 
 @functools.cache
@@ -106,6 +107,14 @@ def page_out(address: int, length: int) -> None:
     skipped = -address % mmap.PAGESIZE
     length = max(length - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
     _torch_library().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length), _MADV_PAGEOUT)
+
+
+def reuse_freed_memory() -> None:
+    """Frees a large block, because glibc keeps free memory only up to twice the largest that it has seen freed.
+
+    Otherwise a small model's activations go back to the system after each layer, and the next pays in page faults.
+    """
+    torch.empty(_REUSED_BYTES, dtype=torch.uint8, device="cpu")
 
 
 def return_free_memory() -> None:

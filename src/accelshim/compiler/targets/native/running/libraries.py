@@ -43,6 +43,7 @@ def _load_kernels(path: Path) -> ctypes.CDLL:
     kernels = load(path)
     kernels.as_use_pool(ctypes.c_void_p(platforms.thread_pool()))
     kernels.as_use_caches(*map(ctypes.c_int64, cpu.cache_sizes()))
+    platforms.reuse_freed_memory()
     return kernels
 
 
