@@ -74,7 +74,7 @@ HANDLES = {
     "in place": lambda model, name, weight: weight.copy_,
     ".data": lambda model, name, weight: lambda new: weight.data.copy_(new),
     "an earlier .data": lambda model, name, weight: weight.data.copy_,
-    "one row of a view": lambda model, name, weight: lambda new, view=weight.T: view[1].copy_(new.T[1]),
+    "part of a view": lambda model, name, weight: lambda new, view=weight.T: view[1:9].copy_(new.T[1:9]),
     "new .data": lambda model, name, weight: lambda new: setattr(weight, "data", new),
     "a lazy clone": lambda model, name, weight: _swapped(weight),
     "out=": lambda model, name, weight: lambda new: torch.add(new, 0, out=weight.detach()),
