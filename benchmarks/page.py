@@ -67,7 +67,7 @@ def write(run: dict[str, Any]) -> Path:
         "![The table's ratios](benchmarks.png)",
     ]
     rewrite_section(page := ROOT / "docs/benchmarks.md", "results", "\n\n".join(parts))
-    measured = {row.title: run["rows"][name]["seconds"] for name, row in ROWS.items() if name in cells}
+    measured = {_title(row): run["rows"][name]["seconds"] for name, row in ROWS.items() if name in cells}
     chart.draw(measured, _where(run), page.with_suffix(".png"))
 
     short = [_headline(row, *cells[name][1:]) for name, row in ROWS.items() if row.is_headline and name in cells]
