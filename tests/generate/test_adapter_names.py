@@ -158,15 +158,27 @@ def test_a_hook_inside_an_adapter_sees_only_that_adapter_s_rows():
         assert_same_logits(pair, names)
 
 
-@pytest.mark.parametrize("options", [{"target": "torch"}, {"precision": "int8"}], ids=["torch", "int8"])
-def test_other_options_in_bfloat16(options):
-    """The adapters stay in float32, as PEFT keeps them."""
+def in_bfloat16(**options):
+    """The enabled model, its twin, and the twin in float32. The adapters stay in float32, as PEFT keeps them."""
     on = {"target_modules": ["v_proj", "lm_head"]}
     _, twin = adapted(models.tiny("llama", num_hidden_layers=1).bfloat16(), e=on, b=on)
-    model, exact = enable_accel(copy.deepcopy(twin), strict=True, **options), copy.deepcopy(twin).float()
+    return enable_accel(copy.deepcopy(twin), strict=True, **options), twin, copy.deepcopy(twin).float()
+
+
+@pytest.mark.parametrize("target", ["torch", "native"])
+def test_bfloat16_is_as_close_as_eagers(target):
+    model, twin, exact = in_bfloat16(target=target)
     with models.compiled(model):
         ours = logits(model, MIXES[0])
     assert error(ours, logits(exact, MIXES[0])) <= error(logits(twin, MIXES[0]), logits(exact, MIXES[0]))
+
+
+def test_in_int8_a_row_gets_its_own_adapter_and_the_rounding_of_the_base_model():
+    (model, _, exact), mix, plain = in_bfloat16(precision="int8"), MIXES[0], [BASE] * 3
+    with models.compiled(model):
+        ours = logits(model, mix)
+    assert all(torch.equal(ours[row], logits(model, [name] * 3)[row]) for row, name in enumerate(mix))
+    assert error(ours, logits(exact, mix)) < 2 * error(logits(model, plain), logits(exact, plain)) < 0.03
 
 
 def test_a_base_model_that_bitsandbytes_has_quantized(tmp_path):
