@@ -10,7 +10,6 @@ from accelshim.compiler.program.formats import FORMATS
 from accelshim.compiler.targets.native.library.microkernels import INT8
 
 RUN = 32  # AS_RUN
-ROTATED, INT8_SLICE = 64, 1536  # AS_ROTATED and AS_INT8_SLICE
 _BYTE_TYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
 _TILE_ROWS = (1, 2, 4)  # the last is AS_DOT_ROWS, and serves any more
 _WIDE_DEPTH = 4 * RUN  # the shortest row that csrc/packed/gemv_wide.h reads

@@ -12,11 +12,11 @@ from accelshim.compiler.targets.native.declarations import Struct, pack
 from accelshim.compiler.targets.native.ir.schedule import Item, Schedule, defer
 from accelshim.compiler.targets.native.ir.steps import Copy, NativeStep, address, weight_format
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
-from accelshim.compiler.targets.native.library.templates import INT8_SLICE, ROTATED, Unpacking
+from accelshim.compiler.targets.native.library.templates import Unpacking
 from accelshim.compiler.targets.native.ops.packed import Unpack
 
 _Q8_0 = Unpacking("q8_0")
-_WIDEST_PANEL = 64  # the largest AS_NR
+_ROTATED, _SLICE, _WIDEST_PANEL = 64, 1536, 64  # as in csrc/int8/int8.h
 
 
 def is_dense_weight(schedule: Schedule, b: Item) -> bool:
@@ -39,8 +39,8 @@ def as_panels(schedule: Schedule, b: View, integers: Struct) -> View:
 
 
 def panel_bytes(k: int, n: int, integers: Struct) -> int:
-    lanes = math.ceil(k / ROTATED) * ROTATED // integers.fields["lane_values"]
-    return 4 * (math.ceil(k / INT8_SLICE) + lanes) * math.ceil(n / _WIDEST_PANEL) * _WIDEST_PANEL
+    lanes = math.ceil(k / _ROTATED) * _ROTATED // integers.fields["lane_values"]
+    return 4 * (math.ceil(k / _SLICE) + lanes) * math.ceil(n / _WIDEST_PANEL) * _WIDEST_PANEL
 
 
 def _copy(schedule: Schedule, b: View, form: str, size: int, integers: Struct) -> View:

@@ -15,9 +15,11 @@ from accelshim.compiler.targets.native.ir.expressions import Expression
 from accelshim.compiler.targets.native.ir.schedule import Deferred, Item, Schedule, allocate
 from accelshim.compiler.targets.native.ir.steps import NativeStep, TorchStep, address, dtype_code
 from accelshim.compiler.targets.native.ir.views import Buffer, Role, View
-from accelshim.compiler.targets.native.library.templates import INT8_SLICE, ROTATED, RUN, signed_quantizer
+from accelshim.compiler.targets.native.library.templates import RUN, signed_quantizer
 from accelshim.compiler.targets.native.ops.matmul import Integers
 from accelshim.compiler.targets.native.ops.packed import Unpack
+
+_ROTATED, _SLICE = 64, 1536  # AS_ROTATED and AS_INT8_SLICE
 
 
 class Route(enum.Enum):
@@ -67,7 +69,7 @@ def unpacked(schedule: Schedule, weight: Item, dtype: torch.dtype) -> Item:
 
 def _quantized(schedule: Schedule, rows: Item, start: int, count: int, exact: bool) -> tuple[View, Buffer]:
     """The integers of `count` columns of a matrix, and a scale for each row."""
-    codes = allocate(torch.int8, (rows.shape[0], math.ceil(count / ROTATED) * ROTATED))
+    codes = allocate(torch.int8, (rows.shape[0], math.ceil(count / _ROTATED) * _ROTATED))
     scales = allocate(torch.float32, rows.shape[:1])
     step = _write(schedule, rows, start, count, codes, quantize=signed_quantizer(exact), scales=address(scales))
     step.writes.append(scales.buffer)
@@ -83,7 +85,7 @@ def in_integers(schedule: Schedule, a: Item, b: Item, index: int, integers: Inte
     tokens, shape = schedule.plain(schedule.reshape(a, (math.prod(outer), k))), (*outer, n)
     weights = schedule.permute(b, (1, 0))
     weights = weights if _packing_of(weights) else schedule.plain(weights)
-    depth = math.ceil(k / math.ceil(k / INT8_SLICE) / ROTATED) * ROTATED
+    depth = math.ceil(k / math.ceil(k / _SLICE) / _ROTATED) * _ROTATED
     total: Expression | None = None
     for start in range(0, k, depth):
         before = None if total is None else schedule.realize(total)

@@ -20,7 +20,7 @@ from accelshim.compiler.targets.native.ops.packed import INT8_DOT_ROWS
 
 _FEW_ROWS = INT8_DOT_ROWS  # up to here, converting the weights costs more than integers save
 _LEAST_WIDTH = 32
-MOST_RATIO = 16  # between a weight's two sides
+_MOST_RATIO = 16  # between a weight's two sides
 
 
 class Precision:
@@ -76,7 +76,7 @@ class Precision:
             if (self._decodes or _rows(op) in self._token_counts) and has_codes and weight.shape[-2] % RUN == 0:
                 return Integers.BLOCKS
             return "it has few rows, as modulation and time embeddings do"
-        if min(k, n) < _LEAST_WIDTH or max(k, n) > MOST_RATIO * min(k, n):
+        if min(k, n) < _LEAST_WIDTH or max(k, n) > _MOST_RATIO * min(k, n):
             return "one side is narrow, as in a model's first and last projections and in a LoRA"
         return Integers.ROTATED
 

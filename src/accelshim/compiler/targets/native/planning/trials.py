@@ -16,7 +16,6 @@ from accelshim.compiler.program.ops import VIEWS
 from accelshim.compiler.program.polynomial import is_symbolic
 from accelshim.compiler.program.sizes import dense_strides
 from accelshim.compiler.targets.native.ops.support import has_kernel
-from accelshim.compiler.targets.native.planning.precision import MOST_RATIO
 
 _MOST_WEIGHT_BYTES = 16 << 20
 _LEAST_MULTIPLY_ADDS = 1 << 27  # about a millisecond; below it, noise is larger than any difference
@@ -24,6 +23,7 @@ _MOST_MULTIPLY_ADDS = 1 << 31
 _LEAST_ROWS = 16  # with fewer, reading the other operand is the whole cost
 LIBRARY_ROWS = 128  # a symbolic op with fewer stays ours, whoever won its race
 _TRIAL_ROWS = 512
+_INTEGER_RATIO = 16  # between the sides of a weight; precision.py keeps a narrower one in floats
 
 
 def trials(program: Program, in_integers: Collection[int] = ()) -> Iterator[tuple[int, Op, Program]]:
@@ -128,7 +128,7 @@ def _matmul(b: Builder, op: Op, sources: list[Op | None], transposed: bool, in_i
     m = math.prod(left.shape[len(groups) : -1])
     if m < _LEAST_ROWS:
         return None
-    fewest = math.ceil(k / MOST_RATIO) if in_integers else 1
+    fewest = math.ceil(k / _INTEGER_RATIO) if in_integers else 1
     n = _halved(n, _MOST_WEIGHT_BYTES / (k * left.dtype.itemsize), least=fewest)
     m = _rounded(_halved(m, _MOST_MULTIPLY_ADDS / (k * n), least=512))
     n = _halved(n, _MOST_MULTIPLY_ADDS / (m * k), least=max(256, fewest))

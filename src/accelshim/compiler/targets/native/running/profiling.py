@@ -25,6 +25,7 @@ class NativeCall(NamedTuple):
     """One that is about to run. The functions are `as_run` and `as_rehearse` of kernels.h, from `threads` on."""
 
     key: Hashable  # equal for calls that do the same work
+    labels: list[str]
     run: Callable[..., int]
     rehearse: Callable[..., int]
 

@@ -94,7 +94,7 @@ class _NativeStage:
         if profile and profile.instead:
             given = self._plan, _address(addresses), at.numbers[self._arena]
             run, rehearse = (functools.partial(function, *given) for function in (self._as_run, self._as_rehearse))
-            return profile.instead(profiling.NativeCall((self, at.sizes), run, rehearse))
+            return profile.instead(profiling.NativeCall((self, at.sizes), [s[3] for s in self._steps], run, rehearse))
         seconds = (ctypes.c_double * len(self._steps))() if profile else None
         if status := self._as_run(
             self._plan, _address(addresses), at.numbers[self._arena], platforms.team_size(), seconds
@@ -112,7 +112,7 @@ class _TorchStage:
         if op.kind == "call":
             torch_ops.kernel(op, _CPU)  # raises if its operator is not registered
         self._operands = expression.function(symbols, entry["operands"])
-        self._results, self._label, self._in_integers = entry["results"], entry["label"], entry["in_integers"]
+        self._results, self._label, self._in_integers = entry["results"], entry["label"], entry.get("in_integers")
 
     def __call__(self, tensors: list[Any], addresses: array.array[int], at: _Sizes) -> None:
         start = time.perf_counter()
